@@ -1,0 +1,77 @@
+"""Run neural networks on any inference runtime through one checked Context."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hal.errors import (
+    BackendUnavailableError,
+    ContextError,
+    Error,
+    InputError,
+    MismatchError,
+    ModelError,
+    OptionWarning,
+    RunError,
+    RunTimeoutError,
+    UnsupportedError,
+    WorkerError,
+)
+
+if TYPE_CHECKING:
+    from hal.context import BindMode, Context
+    from hal.loading import load
+    from hal.report import Outcome, Placement, Report, Status
+    from hal.runtime.catalogue import BackendInfo, backends
+    from hal.session import Session
+    from hal.tensors import TensorSpec
+
+# Imported on first use, so that a program pays only for what it calls.
+_HOMES = {
+    "BackendInfo": "hal.runtime.catalogue",
+    "BindMode": "hal.context",
+    "Context": "hal.context",
+    "Outcome": "hal.report",
+    "Placement": "hal.report",
+    "Report": "hal.report",
+    "Session": "hal.session",
+    "Status": "hal.report",
+    "TensorSpec": "hal.tensors",
+    "backends": "hal.runtime.catalogue",
+    "load": "hal.loading",
+}
+
+__all__ = [
+    "BackendInfo",
+    "BackendUnavailableError",
+    "BindMode",
+    "Context",
+    "ContextError",
+    "Error",
+    "InputError",
+    "MismatchError",
+    "ModelError",
+    "OptionWarning",
+    "Outcome",
+    "Placement",
+    "Report",
+    "RunError",
+    "RunTimeoutError",
+    "Session",
+    "Status",
+    "TensorSpec",
+    "UnsupportedError",
+    "WorkerError",
+    "backends",
+    "load",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'hal' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,79 @@
+"""What a plugin can contribute. Each hook may take any subset of its arguments.
+
+Only `hal_describe` and `hal_open` are required. No hook is called during `Session.run`, except to
+prepare a network for new shapes or to reopen one.
+"""
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from hal.backend import Backend
+    from hal.graph import Rewrite
+    from hal.model import Model
+    from hal.preparation import Preparation
+    from hal.progress import Progress
+    from hal.request import Request, Settings
+    from hal.runtime.interpreter import Interpreter
+
+hookimpl = pluggy.HookimplMarker("hal")
+_hookspec = pluggy.HookspecMarker("hal")(firstresult=True)
+
+
+@_hookspec
+def hal_describe() -> Backend:
+    """Describe the backend, without importing its runtime."""
+
+
+@_hookspec
+def hal_install(folder: Path, progress: Progress) -> None:
+    """Put a private copy of the runtime in this empty folder, where it will stay.
+
+    Raise BackendUnavailableError if this machine can't have one.
+    """
+
+
+@_hookspec
+def hal_interpreter(folder: Path) -> Interpreter:
+    """Say how to start the Python that `hal_install` put in this folder."""
+
+
+@_hookspec
+def hal_configure(request: Request) -> Settings | None:
+    """Translate the Context, and tell the request what became of each option.
+
+    An option that was set and that the plugin doesn't mention is reported as unsupported.
+    """
+
+
+@_hookspec
+def hal_check_node(node: ir.Node) -> str | None:
+    """Say why the runtime can't be trusted with this node, or return None if it can."""
+
+
+@_hookspec
+def hal_rewrites() -> Mapping[str, Rewrite] | None:
+    """The plugin's own rewrites by operator, tried on refused nodes before the shared ones."""
+
+
+@_hookspec
+def hal_prepare(job: Preparation) -> dict[str, Any] | None:
+    """Convert the model into files in `job.folder`. They are cached, with the JSON returned."""
+
+
+@_hookspec
+def hal_open(
+    model: Model, folder: Path | None, prepared: dict[str, Any], settings: dict[str, Any]
+) -> dict[str, Any]:
+    """Give the keyword arguments of the driver's `open_network`.
+
+    `folder` and `prepared` come from `hal_prepare`, and `settings` is `Settings.open`.
+    """

@@ -1,0 +1,32 @@
+"""What hal needs to know about a model. It is cached, so that a warm load parses nothing."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from hal.tensors import TensorSpec
+
+
+@dataclass(frozen=True)
+class Description:
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+    nodes: list[tuple[str, str]] = field(default_factory=list)
+    """The name and operator of each top-level node."""
+    operators: list[str] = field(default_factory=list)
+    """Every operator, including those in subgraphs and functions."""
+    external_data: dict[str, int] = field(default_factory=dict)
+    """The files that hold weights, each with the size that it must at least have."""
+    random: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "inputs": [spec.to_json() for spec in self.inputs],
+            "outputs": [spec.to_json() for spec in self.outputs],
+        }
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        specs = {
+            side: tuple(map(TensorSpec.from_json, fields[side])) for side in ("inputs", "outputs")
+        }
+        return cls(**fields | specs)

@@ -1,0 +1,137 @@
+"""Parsing and describing ONNX. Importing onnx is slow, so a warm load never imports this."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+
+from hal.errors import ModelError
+from hal.model.description import Description
+from hal.tensors import TensorSpec
+
+_RANDOM = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
+# Exporters write these for "any size", without meaning that two such dimensions are equal.
+_NOT_NAMES = {"", "?", "*", "-1", "None"}
+
+
+def parse(content: bytes, name: str) -> onnx.ModelProto:
+    try:
+        model = onnx.ModelProto.FromString(content)
+    except DecodeError:
+        raise ModelError(
+            f"{name} is truncated, damaged or not an ONNX model: download or export it again"
+        ) from None
+    if not model.graph.output:
+        raise ModelError(f"{name} has no graph with outputs: it is truncated or not an ONNX model")
+    if model.ir_version >= 3 and not model.opset_import:
+        raise ModelError(f"{name} names no opset, so it may be truncated: export it again")
+    return model
+
+
+def node_name(node: onnx.NodeProto, index: int) -> str:
+    """What placement and errors call a node, also one that the model left unnamed."""
+    return node.name or f"{node.op_type}_{index}"
+
+
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in _subgraphs(node):
+            yield from _nested(graph.node)
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Every node, including those in subgraphs and functions."""
+    yield from _nested(model.graph.node)
+    for function in model.functions:
+        yield from _nested(function.node)
+
+
+def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every stored tensor, wherever it is."""
+    nodes = list(all_nodes(model))
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    attributes += [default for function in model.functions for default in function.attribute_proto]
+    sparse: list[onnx.SparseTensorProto] = []
+    for graph in (model.graph, *(graph for node in nodes for graph in _subgraphs(node))):
+        yield from graph.initializer
+        sparse += graph.sparse_initializer
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        yield from attribute.tensors
+        if attribute.HasField("sparse_tensor"):
+            sparse.append(attribute.sparse_tensor)
+        sparse += attribute.sparse_tensors
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
+
+
+def _external_data(model: onnx.ModelProto) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for tensor in all_tensors(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            fields = {entry.key: entry.value for entry in tensor.external_data}
+            location = fields.get("location", "")
+            end = int(fields.get("offset", 0)) + int(fields.get("length", 0))
+            sizes[location] = max(end, sizes.get(location, 0))
+    return sizes
+
+
+def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dimension.HasField("dim_value"):
+        return dimension.dim_value if dimension.dim_value >= 0 else None
+    return None if dimension.dim_param in _NOT_NAMES else dimension.dim_param
+
+
+def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
+    declared = value.type
+    traits: dict[str, Any] = {}
+    if declared.HasField("optional_type"):
+        declared, traits["optional"] = declared.optional_type.elem_type, True
+    if declared.HasField("sequence_type"):
+        declared, traits["kind"] = declared.sequence_type.elem_type, "sequence"
+    if declared.HasField("map_type"):
+        traits.setdefault("kind", "map")
+    tensor = declared.tensor_type
+    dtype = None
+    if tensor.elem_type:
+        dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    shape = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return TensorSpec(value.name, dtype, shape, **traits)
+
+
+def _is_random(node: onnx.NodeProto) -> bool:
+    may_train = node.op_type == "Dropout" and len(node.input) > 2 and bool(node.input[2])
+    return may_train or node.op_type in _RANDOM
+
+
+def describe(content: bytes, name: str) -> Description:
+    model = parse(content, name)
+    graph = model.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    nodes = list(all_nodes(model))
+    return Description(
+        inputs=tuple(_spec(value) for value in graph.input if value.name not in weights),
+        outputs=tuple(map(_spec, graph.output)),
+        nodes=[(node_name(node, index), node.op_type) for index, node in enumerate(graph.node)],
+        operators=sorted({node.op_type for node in nodes}),
+        external_data=_external_data(model),
+        random=any(map(_is_random, nodes)),
+    )

@@ -1,0 +1,202 @@
+"""Reading a model from a path or from memory, and noticing when its files change."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import os
+import stat
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import TYPE_CHECKING, TypeAlias
+
+from hal import files
+from hal.cache import Cache
+from hal.errors import ModelError
+from hal.fingerprint import own_code
+from hal.model.description import Description
+
+if TYPE_CHECKING:
+    import onnx
+
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
+
+MAX_ONNX_BYTES = 2**31 - 1  # Protobuf's limit. Larger models keep their weights in external data.
+_DESCRIBERS = {"onnx": "hal.model.onnx_format", "tflite": "hal.model.tflite_format"}
+_IMPOSTORS = {
+    b"version https://git-lfs": "a Git LFS pointer, not the model: run `git lfs pull` to fetch it",
+    b"<!doctype html": "a web page, not a model: download the raw file",
+    b"<html": "a web page, not a model: download the raw file",
+    b"pk\x03\x04": "a zip archive, such as a PyTorch checkpoint: unpack it or export it to ONNX",
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    format: str
+    """`onnx`, `tflite`, or the extension of a runtime's own format."""
+    path: Path | None
+    content: bytes | None = field(repr=False)
+    """The model, if it was given in memory. Otherwise there is a `path`."""
+    description: Description = field(default_factory=Description, repr=False)
+    """Empty for a runtime's own format, which only its driver can describe."""
+    external_files: Mapping[str, Path] = field(default_factory=dict)
+    """The real file behind each location of external data."""
+    digests: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Of the model itself under "", and of its external data by location."""
+    size: int = 0
+    """In bytes, with the external data."""
+
+    @property
+    def name(self) -> str:
+        return str(self.path) if self.path else "the model given in memory"
+
+    @property
+    def digest(self) -> str:
+        return files.digest_json(self.digests)
+
+    def read(self) -> bytes:
+        if self.path is None:
+            return self.content or b""
+        try:
+            return self.path.read_bytes()
+        except OSError as error:
+            raise ModelError(f"can't read {self.name}: {error.strerror}") from None
+
+    def proto(self) -> onnx.ModelProto:
+        """A fresh copy of an ONNX model. Its external data stays in `external_files`."""
+        from hal.model.onnx_format import parse
+
+        return parse(self.read(), self.name)
+
+    def check_unchanged(self) -> None:
+        """Raise if reading the files again would give another model than the one loaded."""
+        paths = {"": self.path, **self.external_files} if self.path else {}
+        for location, path in paths.items():
+            if _digest(path) != self.digests[location]:
+                raise ModelError(f"{path} has changed since it was loaded: load the model again")
+
+
+def _digest(path: Path) -> str:
+    try:
+        return files.digest_file(path)
+    except OSError as error:
+        raise ModelError(f"can't read {path}: {error.strerror}") from None
+
+
+def _peek(path: Path) -> tuple[bytes, int]:
+    """A file's first bytes and its size."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ModelError(f"{path} is not a file: name the model's file itself")
+        with path.open("rb") as file:
+            return file.read(64), status.st_size
+    except OSError as error:
+        raise ModelError(f"can't read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ModelError(f"can't read {str(path)!r}: {error}") from None
+
+
+def _format(head: bytes, path: Path | None, name: str) -> str:
+    if not head:
+        raise ModelError(f"{name} is empty: download or export it again")
+    for start, what in _IMPOSTORS.items():
+        if head.lstrip().lower().startswith(start):
+            raise ModelError(f"{name} is {what}")
+    by_content = {b"TFL3": "tflite", b"MSL2": "ms"}.get(head[4:8])
+    extension = path.suffix.lower().removeprefix(".") if path else ""
+    return by_content or extension or "onnx"
+
+
+def _external_file(model: Model, location: str, needed: int) -> tuple[Path, int]:
+    what = f"external data {location!r} of {model.name}"
+    if model.path is None:
+        raise ModelError(f"{what} can't be found without a folder: load the model by its path")
+    written = PureWindowsPath(location)  # Reads both kinds of separator.
+    if not location or "\0" in location or written.anchor or ".." in written.parts:
+        raise ModelError(f"{what} must be a relative path without '..'")
+    # The second folder is where a Hugging Face cache's links lead.
+    folders = (model.path.parent.resolve(), model.path.resolve().parent)
+    path = next((f / location for f in folders if os.path.exists(f / location)), None)
+    if path is None:
+        raise ModelError(f"{what} is missing: put that file in {model.path.parent}")
+    path = path.resolve()
+    if not any(path.is_relative_to(folder) for folder in folders):
+        raise ModelError(f"{what} is a link that leads out of the model's folder, to {path}")
+    head, size = _peek(path)
+    if head.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{what} is a Git LFS pointer: run `git lfs pull` to fetch it")
+    if size < needed:
+        raise ModelError(f"{what} is truncated: it has {size} bytes of {needed}")
+    return path, size
+
+
+def _describe(model: Model, cache: Cache) -> Description:
+    def describe() -> Description:
+        describer = importlib.import_module(_DESCRIBERS[model.format]).describe
+        try:
+            description: Description = describer(model.read(), model.name)
+            # Protobuf hands over text that isn't UTF-8 as bytes.
+            "".join(spec.name for spec in (*description.inputs, *description.outputs))
+            "".join(text for node in description.nodes for text in node)
+            "".join([*description.operators, *description.external_data])
+            Description.from_json(description.to_json())
+        except (ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
+            raise ModelError(f"{model.name} is truncated or damaged ({error})") from None
+        return description
+
+    if cache.folder is None:
+        return describe()
+    key = files.digest_json([model.digest, own_code()])
+    entry = cache.fetch(key, lambda _: describe().to_json(), model=model.name, backend="")
+    entry.release()
+    return Description.from_json(entry.record)
+
+
+def _serialised(source: object) -> bytes:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    import onnx
+
+    if not isinstance(source, onnx.ModelProto):
+        raise ModelError(
+            f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}"
+        )
+    try:
+        return bytes(source.SerializeToString())
+    except Exception as error:
+        raise ModelError(
+            f"the model can't be serialised ({error}): if it is over 2 GiB, "
+            "save it with external data and load it by its path"
+        ) from None
+
+
+def read_model(source: ModelSource, cache: Cache, formats: tuple[str, ...] = ()) -> Model:
+    """A file whose extension is none of `formats` or hal's own is taken to be ONNX."""
+    if isinstance(source, str | os.PathLike):
+        path, content = Path(os.fsdecode(source)).absolute(), None
+        head, size = _peek(path)
+    else:
+        path, content = None, _serialised(source)
+        head, size = content[:64], len(content)
+    model = Model("onnx", path, content, size=size)
+    kind = _format(head, path, model.name)
+    if kind in (*formats, *_DESCRIBERS, "ms", "mindir"):
+        model = dataclasses.replace(model, format=kind)
+    if model.format == "onnx" and size > MAX_ONNX_BYTES:
+        raise ModelError(f"{model.name} is over ONNX's 2 GiB limit: save it with external data")
+    digests = {"": _digest(path) if path else files.digest_bytes(content or b"")}
+    model = dataclasses.replace(model, digests=dict(digests))
+    if model.format not in _DESCRIBERS:
+        return model
+    description, external = _describe(model, cache), {}
+    for location, needed in description.external_data.items():
+        external[location], its_size = _external_file(model, location, needed)
+        digests[location] = _digest(external[location])
+        size += its_size
+    return dataclasses.replace(
+        model, description=description, external_files=external, digests=digests, size=size
+    )

@@ -1,0 +1,65 @@
+"""The public API for plugins. Graph tools are in `hal.plugin.graph`, which is slow to import.
+
+A plugin has two halves. The host half implements the hooks of `hal.hookspecs`. The driver is one
+file that imports only the standard library, NumPy and the runtime, and has these functions:
+
+- `probe()` returns `{"version": str, "devices": ["cpu", ...]}`, with anything else that the host
+  half wants to know.
+- `open_network(**arguments)` takes what `hal_open` gave. It returns an object whose `run(feeds)`
+  takes a dict of checked arrays, leaves them unchanged, keeps none of them, and returns a list
+  of new arrays in the order of the outputs. The object may have `close()`. For a format other
+  than ONNX or TensorFlow Lite it needs `info`, a dict with `inputs` and `outputs`, each a list of
+  `{"name": str, "dtype": str, "shape": list}`.
+
+A driver reports with Python's own exceptions. NotImplementedError becomes UnsupportedError,
+ImportError becomes BackendUnavailableError and TimeoutError becomes RunTimeoutError. In `run`,
+ValueError means bad input. Any other is a ModelError while loading and a RunError while running.
+"""
+
+from hal.backend import API_VERSION, Backend
+from hal.context import BindMode, Context
+from hal.errors import (
+    BackendUnavailableError,
+    ContextError,
+    Error,
+    InputError,
+    ModelError,
+    Refusal,
+    RunTimeoutError,
+    UnsupportedError,
+    WorkerError,
+)
+from hal.hookspecs import hookimpl
+from hal.model import Model
+from hal.options import BackendOptions
+from hal.preparation import Preparation
+from hal.progress import Progress
+from hal.request import Request, Settings
+from hal.runtime.interpreter import Interpreter
+from hal.tensors import Array, TensorSpec
+
+__all__ = [
+    "API_VERSION",
+    "Array",
+    "Backend",
+    "BackendOptions",
+    "BackendUnavailableError",
+    "BindMode",
+    "Context",
+    "ContextError",
+    "Error",
+    "InputError",
+    "Interpreter",
+    "Model",
+    "ModelError",
+    "Preparation",
+    "Progress",
+    "Refusal",
+    "Request",
+    "RunTimeoutError",
+    "Settings",
+    "TensorSpec",
+    "UnsupportedError",
+    "WorkerError",
+    "hookimpl",
+]

@@ -1,0 +1,1 @@
+"""Reaching a backend's driver, in this process (`local`) or in a worker (`remote`)."""

@@ -1,0 +1,54 @@
+"""What the core asks of a driver, wherever it runs, and what a driver's exceptions mean."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from hal import errors
+from hal.tensors import Feeds
+
+Arguments = Callable[[], dict[str, Any]]
+"""Gives the arguments of the driver's `open_network`. It is called again for each reopening."""
+
+
+class Network(Protocol):
+    info: Mapping[str, Any]
+
+    def run(self, feeds: Feeds) -> Sequence[Any]: ...
+
+    def ask(self, method: str, **arguments: Any) -> Any:
+        """Call another method of the driver's network."""
+
+    def close(self) -> None: ...
+
+
+class Runtime(Protocol):
+    def call(self, function: str, /, **arguments: Any) -> Any:
+        """Call a function of the driver."""
+
+    def open(self, arguments: Arguments) -> Network: ...
+
+    def close(self) -> None: ...
+
+
+# A driver can't import hal, so it speaks through Python's own exceptions.
+_ANY_TIME: dict[str, type[errors.Error]] = {
+    "NotImplementedError": errors.UnsupportedError,
+    "ImportError": errors.BackendUnavailableError,
+    "TimeoutError": errors.RunTimeoutError,
+}
+WHILE_LOADING = _ANY_TIME | {"Exception": errors.ModelError}
+WHILE_RUNNING = _ANY_TIME | {"ValueError": errors.InputError, "Exception": errors.RunError}
+
+
+def translated(
+    backend: str, error: Exception, meanings: Mapping[str, type[errors.Error]]
+) -> errors.Error:
+    if isinstance(error, errors.Error):
+        return error
+    kinds = getattr(error, "kinds", None) or [kind.__name__ for kind in type(error).__mro__]
+    meaning = next(meanings[kind] for kind in (*kinds, "Exception") if kind in meanings)
+    return meaning(f"{backend}: {errors.printable(str(error).strip()) or kinds[0]}")
+
+
+def closed_error() -> errors.RunError:
+    return errors.RunError("the session is closed")

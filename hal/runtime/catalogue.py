@@ -1,0 +1,44 @@
+"""`hal.backends()`: what this machine can run, and why not the rest."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from hal import registry
+from hal.errors import Error
+from hal.runtime.locate import Location, locate, probe
+from hal.runtime.remote import RemoteRuntime
+from hal.worker.process import Launch
+
+_PROBE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    available: bool
+    version: str | None = None
+    devices: list[str] = field(default_factory=list)
+    reason: str | None = None
+    """Why it is missing, and the command that fixes it."""
+
+
+def examine(plugin: registry.Plugin, location: Location) -> BackendInfo:
+    # Always in a worker: a runtime that crashes at import must not take the caller with it.
+    launch = Launch(plugin.name, location.interpreter, plugin.backend.driver)
+    with contextlib.closing(RemoteRuntime(launch, _PROBE_SECONDS)) as runtime:
+        found = probe(plugin, location, runtime)
+    return BackendInfo(plugin.name, True, found["version"], list(found["devices"]))
+
+
+def backend_info(name: str) -> BackendInfo:
+    try:
+        plugin = registry.plugin(name)
+        return examine(plugin, locate(plugin))
+    except Error as error:
+        return BackendInfo(name, False, reason=str(error))
+
+
+def backends() -> list[BackendInfo]:
+    """Every backend that has a plugin, whether or not it works here."""
+    found = [backend_info(name) for name in registry.names()]
+    return found + [BackendInfo(name, False, reason=why) for name, why in registry.shadowed()]

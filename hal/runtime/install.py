@@ -1,0 +1,63 @@
+"""`hal install`: a private copy of a runtime, which counts only once it is seen to work."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import filelock
+
+from hal import files, registry
+from hal.errors import BackendUnavailableError, Error
+from hal.progress import Progress, silent
+from hal.runtime.catalogue import BackendInfo, examine
+from hal.runtime.locate import Location, fix, locate, private_copy, private_home
+
+_PREFIX = "copy-"
+
+
+def install(name: str, *, force: bool = False, progress: Progress = silent) -> BackendInfo:
+    """Does nothing if a working copy is there already, unless `force` is set."""
+    plugin = registry.plugin(name)
+    if not plugin.implements("hal_install"):
+        try:
+            return examine(plugin, locate(plugin))
+        except Error:
+            raise BackendUnavailableError(
+                f"{plugin.name} has no private copy to install: {fix(plugin)}"
+            ) from None
+    home = private_home(plugin.name)
+    try:
+        files.make_private_folder(home)
+        progress("Waiting for any other install")
+        with filelock.FileLock(home / "lock", mode=0o600):
+            try:
+                return (not force and _working(plugin)) or _install_anew(plugin, home, progress)
+            finally:
+                for folder in home.glob(f"{_PREFIX}*"):
+                    if folder != private_copy(plugin.name):
+                        shutil.rmtree(folder, ignore_errors=True)
+    except OSError as error:
+        raise BackendUnavailableError(f"can't install {plugin.name} in {home}: {error}") from error
+
+
+def _examine(plugin: registry.Plugin, folder: Path) -> BackendInfo:
+    return examine(plugin, Location(plugin.hook.hal_interpreter(folder=folder)))
+
+
+def _working(plugin: registry.Plugin) -> BackendInfo | None:
+    folder = private_copy(plugin.name)
+    try:
+        return _examine(plugin, folder) if folder else None
+    except Error:
+        return None
+
+
+def _install_anew(plugin: registry.Plugin, home: Path, progress: Progress) -> BackendInfo:
+    # Environments can't be moved once made, so a pointer is switched instead of the folder.
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=home))
+    plugin.hook.hal_install(folder=folder, progress=progress)
+    progress("Checking that it works")
+    info = _examine(plugin, folder)
+    with files.replacing(home / "current") as pointer:
+        pointer.write(folder.name.encode())
+    return info

@@ -1,0 +1,141 @@
+"""A driver in a worker, which is started on first use and replaced when it dies."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from hal import errors, forking
+from hal.runtime.base import WHILE_LOADING, WHILE_RUNNING, Arguments, closed_error, translated
+from hal.tensors import Feeds
+from hal.worker.process import DriverFailure, Launch, Worker
+
+# Some runtimes never free a closed model's threads or memory.
+_SESSIONS_PER_WORKER = 200
+_spare_pools: list[dict[Launch, Worker]] = []
+
+
+@contextlib.contextmanager
+def reuse_workers() -> Iterator[None]:
+    """Within this block, a closed session hands its worker on to the next one."""
+    pool: dict[Launch, Worker] = {}
+    _spare_pools.append(pool)
+    try:
+        yield
+    finally:
+        _spare_pools[:] = [other for other in _spare_pools if other is not pool]
+        for worker in pool.values():
+            worker.stop()
+
+
+class RemoteRuntime:
+    def __init__(self, launch: Launch, load_timeout: float, timeout: float | None = None) -> None:
+        self._launch = launch
+        self._load_timeout = load_timeout
+        self._timeout = timeout
+        self._worker: Worker | None = None
+        self._open: set[int] = set()
+        self._keys = itertools.count()
+        self._lock = threading.RLock()
+        self._closed = False
+        forking.watch(self)
+
+    def _live_worker(self) -> Worker:
+        if self._closed:
+            raise closed_error()
+        if self._worker is None and _spare_pools:
+            self._worker = _spare_pools[-1].pop(self._launch, None)
+        if self._worker is None or not self._worker.alive:
+            if self._worker:
+                self._worker.stop()
+            self._open.clear()
+            self._worker = Worker(self._launch)
+        return self._worker
+
+    def _load_step(self, worker: Worker, *message: Any) -> Any:
+        try:
+            return worker.request(list(message), self._load_timeout, "load_timeout")
+        except DriverFailure as failure:
+            raise translated(self._launch.backend, failure, WHILE_LOADING) from None
+
+    def call(self, function: str, /, **arguments: Any) -> Any:
+        with self._lock:
+            return self._load_step(self._live_worker(), "call", function, arguments)
+
+    def open(self, arguments: Arguments) -> "RemoteNetwork":
+        network = RemoteNetwork(self, next(self._keys), arguments)
+        with self._lock:
+            self._worker_with(network)
+        return network
+
+    def _worker_with(self, network: "RemoteNetwork") -> Worker:
+        worker = self._live_worker()
+        if network.key not in self._open:
+            network.info = self._load_step(worker, "open", network.key, network.arguments())
+            self._open.add(network.key)
+        return worker
+
+    def use(self, network: "RemoteNetwork", message: list[Any]) -> Any:
+        with self._lock:
+            try:
+                return self._worker_with(network).request(message, self._timeout, "timeout")
+            except DriverFailure as failure:
+                raise translated(self._launch.backend, failure, WHILE_RUNNING) from None
+            except errors.WorkerError:
+                if self._closed:
+                    raise closed_error() from None
+                raise
+
+    def forget(self, key: int) -> None:
+        with self._lock:
+            if key in self._open and self._worker and self._worker.alive:
+                try:
+                    self._load_step(self._worker, "close", key)
+                except errors.Error:
+                    self._worker.stop()  # Which frees the network just as well.
+            self._open.discard(key)
+
+    def close(self) -> None:
+        self._closed = True
+        while not self._lock.acquire(timeout=0.01):
+            if busy := self._worker:
+                busy.kill()  # The run under way might never end.
+        try:
+            self._retire_worker()
+        finally:
+            self._lock.release()
+
+    def _retire_worker(self) -> None:
+        worker = self._worker
+        if worker is None:
+            return
+        worker.sessions_served += 1
+        spare = None
+        if _spare_pools and worker.sessions_served < _SESSIONS_PER_WORKER:
+            for key in list(self._open):
+                self.forget(key)
+            spare = _spare_pools[-1].setdefault(self._launch, worker)
+        if spare is not worker:
+            worker.stop()
+        self._worker = None
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+
+class RemoteNetwork:
+    def __init__(self, runtime: RemoteRuntime, key: int, arguments: Arguments) -> None:
+        self._runtime = runtime
+        self.key = key
+        self.arguments = arguments
+        self.info: Mapping[str, Any] = {}
+
+    def run(self, feeds: Feeds) -> Sequence[Any]:
+        return self._runtime.use(self, ["run", self.key, feeds])  # type: ignore[no-any-return]
+
+    def ask(self, method: str, **arguments: Any) -> Any:
+        return self._runtime.use(self, ["ask", self.key, method, arguments])
+
+    def close(self) -> None:
+        self._runtime.forget(self.key)

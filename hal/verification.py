@@ -1,0 +1,169 @@
+"""The safety net: a session's early runs are also computed by the reference."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hal import files, forking
+from hal.backend import REFERENCE
+from hal.cache import Entry
+from hal.difference import FP16_TOLERANCE, FP32_TOLERANCE, disagreement
+from hal.errors import Error, InputError, MismatchError, RunError
+from hal.request import Request
+from hal.tensors import Feeds
+
+DISTINCT_INPUTS = 3
+_CONSTANT_INPUTS = 3
+_REMEMBERED_SHAPES = 4096
+
+
+@dataclass
+class _Progress:
+    distinct: list[str] = field(default_factory=list)
+    constant: list[str] = field(default_factory=list)
+    shapes: list[str] = field(default_factory=list)
+    """The shapes that have been checked."""
+    new_shapes: int = 0
+    mismatch: str = ""
+    no_reference: str = ""
+
+
+def _digest(value: Any) -> str:
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return f"{value.shape}{files.digest_bytes(value.reshape(-1).view(np.uint8).data)}"
+    if isinstance(value, np.ndarray | list):
+        return files.digest_json(list(map(_digest, getattr(value, "flat", value))))
+    return repr(value)
+
+
+def _is_constant(feeds: Feeds) -> bool:
+    arrays = [value for value in feeds.values() if getattr(value, "size", 0) > 1]
+    return bool(arrays) and all((array == array.flat[0]).all() for array in arrays)
+
+
+def start_verifying(
+    request: Request, entry: Entry | None, reference: Callable[[Feeds], Sequence[Any]]
+) -> "Verifier | None":
+    """Report what will become of `verify`, and give a verifier if there is work for one."""
+    model = request.model
+    if not request.context.verify:
+        request.applied("verify")
+    elif request.backend == REFERENCE and request.device == "cpu":
+        request.applied("verify", "this is the reference itself")
+    elif model.format != "onnx":
+        request.unsupported("verify", f"the reference can't run .{model.format} models", False)
+    elif model.description.random:
+        request.unsupported("verify", "the model has random operators", False)
+    else:
+        return Verifier(request, entry, reference)
+    return None
+
+
+class Verifier:
+    def __init__(
+        self, request: Request, entry: Entry | None, reference: Callable[[Feeds], Sequence[Any]]
+    ) -> None:
+        self._request = request
+        self._entry = entry
+        self._reference = reference
+        context = request.context
+        reduced = any(
+            name in request.outcomes and request.outcomes[name].value
+            for name in ("cpu_fp16", "fast_math")
+        )
+        self._tolerance = FP16_TOLERANCE if reduced else FP32_TOLERANCE
+        # One prepared network can be opened in ways that compute differently.
+        how = [request.device, context.cpu_fp16, context.fast_math, request.options.given()]
+        self._note = f"verified-{files.digest_json(how)}"
+        self._progress = _Progress(**(entry and entry.read_note(self._note)) or {})
+        self._seen_shapes = set(self._progress.shapes)
+        self._lock = threading.Lock()
+        forking.watch(self)
+        self._report()
+
+    def _report(self) -> None:
+        if reason := self._progress.no_reference:
+            self._request.unsupported("verify", reason, False)
+        else:
+            checked = len(self._progress.distinct)
+            self._request.emulated(
+                "verify",
+                f"{checked} of the first {DISTINCT_INPUTS} distinct inputs checked against "
+                f"{REFERENCE}, within {self._tolerance:g} of each output's scale",
+            )
+
+    def check(self, feeds: Feeds, results: Sequence[Any]) -> None:
+        progress = self._progress
+        # Held during a check, so that no other thread hands out a result before the verdict.
+        with self._lock:
+            if not (progress.mismatch or progress.no_reference):
+                self._check_if_due(feeds, results)
+            if progress.mismatch:
+                raise MismatchError(progress.mismatch)
+
+    def _check_if_due(self, feeds: Feeds, results: Sequence[Any]) -> None:
+        progress = self._progress
+        specs = self._request.model.description.inputs
+        values = [feeds[spec.name] for spec in specs]
+        shapes = str([getattr(value, "shape", None) for value in values])
+        if len(progress.distinct) < DISTINCT_INPUTS:
+            digest = _digest(values)
+            if digest in progress.distinct or digest in progress.constant:
+                return
+            # A constant input is checked too, but passing it proves too little to count.
+            tally = progress.constant if _is_constant(feeds) else progress.distinct
+            if tally is progress.constant and len(tally) >= _CONSTANT_INPUTS:
+                return
+            self._compare(feeds, results)
+            tally.append(digest)
+            if tally is progress.distinct:
+                progress.shapes.append(shapes)
+                self._seen_shapes.add(shapes)
+        elif shapes in self._seen_shapes:
+            return
+        else:
+            # The 1st, 2nd, 4th, 8th... new shape.
+            if (progress.new_shapes + 1).bit_count() == 1:
+                if _is_constant(feeds):
+                    return
+                self._compare(feeds, results)
+                progress.shapes.append(shapes)
+            progress.new_shapes += 1
+            if len(self._seen_shapes) >= _REMEMBERED_SHAPES:
+                self._seen_shapes.clear()
+            self._seen_shapes.add(shapes)
+            if progress.new_shapes.bit_count() != 1:
+                return
+        if self._entry:
+            self._entry.write_note(self._note, vars(progress))
+        self._report()
+        if progress.no_reference:
+            self._request.object_to_unsupported("verify")
+
+    def _compare(self, feeds: Feeds, results: Sequence[Any]) -> None:
+        request = self._request
+        try:
+            expected = self._reference(feeds)
+        except (InputError, RunError) as error:
+            raise InputError(
+                f"{request.backend} answered for inputs that the reference rejects: {error}"
+            ) from error
+        except Error as error:
+            request.model.check_unchanged()
+            self._progress.no_reference = f"the reference refuses this model: {error}"
+            return
+        specs = request.model.description.outputs
+        for spec, actual, wanted in zip(specs, results, expected, strict=True):
+            if how := disagreement(actual, wanted, self._tolerance):
+                self._progress.mismatch = (
+                    f"{request.backend} miscomputes {request.model.name}: against {REFERENCE}, "
+                    f"output {spec.name!r} {how}. Use another backend, or verify=False if "
+                    "this difference is acceptable"
+                )
+                return
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()

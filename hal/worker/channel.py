@@ -1,0 +1,137 @@
+"""Messages between two processes: JSON on a pipe, with the tensors in shared memory.
+
+Both ends use this file, so it runs on Python 3.7 and imports nothing from hal.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import mmap
+import os
+import struct
+from typing import Any
+
+import numpy as np
+
+_HEADER = struct.Struct("<QQ")  # The sizes of the JSON text and of the sender's shared memory.
+_ALIGNMENT = 64
+_SMALLEST_REGION = 1 << 16
+_SHRINK_ABOVE = 1 << 26
+_FIRST_READ = 1 << 12
+
+
+@functools.lru_cache(maxsize=None)
+def dtype_named(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+
+
+@functools.lru_cache(maxsize=None)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # Cached because NumPy takes microseconds to work it out.
+
+
+class _Region:
+    """Shared memory that one end writes and the other reads."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.size = 0
+        self.memory: Any = b""
+
+    def remap(self, size: int) -> None:
+        # The old map isn't closed: it goes with the last array that views it.
+        self.memory = mmap.mmap(self.descriptor, size)
+        self.size = size
+
+    def fit(self, needed: int) -> None:
+        if needed > self.size or self.size > max(_SHRINK_ABOVE, 8 * needed):
+            size = max(_SMALLEST_REGION, needed + needed // 4)
+            os.ftruncate(self.descriptor, size)
+            self.remap(size)
+
+
+class Channel:
+    """Carries JSON values, bytes, arrays, and dicts with any keys."""
+
+    def __init__(self, read_pipe: int, write_pipe: int, incoming: int, outgoing: int) -> None:
+        self._read_pipe = read_pipe
+        self._write_pipe = write_pipe
+        self._incoming = _Region(incoming)
+        self._outgoing = _Region(outgoing)
+        self._arrays: list[tuple[int, Any]] = []
+        self._end = 0
+
+    def send(self, message: object) -> None:
+        arrays = self._arrays = []
+        self._end = 0
+        text = json.dumps(self._pack(message)).encode()
+        self._arrays = []
+        region = self._outgoing
+        region.fit(self._end + 1)
+        for offset, array in arrays:
+            np.ndarray(array.shape, array.dtype, region.memory, offset)[...] = array
+        data = memoryview(_HEADER.pack(len(text), region.size) + text)
+        while data:
+            data = data[os.write(self._write_pipe, data) :]
+
+    def receive(self, copy: bool) -> Any:
+        """The next message. Without `copy`, its arrays last only until the one after it."""
+        data = bytearray()
+        while len(data) < _HEADER.size:
+            data += self._read(_FIRST_READ)
+        length, size = _HEADER.unpack_from(data)
+        while len(data) < _HEADER.size + length:
+            data += self._read(1 << 16)
+        if size != self._incoming.size:
+            self._incoming.remap(size)
+        return self._unpack(json.loads(data[_HEADER.size :].decode()), copy)
+
+    def _read(self, most: int) -> bytes:
+        data = os.read(self._read_pipe, most)
+        if not data:
+            raise EOFError
+        return data
+
+    def _place(self, array: Any) -> list[Any]:
+        offset = self._end
+        self._arrays.append((offset, array))
+        self._end += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+        return [array.shape, _name_of(array.dtype), offset]
+
+    def _pack(self, value: Any) -> Any:
+        if isinstance(value, (np.ndarray, np.generic)):
+            if value.dtype.kind in "OU":
+                return {"strings": [value.shape, value.ravel().tolist()]}
+            return {"array": self._place(value)}
+        if isinstance(value, (list, tuple)):
+            return [self._pack(item) for item in value]
+        if isinstance(value, dict):
+            return {"pairs": [[key, self._pack(item)] for key, item in value.items()]}
+        if isinstance(value, bytes):
+            return {"bytes": self._place(np.frombuffer(value, np.uint8))}
+        return value
+
+    def _unpack(self, value: Any, copy: bool) -> Any:
+        if isinstance(value, list):
+            return [self._unpack(item, copy) for item in value]
+        if not isinstance(value, dict):
+            return value
+        ((kind, content),) = value.items()
+        if kind == "pairs":
+            return {key: self._unpack(item, copy) for key, item in content}
+        if kind == "strings":
+            return np.array(content[1], dtype=object).reshape(content[0])
+        shape, name, offset = content
+        dtype = dtype_named(name)
+        if dtype.hasobject:
+            raise ValueError("pointers can't cross between processes")
+        array: Any = np.ndarray(shape, dtype, self._incoming.memory, offset)
+        if kind == "bytes":
+            return array.tobytes()
+        return array.copy() if copy else array
