@@ -1,0 +1,90 @@
+"""Whether a result is the one expected, within what the case and the precision allow."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from hal.inputs import dtype_kind
+from hal.tensors import Array
+
+# What honest rounding can add up to, as a share of a typical value: by the float's size in bytes,
+# the number of its epsilons. Smaller floats are only ever stored, so they have to be exact.
+_EPSILONS = {2: 4, 4: 128, 8: 1024}
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float = 1e-3
+    atol: float = 1e-7
+    rounding: float = 0.0
+    """A share of the value or of the output's typical size, whichever is larger."""
+
+
+def rounding_of(values: Iterable[Any]) -> float:
+    """The rounding to expect from a computation on these tensors: that of the least precise."""
+    shares = [0.0]
+    for value in values:
+        if isinstance(value, list):
+            shares.append(rounding_of(value))
+        elif value is not None and dtype_kind(value.dtype) == "float":
+            epsilon = float(ml_dtypes.finfo(value.dtype).eps)
+            shares.append(epsilon * _EPSILONS.get(value.dtype.itemsize, 0))
+    return max(shares)
+
+
+def _close(actual: Array, expected: Array, tolerance: Tolerance) -> Array:
+    # The largest floats stand in for infinity in masks, and say nothing of an output's size.
+    huge = float(ml_dtypes.finfo(expected.dtype).max) / 2
+    rounding = tolerance.rounding if expected.itemsize > 1 else 0
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    actual, expected = actual.astype(wide), expected.astype(wide)
+    with np.errstate(all="ignore"):
+        size = np.abs(expected)
+        ordinary = size[size < huge]
+        typical = ordinary.mean() if ordinary.size else 0.0
+        allowed = tolerance.atol + tolerance.rtol * size + rounding * np.maximum(size, typical)
+        near = np.isfinite(expected) & (np.abs(actual - expected) <= allowed)
+    return np.asarray(near | (actual == expected) | (np.isnan(actual) & np.isnan(expected)))
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{list(value.shape)}"
+    return f"a list of {len(value)}" if isinstance(value, list) else f"a {type(value).__name__}"
+
+
+def misshapen(actual: Any, expected: Any) -> str | None:
+    """How the type, dtype or shape differs, if one does."""
+    came, wanted = _described(actual), _described(expected)
+    return None if came == wanted else f"is {came}, expected {wanted}"
+
+
+def difference(actual: Any, expected: Any, tolerance: Tolerance) -> str | None:
+    if (how := misshapen(actual, expected)) or expected is None:
+        return how
+    if isinstance(expected, list):
+        found = (difference(*pair, tolerance) for pair in zip(actual, expected, strict=True))
+        return next(filter(None, found), None)
+    inexact = dtype_kind(expected.dtype) in ("float", "complex")
+    right = _close(actual, expected, tolerance) if inexact else np.asarray(actual == expected)
+    if right.all():
+        return None
+    first = tuple(map(int, np.argwhere(~right)[0]))
+    return (
+        f"differs in {np.count_nonzero(~right)} of {right.size} values: "
+        f"at {list(first)} it is {actual[first]!s}, expected {expected[first]!s}"
+    )
+
+
+def outputs_difference(
+    outputs: Mapping[str, Any], expected: Sequence[Any], tolerance: Tolerance
+) -> str | None:
+    if len(outputs) != len(expected):
+        return f"there are {len(outputs)} outputs, expected {len(expected)}"
+    for (name, actual), wanted in zip(outputs.items(), expected, strict=True):
+        if how := difference(actual, wanted, tolerance):
+            return f"output {name!r} {how}"
+    return None

@@ -1,0 +1,62 @@
+"""ONNX's node cases: as shipped, and with all but the first input made constant."""
+
+import functools
+from collections.abc import Iterator
+
+from hal.backend import Backend
+from hal_conformance.case import Case, Permitted, Target, Wrong
+from hal_conformance.comparison import Tolerance, outputs_difference, rounding_of
+from hal_conformance.node_cases import NodeCase, node_cases
+from hal_conformance.permitted import is_permitted
+
+_DRAWS = 5
+_QUICK = {
+    "test_add_bcast",
+    "test_argmax_keepdims_example_select_last_index",
+    "test_averagepool_2d_pads",
+    "test_bernoulli",
+    "test_concat_2d_axis_1",
+    "test_conv_with_strides_padding",
+    "test_elu_default",
+    "test_gather_0",
+    "test_gemm_all_attributes",
+    "test_hardswish",
+    "test_maxpool_2d_ceil",
+    "test_mod_mixed_sign_int32",
+    "test_reduce_mean_default_axes_keepdims_example",
+    "test_relu",
+    "test_reshape_allowzero_reordered",
+    "test_softmax_axis_1",
+    "test_transpose_default",
+}
+
+
+def check(case: NodeCase, constant: bool, target: Target) -> None:
+    model, feeds, expected = case.read(constant)
+    everything = [*case.read(constant=False)[1].values(), *expected]
+    tolerance = Tolerance(case.rtol, case.atol, rounding_of(everything))
+    excuse = target.backend.known_differences.get(case.name)
+    permitted = False
+    for verify in (False, True) if target.verify else (False,):
+        with target.load(model, verify=verify) as session:
+            # A random operator can match by luck, which mustn't make its entry look stale.
+            for _ in range(_DRAWS if excuse else 1):
+                outputs = session.run(feeds)
+                if how := outputs_difference(outputs, expected, tolerance):
+                    break
+        if not how:
+            continue
+        if not is_permitted(model, case.operator, feeds, [*outputs.values()], expected, tolerance):
+            raise Wrong(how + (". known_differences can't excuse this" if excuse else ""))
+        if not excuse:
+            raise Wrong(f"{how}. ONNX permits this: list {case.name} in known_differences")
+        permitted = True
+    if permitted:
+        raise Permitted(excuse)
+
+
+def cases(backend: Backend) -> Iterator[Case]:
+    for case in node_cases():
+        for form in ("shipped", "constant") if case.has_constant_form else ("shipped",):
+            run = functools.partial(check, case, form == "constant")
+            yield Case(case.name, "operators", run, form, case.operator, quick=case.name in _QUICK)

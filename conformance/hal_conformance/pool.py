@@ -1,0 +1,161 @@
+"""Running cases in child processes."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from hal_conformance.case import Case
+from hal_conformance.results import Result
+
+_START_SECONDS = 300
+_GRACE_SECONDS = 5
+_LAST_WORDS = 1200
+# A run with more failures than this has plainer things to fix than their order.
+_SECOND_TRIES = 10
+_HISTORY_SHOWN = 5
+
+
+class Child:
+    def __init__(self, backend: str, verify: bool, timeout: float) -> None:
+        self._timeout = timeout
+        self._scratch = tempfile.TemporaryDirectory(prefix="hal-", ignore_cleanup_errors=True)
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `close`
+        settings = json.dumps([backend, verify, timeout])
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "hal_conformance.child", settings],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            start_new_session=True,
+            env=os.environ
+            | {
+                "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+                "TMPDIR": self._scratch.name,
+                "OPENBLAS_NUM_THREADS": "1",  # NumPy's own threads are not the backend's.
+            },
+        )
+        self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+        self.history: list[str] = []
+
+    def _read(self) -> None:
+        with self._process.stdout or contextlib.nullcontext([]) as lines:
+            for line in lines:
+                self._answers.put(line)
+        self._answers.put("")
+
+    @property
+    def alive(self) -> bool:
+        return self._process.returncode is None
+
+    def run(self, case: Case) -> Result:
+        self._log.truncate(0)
+        with contextlib.suppress(OSError):
+            print(json.dumps([case.group, case.id]), file=self._process.stdin, flush=True)
+        answer = self._answer(_START_SECONDS)
+        start = time.monotonic()
+        answer = answer and self._answer(self._timeout + _GRACE_SECONDS)
+        seconds = time.monotonic() - start
+        if answer:
+            outcome, reason = json.loads(answer)
+        else:
+            outcome, reason = self._autopsy(hung=answer is None or seconds >= self._timeout * 0.98)
+        self.history.append(case.id)
+        return Result(
+            case.id, case.group, outcome, reason, case.form, case.operator, round(seconds, 3)
+        )
+
+    def _answer(self, seconds: float) -> str | None:
+        """A line, or "" if the child has gone, or None if it is silent."""
+        try:
+            return self._answers.get(timeout=seconds)
+        except queue.Empty:
+            return None
+
+    def _autopsy(self, hung: bool) -> tuple[str, str]:
+        self.kill()
+        code = self._process.wait()
+        self._log.seek(0)
+        words = self._log.read().decode(errors="replace").strip()
+        # A dump of the stack starts with what matters, and anything else ends with it.
+        start = max(words.rfind("Fatal Python error"), words.rfind("Timeout ("))
+        words = words[start:][:_LAST_WORDS] if start >= 0 else words[-_LAST_WORDS:]
+        if hung:
+            return "hang", f"no answer within {self._timeout:g} s\n{words}".strip()
+        ending = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
+        return "crash", f"the process ended with {ending}\n{words}".strip()
+
+    def kill(self) -> None:
+        """Its workers end with it, and its process group holds any fork that it made."""
+        if self.alive:
+            with contextlib.suppress(OSError):
+                if sys.platform != "win32":
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        with contextlib.suppress(OSError), self._process.stdin or contextlib.nullcontext():
+            self._log.close()
+        self._scratch.cleanup()
+
+
+class Pool:
+    def __init__(self, backend: str, verify: bool, timeout: float) -> None:
+        self._settings = (backend, verify, timeout)
+        self._children: dict[int, Child] = {}
+        self._second_tries = threading.Semaphore(_SECOND_TRIES)
+        self._lock = threading.Lock()
+        self._stopped = False
+
+    def _child(self, fresh: bool) -> Child:
+        """This thread's own child."""
+        key = threading.get_ident()
+        with self._lock:
+            if self._stopped:
+                raise InterruptedError
+            if key in self._children and (fresh or not self._children[key].alive):
+                self._children.pop(key).close()
+            if key not in self._children:
+                self._children[key] = Child(*self._settings)
+            return self._children[key]
+
+    def _run(self, case: Case) -> Result:
+        child = self._child(fresh=False)
+        before = child.history[-_HISTORY_SHOWN:]
+        result = child.run(case)
+        worth_a_try = before and result.failed and result.outcome != "hang"
+        if not (worth_a_try and self._second_tries.acquire(blocking=False)):
+            return result
+        alone = self._child(fresh=True).run(case)
+        if alone.failed:
+            return alone
+        rerun = " ".join(f"-k {name}" for name in (*before, case.id))
+        note = f"Alone it didn't fail, so it is random or needs what ran before: --jobs 1 {rerun}"
+        return Result(**vars(result) | {"reason": f"{result.reason}\n{note}"})
+
+    def results(self, cases: Sequence[Case], jobs: int) -> Generator[Result, None, None]:
+        """In the order of the cases."""
+        threads = ThreadPoolExecutor(jobs)
+        try:
+            yield from threads.map(self._run, cases)
+        finally:
+            with self._lock:
+                self._stopped = True
+                for child in self._children.values():
+                    child.kill()
+            threads.shutdown(cancel_futures=True)
+            for child in self._children.values():
+                child.close()
