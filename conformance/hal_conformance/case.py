@@ -1,6 +1,7 @@
 """What a case is, and the ways in which it can end."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,24 @@ def expect(condition: object, complaint: str) -> None:
         raise Wrong(complaint)
 
 
+@contextlib.contextmanager
+def raises(kinds: type[Exception] | tuple[type[Exception], ...], what: str) -> Iterator[None]:
+    """The block must end in one of these errors. A crash or a hang stays what it is."""
+    try:
+        yield
+    except kinds:
+        return
+    except (hal.WorkerError, hal.RunTimeoutError):
+        raise
+    except hal.Error as error:
+        raise Wrong(f"{what} raised the wrong error, {type(error).__name__}: {error}") from None
+    raise Wrong(f"{what} raised no error")
+
+
+CLEAN_ERRORS = (hal.InputError, hal.MismatchError, hal.RunError)
+"""The ways to decline to answer for particular values."""
+
+
 @dataclass(frozen=True)
 class Target:
     """The backend under test, as one case sees it."""
@@ -32,6 +51,8 @@ class Target:
     """Whether a model that passes is run once more, with verification on."""
     folder: Path
     """Empty, and deleted after the case."""
+    base: Mapping[str, Any]
+    """The `devices` and `options` that the whole run is for."""
 
     def load(self, model: Any, **options: Any) -> "hal.Session":
         """Verification is off unless asked for, so that the plugin itself is judged.
@@ -39,7 +60,8 @@ class Target:
         A case's loads share a cache of their own: none converts twice or fills the user's cache.
         """
         defaults = {"threads": 1, "verify": False, "cache_dir": self.folder / "cache"}
-        chosen = {name: value for name, value in (defaults | options).items() if value is not None}
+        merged = {**defaults, **self.base, **options}
+        chosen = {name: value for name, value in merged.items() if value is not None}
         return hal.load(model, self.backend.name, hal.Context(**chosen))
 
 
@@ -55,7 +77,27 @@ class Case:
     refusable: bool = True
     """If not, the case is so plain that a refusal fails it."""
     quick: bool = False
+    alone: bool = False
+    """It watches or harms processes, so it gets a new one and shares no worker."""
 
     @property
     def id(self) -> str:
         return f"{self.name}:constant" if self.form == "constant" else self.name
+
+
+Check = Callable[[Target], None]
+
+
+class Group(list[Case]):
+    """Collects cases from the functions that it decorates."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def case(self, name: str = "", **traits: Any) -> Callable[[Check], Check]:
+        def add(check: Check) -> Check:
+            full_name = f"{self._name}.{name or check.__name__}"
+            self.append(Case(full_name, self._name, check, **{"refusable": False} | traits))
+            return check
+
+        return add

@@ -3,6 +3,7 @@
 It reads `[group, id]` lines from its standard input and answers each with `[outcome, reason]`.
 """
 
+import contextlib
 import faulthandler
 import functools
 import json
@@ -18,6 +19,7 @@ from hal import registry
 from hal.runtime.remote import reuse_workers
 from hal_conformance.case import Case, Permitted, Target, Wrong
 from hal_conformance.catalogue import cases_of
+from hal_conformance.pool import Settings
 
 
 def judge(case: Case, target: Target) -> tuple[str, str]:
@@ -43,27 +45,27 @@ def judge(case: Case, target: Target) -> tuple[str, str]:
 
 
 def main() -> None:
-    name, verify, timeout = json.loads(sys.argv[1])
+    settings = Settings(**json.loads(sys.argv[1]))
     # Runtimes print to the standard output, so the answers move to a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     faulthandler.enable()
     warnings.simplefilter("ignore", hal.OptionWarning)
-    backend = registry.plugin(name).backend
+    backend = registry.plugin(settings.backend).backend
 
     @functools.cache
     def by_id(group: str) -> dict[str, Case]:
         return {case.id: case for case in cases_of(group, backend)}
 
-    with reuse_workers():
+    with contextlib.nullcontext() if settings.alone else reuse_workers():
         for line in sys.stdin:
             group, case_id = json.loads(line)
             case = by_id(group)[case_id]
             print(json.dumps("started"), file=answers, flush=True)
             # Says where it hung, and ends this process even if the parent is gone by then.
-            faulthandler.dump_traceback_later(timeout, exit=True)
+            faulthandler.dump_traceback_later(settings.timeout, exit=True)
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                verdict = judge(case, Target(backend, verify, Path(folder)))
+                verdict = judge(case, Target(backend, settings.verify, Path(folder), settings.base))
             faulthandler.cancel_dump_traceback_later()
             print(json.dumps(verdict), file=answers, flush=True)
 

@@ -1,6 +1,7 @@
 """Running cases in child processes."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import queue
@@ -12,6 +13,7 @@ import threading
 import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from hal_conformance.case import Case
 from hal_conformance.results import Result
@@ -24,14 +26,24 @@ _SECOND_TRIES = 10
 _HISTORY_SHOWN = 5
 
 
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What a child is started with."""
+
+    backend: str
+    verify: bool
+    timeout: float
+    base: dict[str, Any]
+    alone: bool = False
+
+
 class Child:
-    def __init__(self, backend: str, verify: bool, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, settings: Settings) -> None:
+        self._timeout = settings.timeout
         self._scratch = tempfile.TemporaryDirectory(prefix="hal-", ignore_cleanup_errors=True)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `close`
-        settings = json.dumps([backend, verify, timeout])
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "hal_conformance.child", settings],
+            [sys.executable, "-P", "-m", "hal_conformance.child", json.dumps(vars(settings))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -113,38 +125,41 @@ class Child:
 
 
 class Pool:
-    def __init__(self, backend: str, verify: bool, timeout: float) -> None:
-        self._settings = (backend, verify, timeout)
-        self._children: dict[int, Child] = {}
+    """Each of its threads keeps a child for as long as that lives."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._children: dict[tuple[int, bool], Child] = {}
         self._second_tries = threading.Semaphore(_SECOND_TRIES)
         self._lock = threading.Lock()
         self._stopped = False
 
-    def _child(self, fresh: bool) -> Child:
-        """This thread's own child."""
-        key = threading.get_ident()
+    def _child(self, alone: bool, fresh: bool) -> Child:
+        key = (threading.get_ident(), alone)
         with self._lock:
             if self._stopped:
                 raise InterruptedError
             if key in self._children and (fresh or not self._children[key].alive):
                 self._children.pop(key).close()
             if key not in self._children:
-                self._children[key] = Child(*self._settings)
+                self._children[key] = Child(dataclasses.replace(self._settings, alone=alone))
             return self._children[key]
 
     def _run(self, case: Case) -> Result:
-        child = self._child(fresh=False)
+        child = self._child(case.alone, fresh=case.alone)
         before = child.history[-_HISTORY_SHOWN:]
         result = child.run(case)
+        if case.alone:
+            child.kill()
         worth_a_try = before and result.failed and result.outcome != "hang"
         if not (worth_a_try and self._second_tries.acquire(blocking=False)):
             return result
-        alone = self._child(fresh=True).run(case)
+        alone = self._child(alone=False, fresh=True).run(case)
         if alone.failed:
             return alone
         rerun = " ".join(f"-k {name}" for name in (*before, case.id))
         note = f"Alone it didn't fail, so it is random or needs what ran before: --jobs 1 {rerun}"
-        return Result(**vars(result) | {"reason": f"{result.reason}\n{note}"})
+        return dataclasses.replace(result, reason=f"{result.reason}\n{note}")
 
     def results(self, cases: Sequence[Case], jobs: int) -> Generator[Result, None, None]:
         """In the order of the cases."""

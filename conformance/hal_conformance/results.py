@@ -9,6 +9,14 @@ GROUPS = ("contract", "options", "operators", "graphs")
 FORMS = ("shipped", "constant")
 FAILURES = ("wrong", "crash", "hang")
 OUTCOMES = ("pass", "refused", "permitted", *FAILURES)
+_LABELS = {
+    "contract": "contract",
+    "options": "options",
+    "shipped": "node cases, as shipped",
+    "constant": "node cases, constant inputs",
+    "operators": "declared operators",
+    "graphs": "graphs",
+}
 
 
 @dataclass(frozen=True)
@@ -22,8 +30,12 @@ class Result:
     seconds: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.outcome not in OUTCOMES or self.group not in GROUPS:
-            raise ValueError(f"{self.id} has an unknown group or outcome")
+        if (
+            self.outcome not in OUTCOMES
+            or self.group not in GROUPS
+            or self.form not in ("", *FORMS)
+        ):
+            raise ValueError(f"{self.id} has an unknown outcome, group or form")
 
     @property
     def name(self) -> str:
@@ -61,6 +73,14 @@ class Run:
         """The counts for each group or form that has any results."""
         parts = {v: [r for r in self.results if getattr(r, trait) == v] for v in values}
         return {value: count(part) for value, part in parts.items() if part}
+
+    def breakdown(self) -> dict[str, dict[str, int]]:
+        """The rows of a summary for people."""
+        parts: dict[str, list[Result]] = {label: [] for label in _LABELS.values()}
+        for result in self.results:
+            parts[_LABELS[result.form or result.group]].append(result)
+        rows = {label: count(part) for label, part in parts.items() if part}
+        return rows | {"total": count(self.results)}
 
     @property
     def pass_in_either_form(self) -> int:

@@ -11,9 +11,10 @@ import hal
 from hal import cpu, registry
 from hal.backend import Backend
 from hal.progress import Progress, silent
-from hal.runtime.catalogue import backend_info
+from hal.runtime.catalogue import examine
+from hal.runtime.locate import locate
 from hal_conformance.catalogue import select
-from hal_conformance.pool import Pool
+from hal_conformance.pool import Pool, Settings
 from hal_conformance.results import GROUPS, Result, Run
 
 
@@ -44,16 +45,21 @@ def run(
     verify: bool = True,
     jobs: int | None = None,
     timeout: float = 60,
+    context: hal.Context | None = None,
     progress: Progress = silent,
 ) -> Run:
     """Run the suite. The arguments are those of `hal conformance`."""
     start = time.monotonic()
-    described = registry.plugin(backend).backend
+    base = (context or hal.Context()).given()
+    if others := sorted(set(base) - {"devices", "options"}):
+        raise hal.ContextError(
+            f"the cases set {', '.join(others)} themselves: give only devices and options"
+        )
+    plugin = registry.plugin(backend)
+    described = plugin.backend
     name = described.name
     progress(f"{name}: finding the cases")
-    info = backend_info(name)
-    if not info.available:
-        raise hal.BackendUnavailableError(info.reason)
+    info = examine(plugin, locate(plugin, base.get("options", {}).get(name, {}).get("python")))
     groups = [group for group in GROUPS if group in groups]
     cases = select(described, groups, patterns, quick)
     if not cases:
@@ -61,7 +67,8 @@ def run(
     results: list[Result] = []
     failures = 0
     jobs = jobs or cpu.plan(hal.Context()).threads
-    with contextlib.closing(Pool(name, verify, timeout).results(cases, jobs)) as arriving:
+    pool = Pool(Settings(name, verify, timeout, base))
+    with contextlib.closing(pool.results(cases, jobs)) as arriving:
         for result in arriving:
             results.append(result)
             failures += result.failed

@@ -10,7 +10,7 @@ from rich.table import Table
 
 from hal.errors import printable
 from hal.progress import Progress
-from hal_conformance.results import FORMS, GROUPS, OUTCOMES, Result, Run, count
+from hal_conformance.results import OUTCOMES, Result, Run
 
 _LINES_IN_A_LOG = 10
 _FEW = 10
@@ -50,11 +50,7 @@ def print_summary(run: Run) -> None:
     table = Table("", box=None)
     for outcome in OUTCOMES:
         table.add_column(outcome, justify="right")
-    rows = {}
-    for group, counts in run.by("group", GROUPS).items():
-        forms = {f"operators, {form}": n for form, n in run.by("form", FORMS).items()}
-        rows |= forms if group == "operators" else {group: counts}
-    for label, counts in (rows | {"total": count(run.results)}).items():
+    for label, counts in run.breakdown().items():
         table.add_row(label, *map(str, counts.values()))
     console.print(table)
     if any(result.form for result in run.results):

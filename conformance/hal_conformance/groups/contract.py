@@ -1,6 +1,9 @@
+"""What a caller may count on from a session, on any backend."""
+
 from hal.backend import Backend
 from hal_conformance.case import Case
+from hal_conformance.groups import lifecycle, tensors, values
 
 
 def cases(backend: Backend) -> list[Case]:
-    return []
+    return [*tensors.CASES, *values.CASES, *lifecycle.CASES]

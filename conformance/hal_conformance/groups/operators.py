@@ -1,10 +1,15 @@
 """ONNX's node cases: as shipped, and with all but the first input made constant."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 
+import onnx
+
+import hal
 from hal.backend import Backend
-from hal_conformance.case import Case, Permitted, Target, Wrong
+from hal_conformance.case import Case, Permitted, Target, Wrong, expect
 from hal_conformance.comparison import Tolerance, outputs_difference, rounding_of
 from hal_conformance.node_cases import NodeCase, node_cases
 from hal_conformance.permitted import is_permitted
@@ -55,7 +60,28 @@ def check(case: NodeCase, constant: bool, target: Target) -> None:
         raise Permitted(excuse)
 
 
+def _honours(operator: str, candidates: list[NodeCase], target: Target) -> None:
+    """The node cases go far beyond ordinary use, so passing one of them keeps the promise."""
+    expect(candidates, f"it declares {operator}, which is no ONNX operator")
+    refusals = []
+    for case in candidates:
+        for constant in (True, False) if case.has_constant_form else (False,):
+            try:
+                with contextlib.suppress(Permitted):
+                    check(case, constant, dataclasses.replace(target, verify=False))
+                return
+            except hal.UnsupportedError as error:
+                refusals.append(error)
+    raise Wrong(f"it declares {operator} and refuses all of its cases: {refusals[0]}")
+
+
 def cases(backend: Backend) -> Iterator[Case]:
+    for operator in sorted(backend.operators):
+        candidates = [case for case in node_cases() if case.operator == operator]
+        candidates = [case for case in candidates if "_expanded" not in case.name]
+        if candidates or not onnx.defs.has(operator):
+            promise = functools.partial(_honours, operator, candidates)
+            yield Case(f"declared.{operator}", "operators", promise, quick=operator == "Relu")
     for case in node_cases():
         for form in ("shipped", "constant") if case.has_constant_form else ("shipped",):
             run = functools.partial(check, case, form == "constant")

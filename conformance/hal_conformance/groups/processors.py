@@ -1,0 +1,150 @@
+"""The options that say where a model runs: threads, cores, devices and processes."""
+
+import functools
+import os
+
+import hal
+from hal import cpu
+from hal_conformance import plain
+from hal_conformance.case import Wrong, expect, raises
+from hal_conformance.plain import expect_right
+from hal_conformance.trial import Trial, option
+from hal_conformance.watching import BusyThread, suspended, watch, workers
+
+# On a crowded machine a thread can be kept waiting while its sibling does its share.
+_LOOKS = 6
+_ABSENT = "npu:9999"
+
+
+def _busy_threads(session: "hal.Session") -> list[BusyThread]:
+    return watch(functools.partial(session.run, plain.busy().feeds))
+
+
+def _threads_work(trial: Trial, asked: int) -> None:
+    sample = plain.busy()
+    with trial.load(sample.model, threads=asked) as session:
+        expect_right(session, sample)
+        outcome = session.report["threads"]
+        explained = outcome.value == asked or outcome.reason
+        expect(explained, f"threads={asked} became {outcome.value}, with no reason given")
+        if session.report["devices"].value != ["cpu"]:
+            raise hal.UnsupportedError("threads can be counted only when the CPU computes")
+        for _ in range(_LOOKS):
+            seen = len(_busy_threads(session))
+            if seen >= outcome.value:
+                break
+    expect(seen == outcome.value, f"threads is {outcome.value} in the report, and {seen} worked")
+
+
+@option("threads", alone=True, quick=True)
+def one(trial: Trial) -> None:
+    _threads_work(trial, 1)
+
+
+@option("threads", alone=True, quick=True)
+def two(trial: Trial) -> None:
+    if len(cpu.allowed_cores()) < 2:
+        raise hal.UnsupportedError("this process may use only one core")
+    _threads_work(trial, 2)
+
+
+def _expect_kept_on(session: "hal.Session", cores: set[int]) -> None:
+    for thread in _busy_threads(session):
+        if thread.cores and not thread.cores <= cores:
+            raise Wrong(f"a thread worked on cores {sorted(thread.cores)}, not {sorted(cores)}")
+
+
+def _bound(trial: Trial, **options: object) -> None:
+    sample, before = plain.busy(), cpu.allowed_cores()
+    # An unbound session comes first: a pool of threads that it leaves must not serve the next.
+    with trial.target.load(sample.model, threads=2) as unbound:
+        expect_right(unbound, sample)
+    with trial.load(sample.model, **options) as session:
+        expect_right(session, sample)
+        _expect_kept_on(session, set(cpu.plan(session.context).cores or ()))
+        expect(cpu.allowed_cores() == before, "the caller's own thread was left pinned")
+
+
+@option("cores", alone=True, quick=True)
+def last_core(trial: Trial) -> None:
+    _bound(trial, cores=cpu.allowed_cores()[-1:], threads=2)
+
+
+@option("bind_mode", alone=True)
+def higher_cpu(trial: Trial) -> None:
+    _bound(trial, bind_mode="higher_cpu", threads=1)
+
+
+@option("bind_mode", alone=True)
+def mid_cpu(trial: Trial) -> None:
+    _bound(trial, bind_mode="mid_cpu", threads=1)
+
+
+@option("bind_mode", alone=True)
+def inherited_mask(trial: Trial) -> None:
+    sample, core = plain.busy(), cpu.allowed_cores()[-1]
+    with cpu.confined([core]):
+        for mode in ("higher_cpu", "no_bind"):
+            with trial.load(sample.model, bind_mode=mode, threads=2) as session:
+                _expect_kept_on(session, {core})
+
+
+@option("devices", quick=True)
+def first_present(trial: Trial) -> None:
+    sample = plain.mlp()
+    with raises(hal.BackendUnavailableError, f"asking for {_ABSENT} alone"):
+        trial.load(sample.model, devices=[_ABSENT])
+    wanted = trial.target.base.get("devices", ["cpu"])
+    with trial.load(sample.model, devices=[_ABSENT, *wanted]) as session:
+        (device,) = session.report["devices"].value
+        expect(device.startswith(tuple(wanted)), f"it ran on {device}, not on {wanted}")
+        used = {place.device for place in session.placement}
+        expect(device in used, f"the report says {device}, and the placement {sorted(used)}")
+        expect_right(session, sample)
+
+
+def _computes_here(trial: Trial, isolate: bool) -> bool:
+    sample = plain.busy()
+    with trial.load(sample.model, isolate=isolate, threads=1) as session:
+        expect_right(session, sample)
+        return {thread.process for thread in _busy_threads(session)} == {os.getpid()}
+
+
+@option("isolate", alone=True)
+def in_a_worker(trial: Trial) -> None:
+    expect(not _computes_here(trial, isolate=True), "it computed in the caller's process")
+
+
+@option("isolate", alone=True)
+def in_this_process(trial: Trial) -> None:
+    expect(_computes_here(trial, isolate=False), "it computed in another process")
+
+
+@option("timeout", alone=True)
+def stuck_worker(trial: Trial) -> None:
+    sample = plain.mlp()
+    with trial.load(sample.model, timeout=2) as session:
+        expect_right(session, sample)
+        with suspended(workers()), raises(hal.RunTimeoutError, "a run on a stuck worker"):
+            session.run(sample.feeds)
+        expect_right(session, sample, "after a timeout")
+
+
+@option("timeout", alone=True)
+def without_a_worker(trial: Trial) -> None:
+    sample = plain.busy(depth=60)
+    with (
+        trial.load(sample.model, timeout=0.001, isolate=False, threads=1) as session,
+        raises(hal.RunTimeoutError, "a long run with timeout=0.001"),
+    ):
+        for _ in range(_LOOKS):
+            session.run(sample.feeds)
+
+
+@option("load_timeout", alone=True)
+def slow_start(trial: Trial) -> None:
+    sample = plain.mlp()
+    with trial.load(sample.model, isolate=True, load_timeout=300) as session:
+        expect_right(session, sample)
+    with raises(hal.RunTimeoutError, "starting a worker with load_timeout=0.001"):
+        trial.load(sample.model, isolate=True, load_timeout=0.001)

@@ -1,0 +1,274 @@
+"""The contract on tensors: names, shapes, layout and ownership."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+import hal
+from hal.tensors import Array
+from hal_conformance import layers, plain
+from hal_conformance.case import Group, Target, expect, raises
+from hal_conformance.network import Network, Sample
+from hal_conformance.plain import expect_outputs, expect_right
+
+CASES = Group("contract")
+
+
+def _loads_and_is_right(target: Target, *samples: Sample) -> None:
+    """The samples share one model."""
+    with target.load(samples[0].model) as session:
+        for sample in samples:
+            shapes = [list(array.shape) for array in sample.feeds.values()]
+            expect_right(session, sample, f"for inputs of the shapes {shapes}")
+
+
+def _three_outputs(names: dict[str, str]) -> Sample:
+    """All of one shape, and in neither the nodes' order nor the alphabet's."""
+    net = Network()
+    a, b = net.input(3, name="z"), net.input(3, name="a")
+    square = layers.binary(net, "Mul", a, a)
+    total = layers.binary(net, "Add", square, b)
+    sample = net.sample(square, layers.unary(net, "Relu", total), total)
+    graph = sample.model.graph
+    for value in (*graph.input, *graph.output):
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        for side in (node.input, node.output):
+            side[:] = [names.get(name, name) for name in side]
+    feeds, expected = (
+        {names.get(name, name): array for name, array in arrays.items()}
+        for arrays in (sample.feeds, sample.expected)
+    )
+    return Sample(sample.model, feeds, expected)
+
+
+@CASES.case(quick=True)
+def names_and_order(target: Target) -> None:
+    sample = _three_outputs({})
+    with target.load(sample.model) as session:
+        for specs, arrays in ((session.inputs, sample.feeds), (session.outputs, sample.expected)):
+            found = [(spec.name, spec.dtype, spec.shape) for spec in specs]
+            wanted = [(name, array.dtype, array.shape) for name, array in arrays.items()]
+            expect(found == wanted, f"the session describes {found}, expected {wanted}")
+        expect_right(session, sample)
+        expect_outputs(session.run(dict(reversed(sample.feeds.items()))), sample, "fed backwards")
+        chosen = dict(list(sample.expected.items())[:0:-1])
+        outputs = session.run(sample.feeds, outputs=chosen)
+        expect_outputs(outputs, Sample(sample.model, sample.feeds, chosen), "with outputs chosen")
+
+
+@CASES.case(quick=True)
+def awkward_names(target: Target) -> None:
+    names = {"z": "input:0", "a": "../a b,c;d", "mul0": "输出", "add1": "0", "relu2": "input"}
+    _loads_and_is_right(target, _three_outputs(names))
+
+
+@CASES.case(quick=True)
+def channels_first(target: Target) -> None:
+    # In a cube, a swapped layout has the right shape.
+    _loads_and_is_right(target, plain.cnn(4, 4, 4))
+    _loads_and_is_right(target, plain.cnn(3, 5, 7))
+
+
+@CASES.case(quick=True)
+def scalars(target: Target) -> None:
+    net = Network()
+    x = net.feed(np.float32(1.5))
+    _loads_and_is_right(target, net.sample(layers.binary(net, "Add", x, net.constant(2))))
+
+
+@CASES.case()
+def broadcasting(target: Target) -> None:
+    net = Network()
+    x, row = net.input(1, 4), net.feed(np.float32([[1], [2], [3]]), "column")
+    scaled = layers.binary(net, "Mul", layers.binary(net, "Add", x, row), net.constant(3))
+    _loads_and_is_right(target, net.sample(scaled))
+
+
+@CASES.case(refusable=True)
+def empty_tensor(target: Target) -> None:
+    _loads_and_is_right(target, plain.mlp(batch=0))
+
+
+@CASES.case(refusable=True, quick=True)
+def empty_batch(target: Target) -> None:
+    empty, full = (plain.mlp(batch=batch, dynamic=True) for batch in (0, 2))
+    with target.load(full.model) as session:
+        expect_right(session, full)
+        try:
+            expect_right(session, empty, "for an empty batch")
+        except hal.UnsupportedError:
+            expect_right(session, full, "after refusing an empty batch")
+            raise
+        expect_right(session, full, "after an empty batch")
+
+
+@CASES.case(quick=True)
+def dynamic_batch(target: Target) -> None:
+    batches = enumerate((2, 5, 1, 2))
+    _loads_and_is_right(target, *(plain.mlp(batch=n, draw=i, dynamic=True) for i, n in batches))
+
+
+@CASES.case()
+def dynamic_image_size(target: Target) -> None:
+    # The first two have as many elements as each other, and there are more than hal keeps open.
+    sizes = [(4, 6), (6, 4), *((n, 3) for n in range(1, 10)), (4, 6)]
+    samples = [plain.cnn(2, *size, dynamic=True) for size in sizes]
+    graph = samples[0].model.graph
+    for value in (*graph.input, *graph.output):
+        dimensions = value.type.tensor_type.shape.dim
+        dimensions[2].dim_param, dimensions[3].dim_param = "height", "width"
+    _loads_and_is_right(target, *samples)
+
+
+def _read_only(array: Array) -> Array:
+    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+
+
+def _unaligned(array: Array) -> Array:
+    return np.frombuffer(bytearray(1) + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+
+_LAYOUTS: dict[str, Callable[[Array], Array]] = {
+    "Fortran-order": np.asfortranarray,
+    "strided": lambda array: array.repeat(2, -1)[..., ::2],
+    "reversed": lambda array: array[::-1].copy()[::-1],
+    "big-endian": lambda array: array.astype(">f4"),
+    "float64": lambda array: array.astype(np.float64),
+    "read-only": _read_only,
+    "unaligned": _unaligned,
+}
+
+
+@CASES.case(quick=True)
+def memory_layouts(target: Target) -> None:
+    sample = plain.cnn(3, 5, 7)
+    with target.load(sample.model) as session:
+        for name, arranged in _LAYOUTS.items():
+            expect_outputs(session.run(arranged(sample.feeds["x"])), sample, f"for a {name} input")
+
+
+@CASES.case(quick=True)
+def inputs_are_left_alone(target: Target) -> None:
+    net = Network()  # A lone Relu invites a runtime to work in place.
+    sample = net.sample(layers.unary(net, "Relu", net.input(64)))
+    with target.load(sample.model) as session:
+        for _ in range(2):  # A repeated shape takes a shorter way through hal's checks.
+            x = sample.feeds["x"].copy()
+            outputs = session.run({"x": x})
+            expect(np.array_equal(x, sample.feeds["x"]), "the run changed the caller's input")
+            expect(x.flags.writeable, "the run left the caller's input read-only")
+            x.fill(7)
+            expect_outputs(outputs, sample, "once the caller had reused its input")
+
+
+@CASES.case(quick=True)
+def refilled_input(target: Target) -> None:
+    samples = [plain.mlp(draw=draw) for draw in range(3)]
+    x = np.empty_like(samples[0].feeds["x"])
+    with target.load(samples[0].model) as session:
+        for sample in samples:
+            x[...] = sample.feeds["x"]
+            expect_outputs(session.run({"x": x}), sample, "with new values in the same array")
+
+
+@CASES.case(quick=True)
+def outputs_belong_to_the_caller(target: Target) -> None:
+    samples = [plain.mlp(draw=draw) for draw in range(5)]
+    with target.load(samples[0].model) as session:
+        kept = [expect_right(session, sample) for sample in samples]
+        for outputs, sample in zip(kept, samples, strict=True):
+            expect_outputs(outputs, sample, "after later runs had overwritten it")
+        for array in kept.pop().values():
+            expect(array.flags.writeable, "an output is read-only")
+            array.fill(7)
+        expect_right(session, samples.pop(), "after the caller had changed an earlier output")
+    _loads_and_is_right(target, plain.mlp(seed=1))
+    for outputs, sample in zip(kept, samples, strict=True):
+        expect_outputs(outputs, sample, "after the session had closed")
+
+
+@CASES.case(refusable=True, quick=True)
+def outputs_that_need_no_work(target: Target) -> None:
+    net = Network()
+    x = net.input(3)
+    y = layers.unary(net, "Relu", x)
+    fixed = layers.binary(net, "Add", net.weight(3), net.weight(3))
+    sample = net.sample(y, x, layers.unary(net, "Identity", y), fixed)
+    with target.load(sample.model) as session:
+        for _ in range(2):
+            feeds = {"x": sample.feeds["x"].copy()}
+            outputs = session.run(feeds)
+            expect_outputs(outputs, sample)
+            pairs = itertools.combinations([feeds["x"], *outputs.values()], 2)
+            shared = any(np.shares_memory(*pair) for pair in pairs)
+            expect(not shared, "an output shares memory with another, or with the input")
+            for array in outputs.values():
+                array.fill(7)
+
+
+@CASES.case()
+def unused_input(target: Target) -> None:
+    net = Network()
+    net.input(3, name="unused")
+    _loads_and_is_right(target, net.sample(layers.unary(net, "Relu", net.input(3))))
+
+
+@CASES.case()
+def weights_listed_as_inputs(target: Target) -> None:
+    sample = plain.mlp()
+    graph = sample.model.graph
+    for weight in graph.initializer:
+        declared = graph.input.add(name=weight.name).type.tensor_type
+        declared.elem_type = weight.data_type
+        for size in weight.dims:
+            declared.shape.dim.add(dim_value=size)
+    _loads_and_is_right(target, sample)
+
+
+@CASES.case(quick=True)
+def bad_inputs(target: Target) -> None:
+    sample = plain.mlp()
+    x = sample.feeds["x"]
+    mistakes = {
+        "a missing input": {},
+        "an unknown input": {"x": x, "other": x},
+        "a wrong shape of the right size": {"x": x.reshape(x.shape[::-1])},
+        "a wrong rank": {"x": x[None]},
+        "uint8 for a float input": {"x": np.ones(x.shape, np.uint8)},
+    }
+    with target.load(sample.model) as session:
+        for what, feeds in mistakes.items():
+            with raises(hal.InputError, what):
+                session.run(feeds)
+            expect_right(session, sample, f"after {what}")
+
+
+@CASES.case()
+def shapes_that_do_not_fit(target: Target) -> None:
+    """Only the runtime, or shape inference, can tell that two free dimensions have to agree."""
+    net = Network()
+    sample = net.sample(layers.binary(net, "Add", net.input(3), net.input(3, name="y")))
+    graph = sample.model.graph
+    for value in (*graph.input, *graph.output):
+        value.type.tensor_type.shape.dim[1].dim_param = f"width_of_{value.name}"
+    with target.load(sample.model) as session:
+        with raises((hal.InputError, hal.RunError), "adding [2, 3] to [2, 4]"):
+            session.run(sample.feeds | {"y": np.ones((2, 4), np.float32)})
+        expect_right(session, sample, "after shapes that didn't fit")
+
+
+@CASES.case(quick=True)
+def unknown_operator(target: Target) -> None:
+    sample = plain.mlp()
+    node = sample.model.graph.node[-1]
+    node.op_type, node.domain = "Unheard", "org.example"
+    sample.model.opset_import.add(domain=node.domain, version=1)
+    with raises(hal.UnsupportedError, "an unknown operator"), contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(target.load(sample.model)).run(sample.feeds)
+        except hal.UnsupportedError as error:
+            expect(node.op_type in str(error), f"the refusal doesn't name the operator: {error}")
+            raise

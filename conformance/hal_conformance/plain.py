@@ -1,0 +1,61 @@
+"""Models so plain that every backend must run them, and checking a session against one."""
+
+from typing import Any
+
+import hal
+from hal_conformance import layers
+from hal_conformance.case import Wrong
+from hal_conformance.comparison import Tolerance, outputs_difference
+from hal_conformance.network import Network, Sample
+
+OPERATORS = frozenset({"Add", "Conv", "MatMul", "Mul", "Relu"})
+
+FP32 = Tolerance(rtol=0, atol=1e-7, rounding=5e-5)
+"""Wide enough for any order of summing in fp32, and too narrow for fp16, bf16 or TF32."""
+REDUCED = Tolerance(rtol=0, rounding=5e-2)
+
+
+def mlp(seed: int = 0, **inputs: Any) -> Sample:
+    net = Network(seed, **inputs)
+    return net.sample(layers.unary(net, "Relu", layers.dense(net, net.input(8), 8)))
+
+
+def cnn(channels: int, height: int, width: int, **inputs: Any) -> Sample:
+    net = Network(**inputs)
+    return net.sample(layers.conv(net, net.input(channels, height, width), channels))
+
+
+def sensitive() -> Sample:
+    """Large enough for a runtime to take its low-precision shortcuts, if it is going to."""
+    net = Network(batch=1)
+    features = layers.conv(net, layers.conv(net, net.input(16, 16, 16), 16), 16, size=5)
+    rows = net.feed(net.random.standard_normal((32, 128), "float32"), "rows")
+    return net.sample(features, layers.matmul(net, rows, 128))
+
+
+def busy(depth: int = 3) -> Sample:
+    """Much arithmetic on little data, so that a run's time is the runtime's own."""
+    net = Network(batch=128)
+    x, weight = net.input(384), net.weight(384, 384, scale=(2 / 384) ** 0.5)
+    for _ in range(depth):
+        x = layers.unary(net, "Relu", layers.binary(net, "MatMul", x, weight))
+    return net.sample(x)
+
+
+def expect_outputs(
+    outputs: dict[str, Any], sample: Sample, when: str = "", tolerance: Tolerance = FP32
+) -> None:
+    how = outputs_difference(outputs, list(sample.expected.values()), tolerance)
+    if list(outputs) != list(sample.expected):
+        how = f"the outputs are {list(outputs)}, expected {list(sample.expected)}"
+    if how:
+        raise Wrong(f"{when}, {how}" if when else how)
+
+
+def expect_right(
+    session: "hal.Session", sample: Sample, when: str = "", tolerance: Tolerance = FP32
+) -> dict[str, Any]:
+    """Run the sample, on copies of its inputs in case the backend changes them."""
+    outputs = session.run({name: array.copy() for name, array in sample.feeds.items()})
+    expect_outputs(outputs, sample, when, tolerance)
+    return outputs
