@@ -142,7 +142,8 @@ class PerShape:
         with self._lock:
             if self.entry is None:
                 raise closed_error()
-            single = self._open[key] = self._open.pop(key, None) or self._prepare(shapes)
+            single = self._open.pop(key) if key in self._open else self._prepare(shapes)
+            self._open[key] = single
             if len(self._open) > OPEN_NETWORKS_PER_SESSION:
                 self._open.pop(next(iter(self._open))).close()
             return single.run(feeds)

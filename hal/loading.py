@@ -143,6 +143,8 @@ def _report_placing(request: Request, location: Location) -> None:
     if not request.isolated:
         if context.isolate:
             request.unsupported("isolate", "workers need a POSIX system", False)
+        elif "isolate" in given:
+            request.applied("isolate", value=False)
         for name in {"timeout", "load_timeout"} & set(given):
             if getattr(context, name):
                 request.unsupported(name, "it needs a worker: set isolate=True", None)
@@ -157,6 +159,8 @@ def _report_placing(request: Request, location: Location) -> None:
 
 def _report_cache(request: Request, cache: Cache) -> None:
     context = request.context
+    if not context.cache:
+        request.applied("cache")
     for name in ("cache", "cache_dir"):
         if not getattr(context, name):
             continue

@@ -47,7 +47,7 @@ class TensorSpec:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         dtype, shape = fields["dtype"], fields["shape"]
-        parsed = {
+        parsed: dict[str, Any] = {
             "dtype": None if dtype is None else dtype_named(dtype),
             "shape": None if shape is None else tuple(shape),
         }

@@ -26,7 +26,7 @@ class Description:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        specs = {
+        specs: dict[str, Any] = {
             side: tuple(map(TensorSpec.from_json, fields[side])) for side in ("inputs", "outputs")
         }
         return cls(**fields | specs)

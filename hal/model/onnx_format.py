@@ -25,7 +25,7 @@ _NOT_NAMES = {"", "?", "*", "-1", "None"}
 
 def parse(content: bytes, name: str) -> onnx.ModelProto:
     try:
-        model = onnx.ModelProto.FromString(content)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
     except DecodeError:
         raise ModelError(
             f"{name} is truncated, damaged or not an ONNX model: download or export it again"

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+DATA ?= ../shared/data
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+BACKENDS := onnxruntime openvino armnn mindspore-lite
+
+.PHONY: demo test lint runtimes models conformance bench lock
+
+# A platform that can't have a runtime says why, and the demo goes on without it.
+demo: $(READY)
+	-$(BIN)/hal install armnn
+	-$(BIN)/hal install mindspore-lite
+	$(BIN)/python examples/demo.py
+
+test: lint runtimes
+	HAL_TEST_DATA=$(abspath $(DATA)) $(BIN)/pytest -n auto --maxprocesses 4 -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+runtimes: $(READY)
+	$(BIN)/hal install armnn
+	$(BIN)/hal install mindspore-lite
+
+conformance: runtimes
+	$(BIN)/hal conformance $(BACKENDS)
+
+# PyTorch takes several gigabytes, so it has an environment of its own.
+models: .venv-export/.ready
+	.venv-export/bin/python benchmarks/export_models.py build/models $(MODELS)
+
+bench: runtimes models
+	$(BIN)/python benchmarks/overhead.py build/models
+
+lock:
+	uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \
+		--no-header --no-annotate pyproject.toml --output-file requirements.lock
+
+$(READY): pyproject.toml requirements.lock
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --requirement requirements.lock
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	touch $@
+
+.venv-export/.ready: benchmarks/export-requirements.txt
+	$(PYTHON) -m venv .venv-export
+	.venv-export/bin/python -m pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,51 @@
+"""The `hal` command. Each subcommand is imported only when it is used."""
+
+import pkgutil
+import warnings
+from importlib import metadata
+from typing import Any
+
+import click
+
+from hal.errors import ContextError, Error, printable
+
+_COMMANDS = {
+    "backends": "hal.cli.backends:backends",
+    "cache": "hal.cli.cache:cache",
+    "install": "hal.cli.backends:install",
+    "run": "hal.cli.run:run",
+}
+_MORE_COMMANDS = "hal.commands"
+
+
+def _show_warning(message: Warning | str, *details: object) -> None:
+    click.echo(f"Warning: {printable(str(message))}", err=True)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*_COMMANDS, *metadata.entry_points(group=_MORE_COMMANDS).names})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
+        if cmd_name in _COMMANDS:
+            return pkgutil.resolve_name(_COMMANDS[cmd_name])
+        found = metadata.entry_points(group=_MORE_COMMANDS, name=cmd_name)
+        return next((entry_point.load() for entry_point in found), None)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
+            try:
+                return super().invoke(ctx)
+            except BrokenPipeError:
+                raise  # Click ends quietly for this.
+            except (Error, OSError) as error:
+                failure = click.ClickException(printable(str(error)))
+                failure.exit_code = 2 if isinstance(error, ContextError) else 1  # type: ignore[misc, unused-ignore]
+                raise failure from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="inference-hal")
+def main() -> None:
+    """Run neural networks on any inference runtime."""
