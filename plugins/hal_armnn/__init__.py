@@ -1,0 +1,68 @@
+"""The Arm NN backend."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hal.plugin import Backend, Interpreter, Preparation, Progress, Request, Settings, hookimpl
+from hal_armnn import installer
+from hal_armnn.options import ArmNNOptions, configure
+from hal_armnn.promised import OPERATORS
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+
+@hookimpl
+def hal_describe() -> Backend:
+    return Backend(
+        name="armnn",
+        api_version=1,
+        driver=Path(__file__).with_name("driver.py"),
+        module="pyarmnn",
+        formats=("onnx", "tflite"),
+        options=ArmNNOptions,
+        isolate=True,
+        static_shapes=True,
+        operators=OPERATORS,
+    )
+
+
+@hookimpl
+def hal_install(folder: Path, progress: Progress) -> None:
+    installer.install(folder, installer.native_architecture(), progress)
+
+
+@hookimpl
+def hal_interpreter(folder: Path) -> Interpreter:
+    return installer.interpreter(folder, installer.native_architecture())
+
+
+@hookimpl
+def hal_configure(request: Request) -> Settings:
+    return configure(request)
+
+
+@hookimpl
+def hal_check_node(node: ir.Node) -> str | None:
+    from hal_armnn.lowering import refusal
+
+    return refusal(node)
+
+
+@hookimpl
+def hal_prepare(job: Preparation) -> None:
+    if job.model.format == "tflite":
+        from hal_armnn.tflite_plan import write_plan
+
+        write_plan(job.model, job.folder, job.settings["fp16"])
+    else:
+        from hal_armnn.lowering import lower
+
+        lower(job.graph().graph, job.folder, job.settings["fp16"])
+
+
+@hookimpl
+def hal_open(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    return {"folder": str(folder), **settings}

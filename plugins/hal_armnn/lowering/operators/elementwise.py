@@ -1,0 +1,132 @@
+"""Operators that act on each element alone."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from hal_armnn.lowering import arithmetic as calc
+from hal_armnn.lowering.arithmetic import activation, elementary, greater, maximum, minimum
+from hal_armnn.lowering.movement import select
+from hal_armnn.lowering.node import Lowering, Node
+from hal_armnn.lowering.tensor import Refused, Tensor, binary
+
+_MOST_MULTIPLICATIONS = 8
+
+
+def _plain(function: Callable[..., Tensor]) -> Lowering:
+    return lambda node: function(*node.inputs())
+
+
+def _growing(function: Callable[..., Tensor]) -> Lowering:
+    """For results that can leave an integer type's range."""
+    return lambda node: node.exact(function(*node.inputs()))
+
+
+def _variadic(function: Callable[[Tensor, Tensor], Tensor]) -> Lowering:
+    return lambda node: functools.reduce(function, node.inputs())
+
+
+def _divide(node: Node) -> Tensor:
+    quotient = node.input(0) / node.input(1)
+    return node.exact(calc.truncate(quotient)) if node.integer else quotient
+
+
+def _mod(node: Node) -> Tensor:
+    if not node.integer:
+        raise Refused("Arm NN has no exact remainder of floats")
+    a, b = node.inputs()
+    multiple = (calc.truncate if node.attribute("fmod", 0) else calc.floor)(a / b) * b
+    return node.exact(a - multiple, multiple)
+
+
+def _real_power(x: Tensor, exponent: Tensor) -> Tensor:
+    if exponent.values is not None and exponent.size == 1:
+        x, count = x.with_rank(max(x.rank, exponent.rank)), exponent.values.item()
+        if count in range(1, _MOST_MULTIPLICATIONS + 1):
+            return functools.reduce(operator.mul, [x] * int(count))
+    return binary("Power", x, exponent)
+
+
+def _power(node: Node) -> Tensor:
+    result = _real_power(*node.inputs())
+    return node.exact(calc.truncate(result)) if node.integer else result
+
+
+def _clip(node: Node) -> Tensor:
+    x = node.input()
+    for index, bound in ((1, maximum), (2, minimum)):
+        if (known := node.known(index)) is not None:
+            x = bound(x, known)  # Unchecked: an integer too large to be exact is never reached.
+        elif node.given(index):
+            x = bound(x, node.input(index))
+    return node.exact(x).reshape(*node.shape)
+
+
+def _is_infinite(node: Node) -> Tensor:
+    x, largest = node.input(), float(np.finfo(np.float32).max)
+    above = greater(x, largest) * node.attribute("detect_positive", 1)
+    return above + greater(-largest, x) * node.attribute("detect_negative", 1)
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return maximum(x, 0) + activation("SoftReLu", -calc.absolute(x))  # Whose exp can't overflow.
+
+
+def _cosine(x: Tensor) -> Tensor:
+    half = elementary("Sin", x * 0.5)  # Adding a quarter turn would round a large angle.
+    return 1 - half * half * 2
+
+
+def _hard_sigmoid(node: Node) -> Tensor:
+    line = activation("Linear", node.input(), node.attribute("alpha"), node.attribute("beta"))
+    return calc.clip(line, 0, 1)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Abs": _growing(calc.absolute),
+    "Add": _growing(operator.add),
+    "And": _plain(operator.mul),
+    "Ceil": _plain(calc.ceil),
+    "Clip": _clip,
+    "Cos": _plain(_cosine),
+    "Div": _divide,
+    "Elu": lambda node: activation("Elu", node.input(), node.attribute("alpha")),
+    "Equal": _plain(calc.equal),
+    "Exp": _plain(functools.partial(elementary, "Exp")),
+    "Floor": _plain(calc.floor),
+    "Greater": _plain(greater),
+    "GreaterOrEqual": _plain(calc.at_least),
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": _plain(functools.partial(activation, "HardSwish")),
+    "IsInf": _is_infinite,
+    "IsNaN": _plain(lambda x: 1 - calc.greater(1, calc.nan_or_zero(x))),
+    "LeakyRelu": lambda node: activation("LeakyReLu", node.input(), node.attribute("alpha")),
+    "Less": _plain(lambda a, b: greater(b, a)),
+    "LessOrEqual": _plain(lambda a, b: calc.at_least(b, a)),
+    "Log": _plain(functools.partial(elementary, "Log")),
+    "Max": _variadic(maximum),
+    "Mean": _plain(lambda *terms: functools.reduce(operator.add, terms) / len(terms)),
+    "Min": _variadic(minimum),
+    "Mod": _mod,
+    "Mul": _growing(operator.mul),
+    "Neg": _growing(operator.neg),
+    "Not": _plain(lambda x: 1 - x),
+    "Or": _plain(lambda a, b: binary("Maximum", a, b)),
+    "PRelu": _growing(lambda x, slope: maximum(x, 0) + minimum(x, 0) * slope),
+    "Pow": _power,
+    "Reciprocal": _plain(lambda x: 1 / x),
+    "Relu": _plain(lambda x: maximum(x, 0)),
+    "Round": _plain(calc.round_half_even),
+    "Sigmoid": _plain(functools.partial(activation, "Sigmoid")),
+    "Sign": _plain(lambda x: greater(x, 0) - greater(0, x) + calc.nan_or_zero(x)),
+    "Sin": _plain(functools.partial(elementary, "Sin")),
+    "Softplus": _plain(_softplus),
+    "Sqrt": _plain(functools.partial(elementary, "Sqrt")),
+    "Sub": _growing(operator.sub),
+    "Sum": _variadic(operator.add),
+    "Tanh": _plain(calc.tanh),
+    "Where": _plain(select),
+    "Xor": _plain(lambda a, b: calc.absolute(a - b)),
+}

@@ -1,0 +1,83 @@
+"""Writing layers as the list that the driver replays, with their weights in one file."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from hal.plugin import Array
+from hal_armnn import plan
+from hal_armnn.lowering.tensor import Layer
+from hal_armnn.plan import Record
+
+_SMALL = 64
+
+
+def _needed(outputs: Iterable[Layer]) -> list[Layer]:
+    """The layers behind these outputs and their guards, each after its inputs."""
+    found: set[Layer] = set()
+    waiting = list(outputs)
+    while waiting:
+        if (layer := waiting.pop()) not in found:
+            found.add(layer)
+            waiting += [*layer.inputs, *(watched for watched, _ in layer.guards)]
+    return sorted(found, key=lambda layer: layer.serial)
+
+
+def _identity(values: Array) -> object:
+    """Equal for two views of the same weights, without reading them."""
+    return values.tobytes() if values.size <= _SMALL else (values.ctypes.data, values.strides)
+
+
+def _records(layers: list[Layer], weights: BinaryIO) -> tuple[list[Record], dict[Layer, int]]:
+    records: list[Record] = []
+    numbers: dict[Layer, int] = {}
+    seen: dict[object, int] = {}  # Layers that do the same to the same inputs are written once.
+    for layer in layers:
+        record: Record = {
+            "kind": layer.kind,
+            "inputs": [numbers[source] for source in layer.inputs],
+            "shape": layer.shape,
+            "dtype": layer.dtype,
+            "fields": layer.fields,
+        }
+        content = None if layer.values is None else _identity(layer.values)
+        key = layer if layer.kind == "Input" else (json.dumps(record), content)
+        numbers[layer] = seen.setdefault(key, len(records))
+        if numbers[layer] == len(records):
+            records.append(record)
+            if layer.values is not None:
+                weights.write(bytes(-weights.tell() % 4))
+                record["offset"] = weights.tell()
+                weights.write(np.ascontiguousarray(layer.values).data)
+    return records, numbers
+
+
+def write_plan(
+    folder: Path, inputs: Mapping[Layer, Record], outputs: list[tuple[Layer, Record]]
+) -> None:
+    layers = _needed(layer for layer, _ in outputs)
+    with open(folder / "weights.bin", "wb") as weights:
+        records, numbers = _records(layers, weights)
+        weight_bytes = weights.tell()
+
+    def ports(pairs: Iterable[tuple[Layer, Record]]) -> list[Record]:
+        return [
+            {"name": "guard", "shape": layer.shape, "dtype": layer.dtype, "layer": numbers[layer]}
+            | port
+            for layer, port in pairs
+            if layer in numbers
+        ]
+
+    plan.save(
+        folder,
+        {
+            "layers": records,
+            "weight_bytes": weight_bytes,
+            "inputs": ports(inputs.items()),
+            "outputs": ports(outputs),
+            "guards": ports(guard for layer in layers for guard in layer.guards),
+        },
+    )

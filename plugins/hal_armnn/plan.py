@@ -1,0 +1,39 @@
+"""What the host writes for the driver, whichever format the model came in.
+
+`plan.json` lists the network's `inputs`, `outputs` and `guards`. A guard is an extra output that
+shows whether Arm NN can be trusted with this run. Each has a `name`, `shape` and `dtype`, and may
+have a `range` that its values must be in, with the `problem` to report if they aren't.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hal.plugin import Array, UnsupportedError
+
+Record = dict[str, Any]
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+FINITE = (-FLOAT32_MAX, FLOAT32_MAX)
+FLOAT16_MAX = float(np.finfo(np.float16).max)
+# Arm NN clamps what overflows fp16, so the largest value is itself the sign of an overflow.
+FITS_FP16 = (1 - FLOAT16_MAX, FLOAT16_MAX - 1)
+
+
+def fp16_overflow(place: str) -> Record:
+    problem = f"{place} overflows fp16, or was given a NaN or an infinity: turn cpu_fp16 off"
+    return {"range": FITS_FP16, "problem": problem}
+
+
+def check_fits_fp16(weights: Array, place: str) -> None:
+    largest = np.nanmax(np.abs(weights), initial=0)
+    if largest > FLOAT16_MAX:
+        raise UnsupportedError(
+            f"{place} has a weight of size {largest:g}, which overflows fp16: turn cpu_fp16 off"
+        )
+
+
+def save(folder: Path, plan: Record) -> None:
+    (folder / "plan.json").write_text(json.dumps(plan))
