@@ -1,0 +1,90 @@
+"""The OpenVINO backend."""
+
+from pathlib import Path
+from typing import Any
+
+from hal.plugin import (
+    Backend,
+    BackendOptions,
+    Preparation,
+    Request,
+    Settings,
+    UnsupportedError,
+    hookimpl,
+)
+
+_PROMISED = """Add AveragePool BatchNormalization Clip Concat Conv ConvTranspose Div Erf Exp Flatten
+Gather Gelu Gemm GlobalAveragePool HardSigmoid HardSwish LayerNormalization LeakyRelu MatMul MaxPool
+Mul Pad Pow ReduceMean Relu Reshape Sigmoid Slice Softmax Split Sqrt Sub Tanh Transpose Where"""
+
+
+class OpenVinoOptions(BackendOptions):
+    static_shapes: bool = False
+    """Compile for each set of input shapes, keeping a few. Quicker, if the same ones recur."""
+
+
+@hookimpl
+def hal_describe() -> Backend:
+    return Backend(
+        name="openvino",
+        api_version=1,
+        driver=Path(__file__).with_name("driver.py"),
+        module="openvino",
+        install_hint="pip install 'inference-hal[openvino]'",
+        options=OpenVinoOptions,
+        isolate=True,  # It hangs after a fork, and its threads serve the whole process.
+        thread_safe=True,
+        operators=frozenset(_PROMISED.split()),
+    )
+
+
+@hookimpl
+def hal_configure(request: Request) -> Settings:
+    context = request.context
+    threads = min(request.threads, request.runtime["threads"], len(request.cores or ()) or 1 << 16)
+    request.applied(
+        "threads", "" if threads == request.threads else "at most one per core", threads
+    )
+    request.emulated("static_shapes", "hal prepares a network for each set of shapes if it is set")
+    bf16 = context.fast_math and request.runtime["bf16"]
+    if bf16:
+        request.applied("fast_math", "it computes in bf16")
+    elif context.fast_math:
+        request.unsupported("fast_math", "this CPU has no bf16 instructions")
+    config = {
+        "INFERENCE_NUM_THREADS": threads,
+        "NUM_STREAMS": 1,
+        "ENABLE_HYPER_THREADING": True,
+        "ENABLE_CPU_PINNING": False,
+        "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "KV_CACHE_PRECISION": "f32",
+    }
+    return Settings({"static_shapes": request.options.static_shapes}, {"config": config})
+
+
+@hookimpl
+def hal_check_node(node: Any) -> str | None:
+    from hal_openvino.nodes import refusal
+
+    return refusal(node)
+
+
+@hookimpl
+def hal_prepare(job: Preparation) -> dict[str, Any]:
+    import onnx_ir as ir
+
+    from hal_openvino.nodes import narrow_inputs
+
+    model = job.graph()
+    inputs = model.graph.inputs
+    if job.settings["static_shapes"] and not all(x.shape and x.shape.is_static() for x in inputs):
+        raise UnsupportedError("static_shapes is set")  # hal then asks again for each shape.
+    narrow_inputs(model.graph)
+    ir.save(model, job.folder / "model.onnx", external_data="weights.bin")
+    return {"inputs": [value.name for value in inputs]}
+
+
+@hookimpl
+def hal_open(folder: Path, prepared: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    return {"path": str(folder / "model.onnx"), **prepared, **settings}
