@@ -1,0 +1,163 @@
+"""Making nodes. Each is completed, inferred and, where possible, folded as it is made."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike, DTypeLike
+
+from hal.errors import ModelError
+from hal.graph import defaults, folding, inference, sizes
+from hal.graph.nodes import Origin, attributes, static_shape
+
+Operand: TypeAlias = "ir.Value | ArrayLike | None"
+Rewrite: TypeAlias = Callable[["Builder", ir.Node], ir.Value | Sequence[ir.Value | None] | None]
+"""Gives what replaces each of a node's outputs, or None if it doesn't apply to this node."""
+
+
+class NotApplicableError(Exception):
+    """Ends a rewrite from any depth, as returning None would."""
+
+
+def constant_value(array: ArrayLike, dtype: DTypeLike | None = None) -> ir.Value:
+    array = np.asarray(array, dtype, order="C")
+    tensor = _tensor(array)
+    return ir.Value(
+        type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor
+    )
+
+
+def _tensor(array: np.ndarray[Any, Any]) -> ir.TensorProtocol:
+    if array.dtype.kind not in "OSU":
+        return ir.Tensor(array)
+    texts = [text.encode() if isinstance(text, str) else text for text in array.flat]
+    return ir.StringTensor(np.array(texts, object).reshape(array.shape))
+
+
+def _attribute(op_type: str, name: str, value: Any) -> ir.Attr:
+    if isinstance(value, ir.Attr):
+        return value
+    declared = inference.declared_attributes(op_type).get(name)
+    if declared is None:
+        raise ModelError(f"{op_type} has no attribute {name!r}")
+    plain: dict[ir.AttributeType, Callable[[Any], Any]] = {
+        ir.AttributeType.INT: int,
+        ir.AttributeType.FLOAT: float,
+        ir.AttributeType.INTS: lambda items: [int(item) for item in items],
+        ir.AttributeType.FLOATS: lambda items: [float(item) for item in items],
+        ir.AttributeType.TENSOR: _tensor,
+    }
+    return ir.Attr(name, declared, plain[declared](value) if declared in plain else value)
+
+
+def detach(node: ir.Node) -> None:
+    """Stop a discarded node from counting as a user of its inputs."""
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)
+
+
+class Builder:
+    """`b.op("Mul", x, 2)`, or `b.Mul(x, 2)`, adds a node in its newest form and gives its output.
+
+    A number or a list becomes a constant with the dtype that the operator wants beside its other
+    inputs. What comes back may be a constant or one of the inputs, if there is nothing to compute.
+    """
+
+    def __init__(
+        self,
+        origin: Origin | None = None,
+        memo: inference.Memo | None = None,
+        *,
+        verbatim: bool = False,
+    ) -> None:
+        self.nodes: list[ir.Node] = []
+        self.origin = origin
+        self.memo = {} if memo is None else memo
+        self._verbatim = verbatim  # Keeps even a node that does nothing.
+
+    def constant(self, array: ArrayLike, dtype: DTypeLike | None = None) -> ir.Value:
+        return constant_value(array, dtype)
+
+    def op(self, op_type: str, /, *inputs: Operand, **attrs: Any) -> ir.Value:
+        return self.ops(op_type, 1, *inputs, **attrs)[0]
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return functools.partial(self.op, op_type)
+
+    def ops(self, op_type: str, count: int, /, *inputs: Operand, **attrs: Any) -> list[ir.Value]:
+        """Like `op`, for a node with `count` outputs."""
+        node = self.make(op_type, count, self._values(op_type, inputs), attrs)
+        try:
+            inference.infer(node, self.memo)
+            sizes.refine_shape(node)
+            shortcut = self._shortcut(node)
+        except BaseException:
+            detach(node)
+            raise
+        if shortcut is None:
+            return self.add(node)
+        detach(node)
+        return shortcut
+
+    def again(self, node: ir.Node, /, *inputs: Operand, **changes: Any) -> list[ir.Value]:
+        """The same operator on other inputs, with some attributes changed."""
+        return self.ops(node.op_type, len(node.outputs), *inputs, **attributes(node) | changes)
+
+    def make(
+        self, op_type: str, count: int, inputs: Sequence[ir.Value | None], attrs: Mapping[str, Any]
+    ) -> ir.Node:
+        """A node with all its attributes, not yet inferred or added."""
+        complete = defaults.completed(op_type, inputs, dict(attrs))
+        converted = [_attribute(op_type, name, value) for name, value in complete.items()]
+        return ir.Node("", op_type, inputs, converted, num_outputs=count)
+
+    def add(self, node: ir.Node) -> list[ir.Value]:
+        node.meta["origin"] = self.origin
+        self.nodes.append(node)
+        return list(node.outputs)
+
+    def discard(self) -> None:
+        while self.nodes:
+            detach(self.nodes.pop())
+
+    def _shortcut(self, node: ir.Node) -> list[ir.Value] | None:
+        if self._verbatim:
+            return None
+        if folding.does_nothing(node) and node.inputs[0] is not None:
+            return [node.inputs[0]]
+        if (known := sizes.follow_sizes(node)) is not None:
+            return [constant_value(known)]
+        # Quantized weights stay so, for the runtimes that can compute with them.
+        arrays = None if node.op_type == "DequantizeLinear" else folding.fold(node)
+        return None if arrays is None else [constant_value(array) for array in arrays]
+
+    def _values(self, op_type: str, inputs: Sequence[Operand]) -> list[ir.Value | None]:
+        values = [self._value(op_type, inputs, index) for index in range(len(inputs))]
+        while values and values[-1] is None:
+            values.pop()
+        if op_type == "Concat":
+            return [v for v in values if 0 not in (static_shape(v) or ())] or values
+        return values
+
+    def _value(self, op_type: str, inputs: Sequence[Operand], index: int) -> ir.Value | None:
+        given = inputs[index]
+        if given is None or isinstance(given, ir.Value):
+            return given
+        if isinstance(given, np.ndarray | np.generic):
+            return constant_value(given)
+        kind = inference.input_kind(op_type, index)
+        for position, other in enumerate(inputs):
+            alike = inference.input_kind(op_type, position) == kind
+            if alike and isinstance(other, ir.Value) and other.dtype:
+                with np.errstate(over="ignore"):
+                    return constant_value(given, other.dtype.numpy())
+        array = np.asarray(given)
+        if array.dtype.kind == "f":
+            array = array.astype(np.float32 if array.size else np.int64)
+        return constant_value(array)

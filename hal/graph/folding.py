@@ -1,0 +1,117 @@
+"""Working out before the run what doesn't depend on the run."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from hal.graph.inference import node_proto
+from hal.graph.nodes import (
+    OPSET,
+    attribute,
+    constant,
+    dimensions,
+    integers,
+    operand,
+    static_shape,
+    subgraphs,
+)
+from hal.tensors import Array
+
+MAX_FOLDED_ITEMS = 2**24
+"""Folding may make a constant larger than its inputs only up to this size."""
+
+
+def _divide(node: ir.Node, a: Array, b: Array) -> Any:
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+# The commonest operators, so that most models never wait for ONNX's evaluator to import.
+_QUICK: dict[str, Callable[..., Any]] = {
+    "Add": lambda node, a, b: a + b,
+    "Sub": lambda node, a, b: a - b,
+    "Mul": lambda node, a, b: a * b,
+    "Div": _divide,
+    "Equal": lambda node, a, b: a == b,
+    "Where": lambda node, condition, a, b: np.where(condition, a, b),
+    "Concat": lambda node, *parts: np.concatenate(parts, attribute(node, "axis")),
+    "Gather": lambda node, x, indices: np.take(x, indices, attribute(node, "axis")),
+    "Transpose": lambda node, x: x.transpose(attribute(node, "perm")),
+}
+RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+
+
+def _evaluate(node: ir.Node, arrays: list[Any]) -> list[Any]:
+    if quick := _QUICK.get(node.op_type):
+        return [quick(node, *arrays)]
+    if node.op_type in RESHAPES and (shape := static_shape(node.outputs[0])) is not None:
+        return [arrays[0].reshape(shape)]
+    from onnx.reference import ReferenceEvaluator
+
+    proto = node_proto(node)
+    feeds = {name: array for name, array in zip(proto.input, arrays, strict=True) if name}
+    return list(ReferenceEvaluator(proto, opsets={"": OPSET}).run(None, feeds))
+
+
+def _is_random(node: ir.Node) -> bool:
+    if node.op_type == "Dropout":
+        return any(integers(operand(node, 2)) or ())
+    return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
+
+
+def _is_foldable(node: ir.Node, arrays: list[Any]) -> bool:
+    if subgraphs(node) or not all(isinstance(v.type, ir.TensorType) for v in node.outputs):
+        return False
+    made = sum(math.prod(static_shape(value) or ()) for value in node.outputs)
+    given = sum(array.size for array in arrays if array is not None)
+    return made <= max(given, MAX_FOLDED_ITEMS) and not _is_random(node)
+
+
+def fold(node: ir.Node) -> list[Array] | None:
+    """The node's outputs, if they are the same on every run."""
+    shapes = [static_shape(value) for value in node.outputs]
+    dtypes = [v.dtype.numpy() if v.dtype else None for v in node.outputs]
+    if all(shape and 0 in shape for shape in shapes) and node.op_type != "SplitToSequence":
+        return [np.empty(shape or (), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    if any(value is not None and value.const_value is None for value in node.inputs):
+        return None
+    arrays = [constant(value) for value in node.inputs]
+    if not _is_foldable(node, arrays):
+        return None
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            results = zip(_evaluate(node, arrays), dtypes, strict=True)
+            folded = [np.asarray(result, dtype) for result, dtype in results]
+    except (
+        Exception
+    ):  # The evaluator has gaps, and no one type of error. The runtime gets the node.
+        return None
+    agree = all(shape in (None, array.shape) for shape, array in zip(shapes, folded, strict=True))
+    return folded if agree else None
+
+
+def _keeps_shape(node: ir.Node) -> bool:
+    sizes = dimensions(node.inputs[0])
+    return sizes is not None and None not in sizes and sizes == dimensions(node.outputs[0])
+
+
+def _keeps_order(node: ir.Node) -> bool:
+    perm = attribute(node, "perm")
+    return perm is not None and perm == sorted(perm)
+
+
+_DOES_NOTHING: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys((*RESHAPES, "Expand", "Tile"), _keeps_shape),
+    **dict.fromkeys(("Concat", "Max", "Mean", "Min", "Sum"), lambda node: len(node.inputs) == 1),
+    "Identity": lambda node: True,
+    "Cast": lambda node: node.inputs[0].dtype == attribute(node, "to"),
+    "Transpose": _keeps_order,
+}
+
+
+def does_nothing(node: ir.Node) -> bool:
+    """Whether the node's output is its first input."""
+    return node.op_type in _DOES_NOTHING and _DOES_NOTHING[node.op_type](node)

@@ -1,0 +1,131 @@
+"""The types and shapes of one node's outputs."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+
+import onnx
+import onnx_ir as ir
+
+from hal.errors import ModelError
+from hal.graph.nodes import (
+    OPSET,
+    SMALL,
+    attribute,
+    constant,
+    dimensions,
+    signature,
+    static_shape,
+)
+
+_Inferred = list[tuple[ir.TypeProtocol | None, ir.Shape | None]]
+Memo = dict[Hashable, _Inferred]
+
+
+@functools.cache
+def schema(op_type: str, opset: int = OPSET) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        return None
+
+
+@functools.cache
+def input_kind(op_type: str, index: int) -> str:
+    """The schema's name for an input's type, such as `T` or `tensor(int64)`."""
+    formals = onnx.defs.get_schema(op_type, OPSET).inputs
+    return str(formals[min(index, len(formals) - 1)].type_str)
+
+
+@functools.cache
+def declared_attributes(op_type: str) -> dict[str, ir.AttributeType]:
+    declared = onnx.defs.get_schema(op_type, OPSET).attributes
+    return {name: ir.AttributeType(int(item.type)) for name, item in declared.items()}
+
+
+def type_proto(value: ir.Value | None) -> onnx.TypeProto:
+    proto = onnx.TypeProto()
+    if value is not None and value.type is not None:
+        ir.serde.serialize_type_into(proto, value.type)
+        if value.shape is not None:
+            ir.serde.serialize_shape_into(proto, value.shape)
+    return proto
+
+
+def node_proto(node: ir.Node) -> onnx.NodeProto:
+    """The node by itself, with its inputs and outputs named by position."""
+    return onnx.NodeProto(
+        op_type=node.op_type,
+        input=["" if value is None else f"input{i}" for i, value in enumerate(node.inputs)],
+        output=[f"output{i}" for i in range(len(node.outputs))],
+        attribute=map(ir.serde.serialize_attribute, node.attributes.values()),
+    )
+
+
+def _ask_onnx(node: ir.Node) -> _Inferred:
+    proto = node_proto(node)
+    inputs = {name: value for name, value in zip(proto.input, node.inputs, strict=True) if name}
+    data = {
+        name: onnx.numpy_helper.from_array(array)
+        for name, value in inputs.items()
+        if (array := constant(value)) is not None and array.size <= SMALL * len(node.outputs)
+    }
+    try:
+        types = onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op_type, OPSET),
+            proto,
+            {name: type_proto(value) for name, value in inputs.items()},
+            data,
+            opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
+        raise ModelError(str(error)) from None
+    return [read_type(types.get(name, onnx.TypeProto())) for name in proto.output]
+
+
+def read_type(proto: onnx.TypeProto) -> tuple[ir.TypeProtocol | None, ir.Shape | None]:
+    if proto.HasField("map_type"):
+        return None, None
+    return (
+        ir.serde.deserialize_type_proto_for_type(proto),
+        ir.serde.deserialize_type_proto_for_shape(proto),
+    )
+
+
+def _check_reshape(node: ir.Node) -> None:
+    before, after = static_shape(node.inputs[0]), static_shape(node.outputs[0])
+    if before is not None and after is not None and math.prod(before) != math.prod(after):
+        raise ModelError(f"{list(before)} can't be reshaped to {list(after)}")
+
+
+def _check_channels(node: ir.Node) -> None:
+    data, weights = dimensions(node.inputs[0]), static_shape(node.inputs[1])
+    if data and weights and isinstance(data[1], int):
+        wanted = weights[1] * attribute(node, "group") if node.op_type == "Conv" else weights[0]
+        if data[1] != wanted:
+            raise ModelError(f"the input has {data[1]} channels, and the weights take {wanted}")
+
+
+# What ONNX's inference lets through, and a runtime might read out of bounds for.
+_CHECKS: dict[str, Callable[[ir.Node], None]] = {
+    "Reshape": _check_reshape,
+    "Conv": _check_channels,
+    "ConvTranspose": _check_channels,
+}
+
+
+def infer(node: ir.Node, memo: Memo) -> None:
+    """Fill in the outputs, or raise ModelError if the node can't take its inputs."""
+    if any(value is not None and value.type is None for value in node.inputs):
+        return
+    key = signature(node)
+    if key not in memo:
+        memo[key] = _ask_onnx(node)
+    for value, (kind, shape) in zip(node.outputs, memo[key], strict=True):
+        # Copies, because setting a value's dtype changes its type in place.
+        value.type = ir.TensorType(kind.dtype) if isinstance(kind, ir.TensorType) else kind
+        value.shape = None if shape is None else shape.copy()
+        if any(isinstance(size, int) and size < 0 for size in shape or ()):
+            raise ModelError(f"the input is too small: the output would have the shape {shape}")
+    if check := _CHECKS.get(node.op_type):
+        check(node)

@@ -1,0 +1,112 @@
+"""The ranges that indices must stay in. Runtimes read out of bounds rather than check them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from hal.boundary import IndexLimit
+from hal.errors import ModelError, printable
+from hal.graph.builder import Builder
+from hal.graph.draft import Draft, Names
+from hal.graph.folding import RESHAPES
+from hal.graph.nodes import attribute, constant, dimensions, operand, origin
+
+_Range = tuple[ir.Value, int, int]
+
+
+class _UnknownSizeError(Exception):
+    pass
+
+
+def _size(value: ir.Value | None, axis: int) -> int:
+    sizes = dimensions(value)
+    if not sizes or not isinstance(size := sizes[axis], int):
+        raise _UnknownSizeError
+    return size
+
+
+def _along_axis(b: Builder, node: Any) -> Iterator[_Range]:
+    size = _size(node.inputs[0], attribute(node, "axis"))
+    yield node.inputs[1], -size, size - 1
+
+
+def _per_column(b: Builder, node: Any) -> Iterator[_Range]:
+    data, indices = node.inputs[:2]
+    first = attribute(node, "batch_dims", 0)
+    sizes = [_size(data, first + column) for column in range(_size(indices, -1))]
+    if len(set(sizes)) == 1:
+        yield indices, -sizes[0], sizes[0] - 1
+    else:
+        for column, size in enumerate(sizes):
+            yield b.Slice(indices, [column], [column + 1], [-1]), -size, size - 1
+
+
+def _classes(b: Builder, node: Any) -> Iterator[_Range]:
+    scores, labels = node.inputs[:2]
+    if (ignored := attribute(node, "ignore_index")) is not None:
+        labels = b.Where(b.Equal(labels, ignored), 0, labels)
+    yield labels, 0, _size(scores, 1) - 1
+
+
+def _positions(b: Builder, node: Any) -> Iterator[_Range]:
+    if (positions := operand(node, 3)) is not None:
+        yield positions, 0, _size(node.inputs[1], 0) - 1
+
+
+_RANGES: dict[str, Callable[[Builder, Any], Iterator[_Range]]] = {
+    **dict.fromkeys(("Gather", "GatherElements", "ScatterElements"), _along_axis),
+    **dict.fromkeys(("GatherND", "ScatterND"), _per_column),
+    **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), _classes),
+    "RotaryEmbedding": _positions,
+}
+
+
+def _keeps_values(node: Any) -> bool:
+    if node.domain:
+        return False
+    if node.op_type == "Cast":
+        whole = node.inputs[0].dtype is not None and node.inputs[0].dtype.is_integer()
+        return whole and attribute(node, "to") in (ir.DataType.INT32, ir.DataType.INT64)
+    return node.op_type in (*RESHAPES, "Expand", "Tile", "Transpose")
+
+
+def _source(value: Any) -> ir.Value:
+    while (node := value.producer()) is not None and _keeps_values(node):
+        value = node.inputs[0]
+    source: ir.Value = value
+    return source
+
+
+def add_limits(draft: Draft) -> list[IndexLimit]:
+    """Limit the inputs that are indices, and make outputs of the indices that are computed."""
+    names = Names([*draft.outputs, *(value.name for value in draft.inputs)])
+    watched = {value: name for name, value in draft.outputs.items()}
+    watched |= {value: value.name or "" for value in draft.inputs}
+    limits, b = [], Builder()
+    for node in draft.nodes:
+        if node.op_type not in _RANGES or "refusal" in node.meta:
+            continue
+        b.origin = source = origin(node)
+        try:
+            ranges = list(_RANGES[node.op_type](b, node))
+        except _UnknownSizeError:
+            node.meta["refusal"] = "its indices can't be checked while its input's shape is unknown"
+            continue
+        for indices, low, high in ranges:
+            value = _source(indices)
+            if (array := constant(value)) is not None:
+                if array.size and not low <= array.min() <= array.max() <= high:
+                    problem = f"node {source.name!r} has an index outside {low} to {high}"
+                    raise ModelError(printable(problem))
+                continue
+            if (producer := value.producer()) and producer.op_type in ("ArgMax", "ArgMin"):
+                sizes = dimensions(producer.inputs[0])
+                if sizes and sizes[attribute(producer, "axis")] == high + 1:
+                    continue
+            if value not in watched:
+                watched[value] = names.fresh(value.name or f"{source.name}_indices")
+                draft.outputs[watched[value]], draft.origins[watched[value]] = value, source
+            limits.append(IndexLimit(watched[value], low, high, source.name))
+    draft.nodes += b.nodes
+    return limits

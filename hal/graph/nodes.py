@@ -1,0 +1,115 @@
+"""Reading nodes and values."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from hal.tensors import Array
+
+OPSET = onnx.defs.onnx_opset_version()
+SMALL = 64
+"""A constant of up to this many items may be a parameter, such as a shape, rather than data."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A top-level node of the model as the user gave it."""
+
+    index: int
+    name: str
+    op_type: str
+
+
+def origin(node: ir.Node) -> Origin:
+    """The model's own node that this one was made from."""
+    return node.meta.get("origin") or Origin(-1, node.name or node.op_type, node.op_type)
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    """The array, if the value is known before the run. Don't write to it."""
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def integers(value: ir.Value | None) -> list[int] | None:
+    array = constant(value)
+    return None if array is None else [int(item) for item in array.flat]
+
+
+def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    if value is None or value.shape is None or not value.shape.is_static():
+        return None
+    return tuple(value.shape.numpy())
+
+
+def dimensions(value: ir.Value | None) -> tuple[int | str | None, ...] | None:
+    """The shape, with a name or None for each size that isn't fixed."""
+    if value is None or value.shape is None:
+        return None
+    return tuple(size if isinstance(size, int) else size.value for size in value.shape)
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """An input, or None where an optional one is left out."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """An attribute as a number, a string, a list, an array or a graph."""
+    found = node.attributes.get(name)
+    if found is None:
+        return default
+    if found.type == ir.AttributeType.TENSOR:
+        return found.value.numpy()
+    return list(found.value) if isinstance(found.value, tuple | list) else found.value
+
+
+def attributes(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute(node, name) for name in node.attributes}
+
+
+def non_negative(value: ir.Value | None) -> bool:
+    """Whether these indices are known never to count from the end."""
+    if (array := constant(value)) is not None:
+        return bool((array >= 0).all())
+    return value is not None and bool(value.meta.get("non_negative"))
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def nested(node: ir.Node) -> Iterator[ir.Node]:
+    """The node, and all those in its subgraphs."""
+    yield node
+    for graph in subgraphs(node):
+        for inner in graph:
+            yield from nested(inner)
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Every value that the node or its subgraphs read."""
+    return [value for inner in nested(node) for value in inner.inputs if value is not None]
+
+
+def _frozen(item: Any) -> Hashable:
+    if isinstance(item, np.ndarray):
+        return item.dtype, item.shape, item.tobytes()
+    return tuple(map(_frozen, item)) if isinstance(item, list) else item
+
+
+def _traits(value: ir.Value | None) -> Hashable:
+    if value is None:
+        return None
+    array = constant(value)
+    content = _frozen(array) if array is not None and array.size <= SMALL else array is not None
+    return str(value.type), dimensions(value), content, value.meta.get("non_negative")
+
+
+def signature(node: ir.Node) -> Hashable:
+    """Equal for nodes that differ only in their names and data."""
+    settings = tuple((name, _frozen(item)) for name, item in attributes(node).items())
+    return node.op_type, tuple(map(_traits, node.inputs)), settings, len(node.outputs)

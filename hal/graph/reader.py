@@ -1,0 +1,221 @@
+"""Reading ONNX's nodes into a Builder: those of a model, a subgraph or a function's body."""
+
+import collections
+import dataclasses
+import graphlib
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from hal.errors import ModelError
+from hal.graph import control_flow, inference
+from hal.graph.builder import Builder, NotApplicableError, constant_value
+from hal.graph.defaults import decoded
+from hal.graph.nodes import OPSET, static_shape
+from hal.graph.upgrades import Call, upgrade
+from hal.graph.weights import Weights
+
+Scope = MutableMapping[str, ir.Value]
+STANDARD = ("", "ai.onnx")
+_CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_ints": np.int64}
+
+
+def _free_names(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for graph in (attr.g for attr in node.attribute if attr.HasField("g")):
+        own = {item.name for item in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [name for inner in graph.node for name in _free_names(inner)]
+        yield from {*used, *(output.name for output in graph.output)} - own
+
+
+def in_order(nodes: Sequence[onnx.NodeProto]) -> list[int]:
+    """The indices of the nodes, in an order in which they can run. Some tools don't sort them."""
+    makers: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if makers.setdefault(name, index) != index:
+                raise ModelError(f"two nodes both make the value {name!r}")
+    needs = {
+        i: [makers[n] for n in _free_names(node) if n in makers] for i, node in enumerate(nodes)
+    }
+    if all(maker < index for index, its in needs.items() for maker in its):
+        return list(needs)
+    try:
+        return list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError:
+        raise ModelError("its nodes form a cycle") from None
+
+
+def opset_of(imports: Sequence[onnx.OperatorSetIdProto], default: int) -> int:
+    return max((item.version for item in imports if item.domain in STANDARD), default=default)
+
+
+def look_up(scope: Scope, name: str) -> ir.Value:
+    if name not in scope:
+        raise ModelError(f"nothing makes the value {name!r}")
+    return scope[name]
+
+
+@dataclass(frozen=True)
+class Reader:
+    opset: int = OPSET
+    weights: Weights = field(default_factory=lambda: Weights({}))
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto] = field(default_factory=dict)
+    arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    """The attributes that the enclosing function was called with."""
+
+    def initializers(self, graph: onnx.GraphProto) -> dict[str, ir.Value]:
+        arrays = {tensor.name: self.weights.dense(tensor) for tensor in graph.initializer}
+        arrays |= {t.values.name: self.weights.sparse(t) for t in graph.sparse_initializer}
+        values = {name: constant_value(array) for name, array in arrays.items()}
+        for name, value in values.items():
+            value.name = name
+        return values
+
+    def graph(
+        self, b: Builder, graph: onnx.GraphProto, outer: Scope, inputs: Sequence[ir.Value] = ()
+    ) -> list[ir.Value]:
+        """Add a subgraph's nodes, and give its outputs."""
+        given = {formal.name: value for formal, value in zip(graph.input, inputs, strict=False)}
+        scope = collections.ChainMap(self.initializers(graph) | given, outer)
+        for index in in_order(graph.node):
+            self.node(b, graph.node[index], scope)
+        return [look_up(scope, output.name) for output in graph.output]
+
+    def call(
+        self,
+        b: Builder,
+        function: onnx.FunctionProto,
+        inputs: Sequence[ir.Value | None],
+        attrs: Mapping[str, onnx.AttributeProto],
+    ) -> list[ir.Value | None]:
+        """Add a function's nodes, and give its outputs."""
+        inner = dataclasses.replace(
+            self,
+            opset=opset_of(function.opset_import, self.opset),
+            arguments={default.name: default for default in function.attribute_proto} | dict(attrs),
+        )
+        scope: dict[str, Any] = dict.fromkeys(function.input)
+        scope.update(zip(function.input, inputs, strict=False))
+        for node in function.node:
+            inner.node(b, node, scope)
+        return [scope.get(name) for name in function.output]
+
+    def node(self, b: Builder, node: onnx.NodeProto, scope: Scope) -> None:
+        """Add a node, and put its outputs in the scope."""
+        names = list(node.output)
+        while names and not names[-1]:
+            names.pop()
+        inputs = [look_up(scope, name) if name else None for name in node.input]
+        results = self._results(b, node, inputs, len(names), scope)
+        if len(results) < len(names):
+            raise ModelError(f"{node.op_type} doesn't have {len(names)} outputs")
+        scope.update((name, value) for name, value in zip(names, results, strict=False) if name)
+
+    def _results(
+        self, b: Builder, node: onnx.NodeProto, inputs: list[Any], count: int, scope: Scope
+    ) -> Sequence[Any]:
+        protos = {
+            attr.name: self.arguments[attr.ref_attr_name] if attr.ref_attr_name else attr
+            for attr in node.attribute
+            if not attr.ref_attr_name or attr.ref_attr_name in self.arguments
+        }
+        if function := self.functions.get((node.domain, node.op_type, node.overload)):
+            return self.call(b, function, inputs, protos)
+        try:
+            if node.domain not in STANDARD:
+                raise NotApplicableError(f"its domain, {node.domain!r}, isn't standard ONNX")
+            if self.opset > OPSET:
+                raise NotApplicableError(
+                    f"opset {self.opset} is newer than {OPSET}, the last that the installed onnx "
+                    "knows: pip install --upgrade onnx"
+                )
+            if not inference.schema(node.op_type, self.opset):
+                raise NotApplicableError(f"opset {self.opset} of ONNX has no such operator")
+            attrs = {name: self._attribute(proto) for name, proto in protos.items()}
+            call = Call(node.op_type, list(inputs), attrs, count)
+            upgrade(b, call, self.opset)
+        except NotApplicableError as reason:
+            captured = [scope[name] for name in _free_names(node) if name not in ("", *node.input)]
+            foreign = ir.Node(node.domain, node.op_type, inputs + captured, num_outputs=count)
+            foreign.meta["refusal"] = str(reason)
+            return b.add(foreign)
+        if any(isinstance(value, onnx.GraphProto) for value in call.attrs.values()):
+            return control_flow.read(
+                b, call, lambda b, graph, given: self.graph(b, graph, scope, given)
+            )
+        return _emit(b, call)
+
+    def _attribute(self, proto: onnx.AttributeProto) -> Any:
+        value = onnx.helper.get_attribute_value(proto)
+        if isinstance(value, onnx.TensorProto):
+            return self.weights.dense(value)
+        if isinstance(value, onnx.SparseTensorProto):
+            return self.weights.sparse(value)
+        if isinstance(value, onnx.TypeProto):
+            return ir.serde.deserialize_attribute(proto)
+        return decoded(value)
+
+
+def function_body(b: Builder, node: ir.Node) -> list[ir.Value | None] | None:
+    """The node as ONNX defines it through other operators, where it does."""
+    schema: Any = inference.schema(node.op_type)
+    proto = inference.node_proto(node)
+    if schema.has_context_dependent_function:
+        body = schema.get_context_dependent_function_with_opset_version(
+            max(schema.context_dependent_function_opset_versions),
+            proto.SerializeToString(),
+            [inference.type_proto(value).SerializeToString() for value in node.inputs],
+        )
+    elif schema.has_function:
+        body = schema.get_function_with_opset_version(max(schema.function_opset_versions))
+    else:
+        return None
+    function = onnx.FunctionProto.FromString(body)
+    if not function.node:
+        return None
+    results = Reader().call(b, function, node.inputs, {a.name: a for a in proto.attribute})
+    return results[: len(node.outputs)]
+
+
+def _infer_through_body(node: ir.Node, memo: inference.Memo) -> None:
+    """For the operators whose own inference says nothing, or less than their definition."""
+    given = [value for value in node.inputs if value is not None]
+    known = all(static_shape(value) is not None for value in given)
+    vague = [v for v in node.outputs if v.shape is None or (known and static_shape(v) is None)]
+    if not vague or any(value.type is None for value in given):
+        return
+    scratch = Builder(memo=memo)
+    try:
+        for output, result in zip(node.outputs, function_body(scratch, node) or (), strict=False):
+            if result is not None and output in vague and result.dtype:
+                output.type, output.shape = (
+                    ir.TensorType(result.dtype),
+                    result.shape or output.shape,
+                )
+    except ModelError:
+        pass  # A definition need not cover every use of its operator.
+    finally:
+        scratch.discard()
+
+
+def _emit(b: Builder, call: Call) -> Sequence[ir.Value]:
+    if call.op_type == "Constant":
+        ((name, value),) = call.attrs.items()
+        return [constant_value(value, _CONSTANT_TYPES.get(name))]
+    if call.op_type == "CastLike" and call.inputs[1].dtype:
+        call.op_type, call.attrs["to"] = "Cast", call.inputs.pop().dtype
+    if (items := control_flow.from_sequence(b, call)) is not None:
+        return items
+    count = len(b.nodes)
+    results = b.ops(call.op_type, call.outputs, *call.inputs, **call.attrs)
+    for node in b.nodes[count:]:
+        _infer_through_body(node, b.memo)
+    if (like := call.reshape_like) is not None:
+        return [b.Reshape(results[0], b.Shape(like))]
+    return results

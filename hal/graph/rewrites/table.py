@@ -1,0 +1,84 @@
+"""The table of shared rewrites, and the demands that a rewrite can make of its node."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from hal.graph import nodes
+from hal.graph.builder import Builder, NotApplicableError, Rewrite
+from hal.tensors import Array
+
+REWRITES: dict[str, list[Rewrite]] = collections.defaultdict(list)
+"""By operator, in the order to try them, which is the order in which they are defined."""
+
+FLOAT, INT32, INT64, BOOL = (
+    ir.DataType.FLOAT,
+    ir.DataType.INT32,
+    ir.DataType.INT64,
+    ir.DataType.BOOL,
+)
+
+_T = TypeVar("_T")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def rewrites(*op_types: str) -> Callable[[_Function], _Function]:
+    """Register `function(b, node, *inputs)`."""
+
+    def register(function: _Function) -> _Function:
+        def rewrite(b: Builder, node: ir.Node) -> Any:
+            return function(b, node, *node.inputs)
+
+        rewrite.__name__ = function.__name__
+        for op_type in op_types:
+            REWRITES[op_type].append(rewrite)
+        return function
+
+    return register
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise NotApplicableError
+
+
+def known(item: _T | None) -> _T:
+    if item is None:
+        raise NotApplicableError
+    return item
+
+
+def shape(value: ir.Value) -> list[int]:
+    return list(known(nodes.static_shape(value)))
+
+
+def rank(value: ir.Value) -> int:
+    return len(known(value.shape))
+
+
+def size(value: ir.Value, axis: int) -> int:
+    found = known(value.shape)[axis]
+    return known(found if isinstance(found, int) else None)
+
+
+def dtype(value: ir.Value) -> ir.DataType:
+    return known(value.dtype)
+
+
+def is_float(value: ir.Value) -> bool:
+    return dtype(value).is_floating_point()
+
+
+def array(value: ir.Value | None) -> Array:
+    return known(nodes.constant(value))
+
+
+def ints(value: ir.Value | None) -> list[int]:
+    return known(nodes.integers(value))
+
+
+def axis_of(node: ir.Node, value: ir.Value) -> int:
+    """The `axis` attribute, counted from the start."""
+    return int(nodes.attribute(node, "axis")) % max(rank(value), 1)

@@ -1,0 +1,79 @@
+"""From a model of any opset to a draft of the newest, inferred and folded, in one pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx
+import onnx_ir as ir
+
+from hal.errors import ModelError, printable
+from hal.graph.builder import Builder
+from hal.graph.draft import Draft, is_tensor, prune
+from hal.graph.inference import read_type
+from hal.graph.nodes import Origin, dimensions
+from hal.graph.reader import Reader, Scope, in_order, look_up, opset_of
+from hal.graph.weights import Weights
+from hal.model import Model
+from hal.model.onnx_format import node_name
+from hal.tensors import Shapes, TensorSpec
+
+# What reading a malformed node can raise: a missing input, an attribute of the wrong type...
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(printable(f"{what}: {error}")) from None
+    except RecursionError:
+        raise ModelError(
+            printable(f"{what}: its functions or subgraphs nest without end")
+        ) from None
+    except (*MALFORMED, MemoryError) as error:
+        raise ModelError(printable(f"{what}: it is malformed ({error!r})")) from error
+
+
+def _input(declared: onnx.ValueInfoProto, spec: TensorSpec, shapes: Shapes | None) -> ir.Value:
+    value = ir.Value(name=spec.name, type=read_type(declared.type)[0])
+    sizes = (shapes or {}).get(spec.name, spec.shape)
+    if sizes is not None and is_tensor(value):
+        value.shape = ir.Shape(sizes)
+    return value
+
+
+def _describe(node: onnx.NodeProto, scope: Scope) -> str:
+    shapes = [dimensions(scope.get(name)) for name in node.input[:4] if name]
+    return ", ".join("?" if shape is None else str(list(shape)) for shape in shapes) or "nothing"
+
+
+def simplify(model: Model, shapes: Shapes | None = None) -> Draft:
+    """Raise ModelError if the model is invalid or can't take these shapes.
+
+    A node that can't be brought to the newest form stays, with the reason in `meta["refusal"]`.
+    """
+    proto = model.proto()
+    graph = proto.graph
+    functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+    reader = Reader(opset_of(proto.opset_import, 1), Weights(model.external_files), functions)
+    declared = {item.name: item for item in (*graph.value_info, *graph.output, *graph.input)}
+    with _blaming(model.name):
+        inputs = [_input(declared[spec.name], spec, shapes) for spec in model.description.inputs]
+        scope = reader.initializers(graph) | {value.name or "": value for value in inputs}
+        order = in_order(graph.node)
+    b, origins = Builder(), {}
+    for index in order:
+        node = graph.node[index]
+        b.origin = Origin(index, node_name(node, index), node.op_type)
+        where = f"node {b.origin.name!r} ({node.op_type} of {_describe(node, scope)})"
+        with _blaming(f"{model.name}, {where}"):
+            reader.node(b, node, scope)
+            for name in filter(None, node.output):
+                value, origins[name] = scope[name], b.origin
+                value.name = value.name or name
+                if value.type is None and name in declared:
+                    value.type = read_type(declared[name].type)[0]
+    with _blaming(model.name):
+        outputs = {output.name: look_up(scope, output.name) for output in graph.output}
+    return Draft(inputs, prune(b.nodes, outputs.values()), outputs, origins)

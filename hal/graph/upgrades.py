@@ -1,0 +1,217 @@
+"""Bringing a node of any opset to the form that it has in the newest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from hal.graph.builder import Builder, NotApplicableError
+from hal.graph.defaults import declared_defaults
+from hal.graph.nodes import constant, dimensions, static_shape
+
+
+@dataclass
+class Call:
+    """A node that is yet to be made."""
+
+    op_type: str
+    inputs: list[Any]
+    attrs: dict[str, Any]
+    outputs: int
+    reshape_like: ir.Value | None = None
+
+
+_Step = Callable[[Builder, Call], None]
+
+
+def _rank(value: ir.Value) -> int:
+    if (sizes := dimensions(value)) is None:
+        raise NotApplicableError("its old form needs the rank of its input, which is unknown")
+    return len(sizes)
+
+
+def _to_inputs(*names: str) -> _Step:
+    def step(b: Builder, call: Call) -> None:
+        call.inputs += [call.attrs.pop(name, None) for name in names]
+
+    return step
+
+
+def _drop(*names: str) -> _Step:
+    def step(b: Builder, call: Call) -> None:
+        for name in names:
+            call.attrs.pop(name, None)
+
+    return step
+
+
+def _translate(name: str, spellings: dict[Any, Any]) -> _Step:
+    def step(b: Builder, call: Call) -> None:
+        value = call.attrs.get(name)
+        call.attrs[name] = spellings.get(value, value)
+
+    return step
+
+
+def _refuse(b: Builder, call: Call) -> None:
+    raise NotApplicableError("this old form of it has no modern equal: export the model again")
+
+
+def _aligned(b: Builder, x: ir.Value, y: ir.Value, axis: int) -> ir.Value:
+    """`y`, ready to broadcast against `x` from that axis on."""
+    missing = _rank(x) - axis % max(_rank(x), 1) - _rank(y)
+    return b.Unsqueeze(y, list(range(-missing, 0))) if missing > 0 else y
+
+
+def _broadcast(b: Builder, call: Call) -> None:
+    axis = call.attrs.pop("axis", None)
+    if call.attrs.pop("broadcast", 0) and axis is not None:
+        call.inputs[1] = _aligned(b, call.inputs[0], call.inputs[1], axis)
+
+
+def _slope_per_channel(b: Builder, call: Call) -> None:
+    x, slope = call.inputs
+    if _rank(slope) == 1:
+        call.inputs[1] = _aligned(b, x, slope, 1)
+
+
+def _flattened(b: Builder, call: Call) -> None:
+    """Softmax and its kin used to span every axis from `axis` on."""
+    x, axis = call.inputs[0], call.attrs["axis"]
+    if axis != -1 and (x.shape is None or axis != len(x.shape) - 1):
+        call.inputs, call.reshape_like = [b.Flatten(x, axis=axis)], x
+    call.attrs["axis"] = -1
+
+
+def _cast_to_name(b: Builder, call: Call) -> None:
+    if isinstance(call.attrs["to"], str):
+        call.attrs["to"] = ir.DataType[call.attrs["to"].upper()]
+
+
+def _batch_norm(b: Builder, call: Call) -> None:
+    if call.outputs > 1 or not call.attrs.pop("spatial", 1):
+        _refuse(b, call)
+    call.attrs.pop("is_test", None)
+
+
+def _group_norm(b: Builder, call: Call) -> None:
+    """Its scale and bias used to be per group."""
+    x, *parameters = call.inputs
+    repeats = b.Div(b.Shape(x, start=1, end=2), call.attrs["num_groups"])
+    target = b.Concat([1], repeats, axis=0)
+    call.inputs[1:] = [b.Reshape(b.Expand(b.Unsqueeze(p, [1]), target), [-1]) for p in parameters]
+
+
+def _paddings(b: Builder, call: Call) -> None:
+    call.attrs["pads"] = call.attrs.pop("paddings")
+
+
+def _split_count(b: Builder, call: Call) -> None:
+    if len(call.inputs) < 2 or call.inputs[1] is None:
+        call.attrs["num_outputs"] = call.outputs
+
+
+def _split_sizes(b: Builder, call: Call) -> None:
+    if len(call.inputs) > 1:
+        call.inputs[1] = b.Cast(call.inputs[1], to=ir.DataType.INT64)
+    else:
+        call.inputs.append(call.attrs.pop("split", None))
+
+
+def _top_k(b: Builder, call: Call) -> None:
+    call.inputs.append([call.attrs.pop("k")])
+
+
+def _squeeze(b: Builder, call: Call) -> None:
+    call.inputs.append(call.attrs.pop("axes", None) or None)
+
+
+def _upsample(b: Builder, call: Call) -> None:
+    if "height_scale" in call.attrs:
+        call.attrs["scales"] = [1, 1, call.attrs.pop("height_scale"), call.attrs.pop("width_scale")]
+    if "scales" in call.attrs:
+        call.inputs.append(b.constant(call.attrs.pop("scales"), np.float32))
+    mode = call.attrs["mode"].replace("bilinear", "linear")
+    call.op_type, call.inputs = "Resize", [call.inputs[0], None, call.inputs[1]]
+    call.attrs = {
+        "mode": mode,
+        "coordinate_transformation_mode": "asymmetric",
+        "nearest_mode": "floor",
+    }
+
+
+def _first_resize(b: Builder, call: Call) -> None:
+    """Its nearest neighbour was the one before when enlarging, and the one after when shrinking."""
+    _upsample(b, call)
+    if call.attrs["mode"] != "nearest":
+        return
+    if (scales := constant(call.inputs[2])) is None:
+        raise NotApplicableError("in opset 10 its rounding depends on scales that aren't constant")
+    if (scales < 1).any():
+        if (scales > 1).any():
+            call.inputs[0] = b.Resize(call.inputs[0], None, np.maximum(scales, 1), **call.attrs)
+        call.inputs[2], call.attrs["nearest_mode"] = np.minimum(scales, 1), "ceil"
+
+
+def _resize(b: Builder, call: Call) -> None:
+    """Inputs that aren't used had to be given, empty."""
+    if call.attrs.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
+        _refuse(b, call)
+    call.inputs[1:] = [None if static_shape(v) == (0,) else v for v in call.inputs[1:]]
+
+
+def _scatter(b: Builder, call: Call) -> None:
+    call.op_type = "ScatterElements"
+
+
+def _dft(b: Builder, call: Call) -> None:
+    call.inputs = [*call.inputs, None][:2] + [call.attrs.pop("axis")]
+
+
+_ALWAYS = 10**6
+_BINARY = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow", "Sub", "Xor")
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+_RECURRENT = [(7, _drop("output_sequence")), (7, _translate("direction", {"foward": "forward"}))]
+
+# Each step is for the opsets before its number.
+_STEPS: dict[str, list[tuple[int, _Step]]] = {
+    **{name: [(7, _broadcast)] for name in _BINARY},
+    **{f"Reduce{name}": [(18, _to_inputs("axes"))] for name in _REDUCTIONS},
+    **{name: [(13, _flattened)] for name in ("Hardmax", "LogSoftmax", "Softmax")},
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), _RECURRENT),
+    "BatchNormalization": [(14, _batch_norm)],
+    "Cast": [(6, _cast_to_name)],
+    "Clip": [(11, _to_inputs("min", "max"))],
+    "Concat": [(4, _translate("axis", {None: 1}))],
+    "DFT": [(20, _dft)],
+    "Dropout": [(12, _drop("is_test", "ratio"))],
+    "Gemm": [(7, _drop("broadcast"))],
+    "GridSample": [(20, _translate("mode", {"bilinear": "linear", "bicubic": "cubic"}))],
+    "GroupNormalization": [(21, _group_norm)],
+    "PRelu": [(7, _slope_per_channel)],
+    "Pad": [(2, _paddings), (11, _to_inputs("pads", "value"))],
+    "ReduceSum": [(13, _to_inputs("axes"))],
+    "Reshape": [(5, _to_inputs("shape"))],
+    "Resize": [(11, _first_resize), (_ALWAYS, _resize)],
+    "RoiAlign": [(16, _translate("coordinate_transformation_mode", {None: "output_half_pixel"}))],
+    "Scan": [(9, _refuse)],
+    "Scatter": [(_ALWAYS, _scatter)],
+    "Slice": [(10, _to_inputs("starts", "ends", "axes"))],
+    "Split": [(13, _split_sizes), (18, _split_count)],
+    "Squeeze": [(13, _squeeze)],
+    "Tile": [(6, _refuse)],
+    "TopK": [(10, _top_k)],
+    "Unsqueeze": [(13, _to_inputs("axes"))],
+    "Upsample": [(_ALWAYS, _upsample)],
+}
+
+
+def upgrade(b: Builder, call: Call, opset: int) -> None:
+    """Change the call in place, or raise NotApplicableError with the reason why it can't be."""
+    call.attrs = declared_defaults(call.op_type, opset) | call.attrs
+    call.attrs.pop("consumed_inputs", None)
+    for before, step in _STEPS.get(call.op_type, ()):
+        if opset < before:
+            step(b, call)
