@@ -1,0 +1,114 @@
+"""Activation functions. Most of their kernels make an ordinary number of NaN."""
+
+import math
+
+import onnx_ir as ir
+
+from hal.plugin.graph import attribute, static_shape
+from hal_mindspore_lite.dialect.arithmetic import exp, extreme, log
+from hal_mindspore_lite.dialect.operands import (
+    axis_of,
+    dims,
+    fixed,
+    is_float,
+    listed,
+    operand,
+    optional,
+    rank,
+)
+from hal_mindspore_lite.dialect.reductions import largest
+from hal_mindspore_lite.dialect.table import FLOATS, NUMBERS, operator, unless
+from hal_mindspore_lite.dialect.writer import Writer
+
+_TANH_IS_ONE = 10.0
+_SOFTPLUS_IS_X = 20.0
+
+
+def _guarded(w: Writer, node: ir.Node, result: str) -> str:
+    x = operand(node)
+    return w.keeping_nan(x, result) if w.hazards.needs_exact_form(x) else result
+
+
+@operator("Relu Sigmoid", FLOATS)
+def _plain(w: Writer, node: ir.Node) -> str:
+    return _guarded(w, node, w.op(node.op_type, operand(node)))
+
+
+@operator("Tanh", FLOATS)
+def _tanh(w: Writer, node: ir.Node) -> str:
+    # The kernel's polynomial overflows for large values, and then gives -1.
+    bounded = w.op("Clip", operand(node), min=-_TANH_IS_ONE, max=_TANH_IS_ONE)
+    return _guarded(w, node, w.op("Tanh", bounded))
+
+
+@operator("Softplus", FLOATS)
+def _softplus(w: Writer, node: ir.Node) -> str:
+    x = operand(node)  # The kernel never gives more than 88.
+    return w.op("Where", w.op("Less", x, _SOFTPLUS_IS_X), w.op("Softplus", x), x)
+
+
+@operator("Elu LeakyRelu", FLOATS)
+def _with_alpha(w: Writer, node: ir.Node) -> str:
+    default = 1.0 if node.op_type == "Elu" else 0.01  # The converter's own defaults differ.
+    return w.op(node.op_type, operand(node), alpha=float(attribute(node, "alpha", default)))
+
+
+@operator(
+    "Gelu",
+    FLOATS,
+    unless(lambda node: attribute(node, "approximate", "none") == "none", "it ignores approximate"),
+)
+def _gelu(w: Writer, node: ir.Node) -> str:
+    return w.op("Gelu", operand(node))
+
+
+@operator("HardSigmoid", FLOATS)
+def _hard_sigmoid(w: Writer, node: ir.Node) -> str:
+    x, alpha, beta = operand(node), attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
+    if math.isclose(alpha, 1 / 6, rel_tol=1e-6) and beta == 0.5:  # The kernel knows no others.
+        return _guarded(w, node, w.op("HardSigmoid", x))
+    line = w.op("Add", w.op("Mul", x, float(alpha)), float(beta))
+    return _guarded(w, node, w.op("Clip", line, min=0.0, max=1.0))
+
+
+@operator("HardSwish", FLOATS)
+def _hard_swish(w: Writer, node: ir.Node) -> str:
+    return w.op("Mul", operand(node), w.op("HardSigmoid", operand(node)))
+
+
+@operator("Clip", NUMBERS)
+def _clip(w: Writer, node: ir.Node) -> str:
+    x, bounds = operand(node), listed(node, 1) + listed(node, 2)
+    if is_float(x) and len(bounds) == 2 and -math.inf < bounds[0] < bounds[1] < math.inf:
+        return _guarded(w, node, w.op("Clip", x, min=bounds[0], max=bounds[1]))
+    exact = w.hazards.needs_exact_form(*filter(None, node.inputs))
+    result = w.name(x)
+    for op, bound in (("Max", optional(node, 1)), ("Min", optional(node, 2))):
+        if bound is not None:
+            result = extreme(w, op, result, bound, exact)
+    return result
+
+
+@operator("PRelu", FLOATS)
+def _prelu(w: Writer, node: ir.Node) -> str:
+    x, slope = operand(node), operand(node, 1)
+    channels = dims(x)[1] if rank(x) == 4 else None
+    per_channel = channels != 1 and static_shape(slope) in ((channels, 1, 1), (1, channels, 1, 1))
+    if per_channel and (slopes := fixed(node, 1)) is not None:
+        return _guarded(w, node, w.op("PRelu", x, slopes.reshape(-1, 1, 1)))
+    return w.op("Where", w.op("Less", x, 0.0), w.op("Mul", x, slope), x)
+
+
+@operator(
+    "LogSoftmax Softmax", FLOATS, unless(lambda node: rank(operand(node)), "it needs an axis")
+)
+def _softmax(w: Writer, node: ir.Node) -> str:
+    x, axis = operand(node), axis_of(node, -1)
+    if not w.hazards.needs_exact_form(x):
+        return w.op(node.op_type, x, axis=axis)
+    shifted = w.op("Sub", x, largest(w, x, [axis], keepdims=1))
+    powers = exp(w, shifted)
+    total = w.op("ReduceSum", powers, axes=[axis], keepdims=1)
+    if node.op_type == "Softmax":
+        return w.op("Div", powers, total)
+    return w.op("Sub", shifted, log(w, total))

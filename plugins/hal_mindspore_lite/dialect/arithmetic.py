@@ -1,0 +1,194 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+import math
+
+import onnx_ir as ir
+
+from hal.plugin.graph import attribute, constant, static_shape
+from hal_mindspore_lite.dialect import integers
+from hal_mindspore_lite.dialect.operands import fixed, is_float, listed, operand, rank
+from hal_mindspore_lite.dialect.table import ANY, FLOATS, NUMBERS, operator, unless
+from hal_mindspore_lite.dialect.writer import BOOL, FLOAT, INT32, Operand, Writer, computed_as
+
+_EXACT_IN_FLOAT = 2.0**24
+
+
+@operator("And Not Or", ANY)
+@operator("Greater Less LessOrEqual", NUMBERS)
+@operator("Ceil Erf Floor Round Sin", FLOATS)
+def _as_it_is(w: Writer, node: ir.Node) -> str:
+    return w.op(node.op_type, *node.inputs)
+
+
+@operator("Abs Add Mul Neg Sub", NUMBERS)
+def _ring(w: Writer, node: ir.Node) -> str:
+    return integers.may_overflow(w, node, node.op_type, *node.inputs)
+
+
+@operator("GreaterOrEqual", NUMBERS)
+def _greater_or_equal(w: Writer, node: ir.Node) -> str:
+    return w.op("LessOrEqual", *reversed(node.inputs))
+
+
+@operator("Equal Xor", ANY)
+def _equal(w: Writer, node: ir.Node) -> str:
+    equal = w.op("Equal", w.number(operand(node)), w.number(operand(node, 1)))
+    return w.op("Not", equal) if node.op_type == "Xor" else equal
+
+
+@operator("IsNaN", FLOATS)
+def _is_nan(w: Writer, node: ir.Node) -> str:
+    return w.op("Not", w.op("Equal", operand(node), operand(node)))
+
+
+def _divisor(w: Writer, node: ir.Node) -> Operand:
+    """An integer divisor with no zero in it, which could end the process."""
+    divisor = operand(node, 1)
+    if (array := constant(divisor)) is not None and array.all():
+        return divisor
+    zero = w.op("Equal", divisor, 0)
+    w.alarm(w.cast(zero, FLOAT), f"node {node.name!r} divides an integer by zero", "input")
+    return w.op("Add", divisor, w.cast(zero, INT32))
+
+
+@operator("Div", NUMBERS)
+def _div(w: Writer, node: ir.Node) -> str:
+    x = operand(node)
+    if is_float(x):
+        return w.op("Div", *node.inputs)
+    if (
+        len(divisors := listed(node, 1)) == 1
+        and divisors[0] > 0
+        and rank(x) >= rank(operand(node, 1))
+    ):
+        return w.op("Div", x, divisors[0])
+    # The integer kernel takes only one divisor. An exact multiple divides exactly as a float.
+    divisor = _divisor(w, node)
+    multiple = w.cast(w.op("Sub", x, w.op("Mod", x, divisor, fmod=1)), FLOAT)
+    inexact = w.op("LessOrEqual", _EXACT_IN_FLOAT, w.op("Abs", multiple))
+    w.alarm(w.cast(inexact, FLOAT), f"node {node.name!r} divides an integer of over 24 bits")
+    quotient = w.cast(w.op("Round", w.op("Div", multiple, w.cast(divisor, FLOAT))), INT32)
+    return integers.wrapped(w, quotient, node.outputs[0])
+
+
+def _mod_has_kernel(node: ir.Node) -> bool:
+    return not is_float(operand(node)) or bool(attribute(node, "fmod", 0))
+
+
+@operator("Mod", NUMBERS, unless(_mod_has_kernel, "it takes floats only with fmod=1"))
+def _mod(w: Writer, node: ir.Node) -> str:
+    x = operand(node)
+    divisor = operand(node, 1) if is_float(x) else _divisor(w, node)
+    remainder = w.op("Mod", x, divisor, fmod=1)  # Whatever `fmod` says, it has the sign of x.
+    if attribute(node, "fmod", 0):
+        return remainder
+    signs = w.op("Mul", w.cast(remainder, FLOAT), w.cast(divisor, FLOAT))
+    return w.op("Add", remainder, w.op("Mul", w.cast(w.op("Less", signs, 0.0), INT32), divisor))
+
+
+def extreme(w: Writer, op: str, a: ir.Value | str, b: ir.Value, exact: bool) -> str:
+    """Max or Min, whose kernels drop a NaN on one side."""
+    result = w.op(op, a, b)
+    for side in (a, b) if exact else ():
+        result = w.op("Add", result, only_nan(w, side))
+    return result
+
+
+def only_nan(w: Writer, x: Operand) -> str:
+    """NaN where x is, and zero elsewhere."""
+    return w.op("Where", w.op("Equal", x, x), 0.0, x)
+
+
+@operator("Max Min", NUMBERS)
+def _extreme(w: Writer, node: ir.Node) -> str:
+    values = list(filter(None, node.inputs))
+    exact = w.hazards.needs_exact_form(*values)
+    result = w.name(values[0])
+    for value in values[1:]:
+        result = extreme(w, node.op_type, result, value, exact)
+    return result
+
+
+def exp(w: Writer, x: Operand) -> str:
+    """The kernel stops at exp(±88), short of both zero and infinity, and its square doesn't."""
+    root = w.op("Exp", w.op("Mul", x, 0.5))
+    return w.keeping_nan(x, w.op("Mul", root, root))
+
+
+def log(w: Writer, x: Operand) -> str:
+    """The kernel fails the run unless all values are positive, and is wrong for infinity."""
+    ordinary = w.op("And", w.op("Greater", x, 0.0), w.op("Less", x, math.inf))
+    special = w.op(
+        "Where", w.op("Equal", x, 0.0), -math.inf, w.op("Where", w.op("Less", x, 0.0), math.nan, x)
+    )
+    return w.op("Where", ordinary, w.op("Log", w.op("Where", ordinary, x, 1.0)), special)
+
+
+def sqrt(w: Writer, x: Operand) -> str:
+    """The Sqrt kernel fails the run on a negative value. It would also let the converter fuse a
+    layer normalisation, whose kernel skips rows when a tensor is small for the thread count."""
+    return w.op("Pow", x, 0.5)
+
+
+@operator("Exp Log Sqrt", FLOATS)
+def _function(w: Writer, node: ir.Node) -> str:
+    return {"Exp": exp, "Log": log, "Sqrt": sqrt}[node.op_type](w, operand(node))
+
+
+@operator("Cos", FLOATS)
+def _cos(w: Writer, node: ir.Node) -> str:
+    sine = w.op("Sin", w.op("Mul", operand(node), 0.5))  # The Cos kernel is a short polynomial.
+    return w.op("Sub", 1.0, w.op("Mul", w.op("Mul", sine, sine), 2.0))
+
+
+@operator("Reciprocal", FLOATS)
+def _reciprocal(w: Writer, node: ir.Node) -> str:
+    return w.op("Div", 1.0, operand(node))  # Its own kernel fails the run on a zero.
+
+
+def _one_exponent(node: ir.Node) -> bool:
+    return len(listed(node, 1)) == 1 and rank(operand(node, 1)) <= rank(operand(node))
+
+
+@operator("Pow", FLOATS, unless(_one_exponent, "it is right only for one constant exponent"))
+def _pow(w: Writer, node: ir.Node) -> str:
+    exponent = float(listed(node, 1)[0])
+    if exponent < 0 and exponent.is_integer():  # The kernel loses the sign of a zero.
+        return w.op("Div", 1.0, w.op("Pow", operand(node), -exponent))
+    return w.op("Pow", operand(node), exponent)
+
+
+@operator("Cast", ANY)
+def _cast(w: Writer, node: ir.Node) -> str:
+    x, result = operand(node), node.outputs[0]
+    source, target = computed_as(x), computed_as(result)
+    if x.dtype == result.dtype:
+        return w.name(x)
+    if target == BOOL:  # The kernel has no form for integers, and makes NaN false.
+        return w.op("Not", w.op("Equal", x, 0.0 if source == FLOAT else 0))
+    cast = w.name(x) if source == target else w.cast(x, target)
+    if target == FLOAT or source == BOOL:
+        return cast
+    always_fits = source == INT32 and result.dtype == ir.DataType.INT64
+    if not always_fits and integers.needs_range_check(result):
+        integers.check_range(w, x if source == FLOAT else w.cast(x, FLOAT), node)
+    return integers.wrapped(w, cast, result)
+
+
+@operator("Where", ANY)
+def _where(w: Writer, node: ir.Node) -> str:
+    """The kernel doesn't broadcast, except from a scalar choice."""
+    result, values = node.outputs[0], [operand(node, position) for position in range(3)]
+    condition, *choices = values
+    operands = [condition, *map(w.number, choices)]
+    shape = static_shape(result)
+    if shape is None:
+        for choice in filter(rank, choices):
+            operands[0] = w.op("Expand", operands[0], w.op("Shape", choice))
+    for position, value in enumerate(values):
+        scalar = position and not rank(value) and fixed(node, position) is not None
+        if shape is None and position and not scalar:
+            operands[position] = w.op("Expand", operands[position], w.op("Shape", operands[0]))
+        elif shape and not scalar and static_shape(value) != shape:
+            operands[position] = w.op("Expand", operands[position], list(shape))
+    return w.like(result, w.op("Where", *operands))

@@ -1,0 +1,259 @@
+"""Convolutions, pools, matrix products, normalisations and resizing."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from hal.plugin.graph import attribute, static_shape
+from hal_mindspore_lite.dialect.arithmetic import sqrt
+from hal_mindspore_lite.dialect.operands import (
+    axis_of,
+    dims,
+    fixed,
+    is_used,
+    listed,
+    operand,
+    optional,
+    rank,
+)
+from hal_mindspore_lite.dialect.table import FLOATS, constants, operator, unless
+from hal_mindspore_lite.dialect.writer import Operand, Writer
+
+_ONE_OR_TWO_AXES = unless(
+    lambda node: rank(operand(node)) in (3, 4), "it has only 1-D and 2-D kernels"
+)
+_EXPLICIT_PADS = unless(
+    lambda node: (
+        attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
+        and not attribute(node, "output_shape", None)
+        and min(attribute(node, "pads", None) or [0]) >= 0
+    ),
+    "its padding must be spelt out, and not negative",
+)
+_ONE_OUTPUT = unless(lambda node: not any(map(is_used, node.outputs[1:])), "it gives one output")
+
+
+def _in_2d(node: ir.Node, name: str, default: int) -> list[int]:
+    """An attribute with a value for each spatial axis. A 1-D layer is written with a height of 1."""
+    return ([default] * 2 + list(attribute(node, name, None) or ()))[-2:]
+
+
+def _pads(node: ir.Node) -> list[int]:
+    pads = list(attribute(node, "pads", None) or [0] * 4)
+    return pads if len(pads) == 4 else [0, pads[0], 0, pads[1]]
+
+
+def _as_image(w: Writer, value: ir.Value) -> Operand:
+    return value if rank(value) == 4 else w.op("Unsqueeze", value, axes=[2])
+
+
+def _as_given(w: Writer, node: ir.Node, image: str) -> str:
+    return image if rank(operand(node)) == 4 else w.op("Squeeze", image, axes=[2])
+
+
+def _ungrouped(node: ir.Node) -> bool:
+    return bool(attribute(node, "group", 1) == 1)
+
+
+_FIXED_WEIGHTS = unless(
+    lambda node: static_shape(operand(node, 1)), "its weights need a fixed shape"
+)
+
+
+@operator(
+    "Conv",
+    FLOATS,
+    _ONE_OR_TWO_AXES,
+    _EXPLICIT_PADS,
+    _FIXED_WEIGHTS,
+    unless(
+        lambda node: _ungrouped(node) or fixed(node, 1) is not None, "groups need constant weights"
+    ),
+)
+@operator(
+    "ConvTranspose",
+    FLOATS,
+    _ONE_OR_TWO_AXES,
+    _EXPLICIT_PADS,
+    constants(1),
+    unless(_ungrouped, "it has no kernel for groups"),
+)
+def _convolution(w: Writer, node: ir.Node) -> str:
+    weights, bias = operand(node, 1), optional(node, 2)
+    kernel = [1, *(static_shape(weights) or ())[2:]][-2:]
+    array = fixed(node, 1)
+    operands = [_as_image(w, operand(node))]
+    operands += [
+        _as_image(w, weights) if array is None else array.reshape(*array.shape[:2], *kernel)
+    ]
+    if bias is not None and array is not None and fixed(node, 2) is not None:
+        operands, bias = [*operands, bias], None
+    attributes: dict[str, Any] = {name: _in_2d(node, name, 1) for name in ("strides", "dilations")}
+    if node.op_type == "ConvTranspose":
+        attributes["output_padding"] = _in_2d(node, "output_padding", 0)
+    group = attribute(node, "group", 1)
+    image = w.op(
+        node.op_type, *operands, kernel_shape=kernel, pads=_pads(node), group=group, **attributes
+    )
+    if bias is not None:
+        image = w.op("Add", image, w.op("Reshape", bias, [1, -1, 1, 1]))
+    return _as_given(w, node, image)
+
+
+def _pool_pads(node: ir.Node) -> list[int] | None:
+    """With `ceil_mode` turned into more padding, since the kernels round in a way of their own."""
+    pads = _pads(node)
+    if not attribute(node, "ceil_mode", 0):
+        return pads
+    before, after = ([1, *dims(value)[2:]][-2:] for value in (operand(node), node.outputs[0]))
+    windows = zip(
+        before, after, _in_2d(node, "kernel_shape", 1), _in_2d(node, "strides", 1), strict=True
+    )
+    for axis, (size, count, kernel, stride) in enumerate(windows):
+        if size is None or count is None:
+            return None
+        pads[2 + axis] = max(0, (count - 1) * stride + kernel - size - pads[axis])
+    return pads
+
+
+def _pool_refusal(node: ir.Node) -> str | None:
+    pads = _pool_pads(node)
+    if pads is None:
+        return "ceil_mode needs fixed sizes"
+    if _in_2d(node, "dilations", 1) != [1, 1]:
+        return "it has no dilated pooling"
+    if any(
+        pad >= size for pad, size in zip(pads, _in_2d(node, "kernel_shape", 1) * 2, strict=True)
+    ):
+        return "it has no windows that hold only padding"
+    return None
+
+
+@operator(
+    "AveragePool MaxPool", FLOATS, _ONE_OR_TWO_AXES, _EXPLICIT_PADS, _ONE_OUTPUT, _pool_refusal
+)
+def _pool(w: Writer, node: ir.Node) -> str:
+    w.hazards.require_finite(operand(node))
+    image, pads = _as_image(w, operand(node)), _pool_pads(node) or []
+    if attribute(node, "count_include_pad", 0) and any(counted := _pads(node)):
+        # The converter ignores it, so those zeros become part of the image.
+        image = w.op("Pad", image, [0, 0, *counted[:2], 0, 0, *counted[2:]], 0.0, mode="constant")
+        pads = [max(0, pad - done) for pad, done in zip(pads, counted, strict=True)]
+    window = {name: _in_2d(node, name, 1) for name in ("kernel_shape", "strides")}
+    return _as_given(w, node, w.op(node.op_type, image, pads=pads, **window))
+
+
+@operator("GlobalAveragePool GlobalMaxPool", FLOATS, _ONE_OR_TWO_AXES)
+def _global_pool(w: Writer, node: ir.Node) -> str:
+    w.hazards.require_finite(operand(node))
+    return _as_given(w, node, w.op(node.op_type, _as_image(w, operand(node))))
+
+
+@operator("MatMul", FLOATS)
+def _matmul(w: Writer, node: ir.Node) -> str:
+    """The kernel gives zeros for a vector, so one is made a matrix."""
+    a, b = operand(node), operand(node, 1)
+    left = a if rank(a) > 1 else w.op("Unsqueeze", a, axes=[0])
+    right = b if rank(b) > 1 else w.op("Unsqueeze", b, axes=[1])
+    product, last = w.op("MatMul", left, right), max(2, rank(a), rank(b)) - 1
+    added = [axis for axis, side in ((last - 1, a), (last, b)) if rank(side) == 1]
+    return w.op("Squeeze", product, axes=added) if added else product
+
+
+@operator("Gemm", FLOATS)
+def _gemm(w: Writer, node: ir.Node) -> str:
+    """The kernel has no alpha or beta, and takes only a constant bias for each column."""
+    alpha, beta = float(attribute(node, "alpha", 1.0)), float(attribute(node, "beta", 1.0))
+    sides = {name: attribute(node, name, 0) for name in ("transA", "transB")}
+    bias, columns = optional(node, 2) if beta else None, dims(node.outputs[0])[1]
+    array = fixed(node, 2)
+    if alpha == 1 and array is not None and array.shape in ((columns,), (1, columns)):
+        return w.op("Gemm", *node.inputs[:2], array.ravel() * beta, **sides)
+    product = _scaled(w, w.op("Gemm", *node.inputs[:2], **sides), alpha)
+    return product if bias is None else w.op("Add", product, _scaled(w, bias, beta))
+
+
+def _scaled(w: Writer, x: Operand, factor: float) -> str:
+    return w.name(x) if factor == 1 else w.op("Mul", x, factor)
+
+
+@operator(
+    "BatchNormalization",
+    FLOATS,
+    constants(1, 2, 3, 4),
+    unless(lambda node: not attribute(node, "training_mode", 0), "it ignores training_mode"),
+    unless(lambda node: rank(operand(node)) == 4, "it is fused only for images"),
+)
+def _batch_normalization(w: Writer, node: ir.Node) -> str:
+    return w.op(node.op_type, *node.inputs, epsilon=float(attribute(node, "epsilon", 1e-5)))
+
+
+@operator("LayerNormalization", FLOATS)
+def _layer_normalization(w: Writer, node: ir.Node) -> list[str]:
+    """Its own kernel skips rows when a tensor is small for the thread count."""
+    x, bias = operand(node), optional(node, 2)
+    axes = list(range(axis_of(node, -1), rank(x)))
+    mean = w.op("ReduceMean", x, axes=axes, keepdims=1)
+    centred = w.op("Sub", x, mean)
+    variance = w.op("ReduceMean", w.op("Mul", centred, centred), axes=axes, keepdims=1)
+    deviation = sqrt(w, w.op("Add", variance, float(attribute(node, "epsilon", 1e-5))))
+    inverse = w.op("Div", 1.0, deviation)
+    result = w.op("Mul", w.op("Mul", centred, inverse), operand(node, 1))
+    return [result if bias is None else w.op("Add", result, bias), mean, inverse]
+
+
+@operator(
+    "LRN",
+    FLOATS,
+    unless(lambda node: rank(operand(node)) == 4, "it takes only images"),
+    unless(lambda node: attribute(node, "size", 0) % 2, "it takes only an odd size"),
+)
+def _local_response_normalization(w: Writer, node: ir.Node) -> str:
+    w.hazards.require_finite(operand(node))
+    defaults = {"size": 0, "alpha": 1e-4, "beta": 0.75, "bias": 1.0}
+    return w.op(
+        "LRN", operand(node), **{key: attribute(node, key, defaults[key]) for key in defaults}
+    )
+
+
+def _scales(node: ir.Node) -> list[float]:
+    """The factor for each axis, or nothing if one is unknown."""
+    if (
+        attribute(node, "axes", None)
+        or attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
+    ):
+        return []
+    pairs = list(zip(listed(node, 3), dims(operand(node)), strict=False))
+    return listed(node, 2) or [new / old for new, old in pairs if old]
+
+
+def _resize_form(node: ir.Node) -> dict[str, str]:
+    defaults = {
+        "mode": "nearest",
+        "coordinate_transformation_mode": "half_pixel",
+        "nearest_mode": "round_prefer_floor",
+    }
+    return {name: attribute(node, name, default) for name, default in defaults.items()}
+
+
+def _resize_has_kernel(node: ir.Node) -> bool:
+    scales, (mode, coordinates, rounding) = _scales(node), _resize_form(node).values()
+    if rank(operand(node)) != 4 or len(scales) != 4 or scales[:2] != [1, 1]:
+        return False
+    if not all(float(scale).is_integer() for scale in scales):
+        return False
+    if mode == "nearest":
+        return (coordinates, rounding) == ("asymmetric", "floor")
+    return mode == "linear" and coordinates in ("half_pixel", "asymmetric", "align_corners")
+
+
+@operator(
+    "Resize",
+    FLOATS,
+    constants(2, 3),
+    unless(_resize_has_kernel, "it is right only for plain enlargements of an image"),
+)
+def _resize(w: Writer, node: ir.Node) -> str:
+    scales = np.array(_scales(node), np.float32)
+    return w.op("Resize", operand(node), None, scales, **_resize_form(node))

@@ -1,0 +1,103 @@
+"""Collects the nodes of the file for the converter, under plain names and in its three types."""
+
+import itertools
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper, numpy_helper
+
+from hal.plugin import Array
+from hal.plugin.graph import constant
+from hal_mindspore_lite.dialect.hazards import Hazards
+
+FLOAT, INT32, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.BOOL
+_INTEGERS = ("INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
+COMPUTED_AS = {FLOAT: FLOAT, BOOL: BOOL} | {ir.DataType[name]: INT32 for name in _INTEGERS}
+INT32_RANGE = np.iinfo(np.int32)
+
+Operand = str | ir.Value | Array | float | list[int] | None
+"""A tensor written before, a value of the source graph, a constant, or an input left out."""
+
+
+def shape_arithmetic(value: ir.Value) -> bool:
+    """Whether the value follows from the inputs' shapes alone."""
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is None and constant(value) is None:
+            return False
+        if node is not None and node.op_type != "Shape":
+            fresh = set(filter(None, node.inputs)) - seen
+            seen |= fresh
+            pending += fresh
+    return True
+
+
+def computed_as(value: ir.Value) -> ir.DataType:
+    assert value.dtype is not None
+    return COMPUTED_AS[value.dtype]
+
+
+class Writer:
+    def __init__(self, graph: ir.Graph) -> None:
+        self.model = helper.make_model(
+            onnx.GraphProto(name="network"),
+            ir_version=8,
+            opset_imports=[helper.make_opsetid("", 13)],
+        )
+        self.names: dict[ir.Value, str] = {}
+        self.hazards = Hazards(graph)
+        self.alarms: dict[str, tuple[str, str]] = {}
+        self._numbers = itertools.count()
+
+    def fresh_name(self) -> str:
+        return f"t{next(self._numbers)}"
+
+    def name(self, operand: Operand) -> str:
+        if operand is None or isinstance(operand, str):
+            return operand or ""
+        if isinstance(operand, ir.Value) and operand in self.names:
+            return self.names[operand]
+        array = np.asarray(constant(operand) if isinstance(operand, ir.Value) else operand)
+        if array.dtype.kind in "iu":  # Only the bounds of a slice get here out of range.
+            array = array.astype(np.int64).clip(INT32_RANGE.min, INT32_RANGE.max).astype(np.int32)
+        elif array.dtype.kind == "f":
+            array = array.astype(np.float32, copy=False)
+        # One copy for each use, because the converter changes weights in place as it fuses.
+        name = self.fresh_name()
+        self.model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
+        return name
+
+    def many(self, count: int, op: str, *operands: Operand, **attributes: Any) -> list[str]:
+        inputs = [self.name(operand) for operand in operands]
+        outputs = [self.fresh_name() for _ in range(count)]
+        node = helper.make_node(op, inputs, outputs, f"{op}_{outputs[0]}", **attributes)
+        self.model.graph.node.append(node)
+        return outputs
+
+    def op(self, op: str, *operands: Operand, **attributes: Any) -> str:
+        return self.many(1, op, *operands, **attributes)[0]
+
+    def cast(self, operand: Operand, to: ir.DataType) -> str:
+        return self.op("Cast", operand, to=int(to))
+
+    def number(self, value: ir.Value) -> Operand:
+        """Many kernels have no form for bool. `like` undoes this."""
+        if value.dtype != BOOL:
+            return value
+        array = constant(value)
+        return self.cast(value, INT32) if array is None else array.astype(np.int32)
+
+    def like(self, value: ir.Value, number: str) -> str:
+        return self.op("Greater", number, 0) if value.dtype == BOOL else number
+
+    def keeping_nan(self, x: Operand, result: str) -> str:
+        return self.op("Where", self.op("Equal", x, x), result, x)
+
+    def alarm(self, bad: str, message: str, blame: Literal["input", "runtime"] = "runtime") -> None:
+        """Have a run fail unless this float tensor is all zeros. It may hold no negative value."""
+        total = self.op("ReduceSum", self.op("Reshape", bad, [-1]), axes=[0], keepdims=1)
+        self.alarms[total] = (blame, message)
