@@ -3,11 +3,30 @@
 from pathlib import Path
 from typing import Any
 
-from hal.plugin import Backend, BackendOptions, Model, Preparation, Request, Settings, hookimpl
+from hal.plugin import (
+    Backend,
+    BackendOptions,
+    Model,
+    Preparation,
+    Request,
+    Settings,
+    UnsupportedError,
+    hookimpl,
+)
+from hal_onnxruntime.source import LARGEST_COPIED, source_of
 
-_OPTIMISED = "optimised.onnx"
-# Past this, a second copy of the weights costs more disk than the quicker load is worth.
-_LARGEST_CACHED = 1 << 30
+_OPTIMISED, _ADAPTED = "optimised.onnx", "adapted.onnx"
+_SUSPECTS = {"Attention", "AveragePool", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
+_PROMISED = """Abs Add ArgMax Attention AveragePool BatchNormalization Cast Ceil Clip Concat Conv
+ConvTranspose Cos CumSum DepthToSpace Div Einsum Elu Equal Erf Exp Expand Flatten Floor GRU Gather
+GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GridSample HardSigmoid
+HardSwish Identity If InstanceNormalization LRN LSTM LayerNormalization LeakyRelu Less Log
+LogSoftmax Loop MatMul Max MaxPool Min Mul Neg NonMaxSuppression PRelu Pad Pow Reciprocal ReduceMax
+ReduceMean ReduceMin ReduceSum Relu Reshape Resize ScatterND Shape Sigmoid Sin Slice Softmax
+Softplus Split Sqrt Squeeze Sub Tanh Tile TopK Transpose Unsqueeze Where"""
+_RANDOM_CASES = """bernoulli bernoulli_double bernoulli_seed bernoulli_expanded
+bernoulli_double_expanded bernoulli_seed_expanded training_dropout training_dropout_default
+training_dropout_default_mask training_dropout_mask"""
 
 
 class OnnxRuntimeOptions(BackendOptions):
@@ -24,6 +43,8 @@ def hal_describe() -> Backend:
         module="onnxruntime",
         options=OnnxRuntimeOptions,
         thread_safe=True,
+        operators=frozenset(_PROMISED.split()),
+        known_differences={f"test_{name}": "it is random" for name in _RANDOM_CASES.split()},
     )
 
 
@@ -32,11 +53,11 @@ def hal_configure(request: Request) -> Settings:
     context = request.context
     request.applied("threads")
     request.applied("spinning")
-    entries = {"session.intra_op.allow_spinning": str(int(request.options.spinning))}
+    entries = {"intra_op.allow_spinning": str(int(request.options.spinning))}
     if request.cores and 1 < request.threads <= len(request.cores):
         # One-based, and without the calling thread, which hal keeps on the cores itself.
         pinned = request.cores[1 : request.threads]
-        entries["session.intra_op_thread_affinities"] = ";".join(str(core + 1) for core in pinned)
+        entries["intra_op_thread_affinities"] = ";".join(str(core + 1) for core in pinned)
     if context.verbose:
         request.applied("verbose")
     if context.cpu_fp16:
@@ -56,21 +77,47 @@ def hal_configure(request: Request) -> Settings:
     )
 
 
-def _source(model: Model) -> str | bytes:
-    return str(model.path) if model.path else model.read()
+def _may_be_miscomputed(model: Model) -> bool:
+    """A quick look for what `repairs` knows of, so that most models are never parsed for it."""
+    operators = set(model.description.operators)
+    windows = operators & {"Conv", "LpPool", "MaxPool"}
+    return bool(operators & _SUSPECTS or (windows and b"SAME_" in model.read()))
+
+
+def _load(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
+    """See that the runtime takes the model, and keep the quickest form of it to open."""
+    source = source_of(job.model, adapted)
+    if job.kept and job.model.size <= LARGEST_COPIED:
+        if job.call("optimise", source=source, target=str(job.folder / _OPTIMISED)):
+            return {"form": _OPTIMISED}
+        for leftover in job.folder.iterdir():
+            leftover.unlink()
+    job.call("try_loading", source=source)
+    if adapted:
+        (job.folder / _ADAPTED).write_bytes(adapted)
+    return {"form": _ADAPTED if adapted else None}
+
+
+def _adapted(job: Preparation, refused: bool) -> bytes | None:
+    from hal_onnxruntime.adapt import adapt
+
+    return adapt(job, refused)
 
 
 @hookimpl
 def hal_prepare(job: Preparation) -> dict[str, Any]:
-    optimised = job.kept and job.model.size <= _LARGEST_CACHED
-    if optimised:
-        job.call("optimise", model=_source(job.model), target=str(job.folder / _OPTIMISED))
-    return {"optimised": optimised}
+    try:
+        return _load(job, _adapted(job, refused=False) if _may_be_miscomputed(job.model) else None)
+    except UnsupportedError:
+        return _load(job, _adapted(job, refused=True))
 
 
 @hookimpl
 def hal_open(
     model: Model, folder: Path, prepared: dict[str, Any], settings: dict[str, Any]
 ) -> dict[str, Any]:
-    source = str(folder / _OPTIMISED) if prepared["optimised"] else _source(model)
-    return {"model": source, "optimised": prepared["optimised"], **settings}
+    form = prepared["form"]
+    if form == _OPTIMISED:
+        return {"source": {"model": str(folder / form)}, "optimised": True, **settings}
+    adapted = (folder / form).read_bytes() if form else None
+    return {"source": source_of(model, adapted), "optimised": False, **settings}

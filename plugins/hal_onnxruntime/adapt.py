@@ -1,0 +1,185 @@
+"""Changing a model that ONNX Runtime refuses or would miscompute, as little as possible.
+
+Other backends are verified against this one, so it shares none of their rewrites.
+"""
+
+import contextlib
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, ShapeInferencePass
+
+from hal.plugin import Error, ModelError, Preparation, Refusal, UnsupportedError
+from hal_onnxruntime.opsets import same_in
+from hal_onnxruntime.repairs import Repair, definition, repair_for
+
+_OLDEST_OPSET = 7  # The runtime has few kernels for earlier ones.
+_OLDEST_LOWERED_TO = 21
+_DEEPEST = 8
+_ORIGIN, _REPAIRED = "hal.origin", "hal.repaired"
+
+Problems = dict[ir.Node, tuple[str, Repair]]
+
+
+class _Trials:
+    """Asks the runtime about one node at a time, and about each kind of node once."""
+
+    def __init__(self, job: Preparation) -> None:
+        self._job = job
+        self._answers: dict[bytes, str] = {}
+
+    def refusal(self, node: ir.Node, opsets: dict[str, int]) -> str:
+        given = [value for value in node.inputs if value is not None]
+        nests = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
+        if nests or node.op_type == "Constant" or any(value.type is None for value in given):
+            return ""
+        inputs = [v and ir.Value(name=f"x{i}", type=v.type) for i, v in enumerate(node.inputs)]
+        outputs = [ir.Value(name=v.name and f"y{i}") for i, v in enumerate(node.outputs)]
+        alone = ir.Node(node.domain, node.op_type, inputs, node.attributes, outputs=outputs)
+        graph = ir.Graph(
+            list(filter(None, inputs)),
+            [value for value in outputs if value.name],
+            nodes=[alone],
+            opset_imports=opsets,
+            name="trial",
+        )
+        content = ir.to_proto(ir.Model(graph, ir_version=_ir_version(opsets))).SerializeToString()
+        if content not in self._answers:
+            self._answers[content] = self._ask(content)
+        return self._answers[content]
+
+    def _ask(self, content: bytes) -> str:
+        try:
+            self._job.call("try_loading", source={"model": content})
+        except UnsupportedError as error:
+            return str(error).removeprefix("onnxruntime: ").partition(" node with name")[0]
+        except ModelError:
+            pass  # It may need shapes or constants. Loading the whole model will tell.
+        return ""
+
+    def newest_opset(self, limit: int) -> int:
+        identity = ir.node("Identity", [ir.val("x", ir.DataType.FLOAT)], outputs=[ir.val("y")])
+        known = (n for n in range(limit, 0, -1) if not self.refusal(identity, {"": n}))
+        return next(known, limit)
+
+
+def _ir_version(opsets: dict[str, int]) -> int:
+    """The oldest that has all of these opsets. Later ones only add what the opsets can't use."""
+    imports = [onnx.helper.make_opsetid(*item) for item in opsets.items()]
+    return max(int(onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True)), 4)
+
+
+def _unsupported(refusals: list[Refusal]) -> UnsupportedError:
+    first = {(item.op_type, item.reason): item.node for item in reversed(refusals)}
+    lines = [
+        f"  {repr(op_type)[1:-1]} ({node!r}): {reason}" for (op_type, reason), node in first.items()
+    ]
+    heading = f"onnxruntime can't run {len(refusals)} of the model's nodes, of these kinds:"
+    return UnsupportedError("\n".join([heading, *reversed(lines)]), refusals)
+
+
+def _read(proto: onnx.ModelProto, nodes: list[tuple[str, str]], refused: bool) -> ir.Model:
+    """Each node is marked with its index, which passes on to whatever is made from it."""
+    for item in proto.opset_import:
+        item.domain = "" if item.domain == "ai.onnx" else item.domain
+    opset = max((item.version for item in proto.opset_import if not item.domain), default=0)
+    if refused and (opset > onnx.defs.onnx_opset_version() or proto.ir_version > onnx.IR_VERSION):
+        reason = (
+            f"opset {opset} with IR version {proto.ir_version} is newer than the installed "
+            "onnxruntime and onnx know: upgrade both, or export the model for an older opset"
+        )
+        raise _unsupported([Refusal(*node, reason) for node in nodes])
+    makers = {name: index for index, node in enumerate(proto.graph.node) for name in node.output}
+    if refused and 0 < opset < _OLDEST_OPSET:
+        with contextlib.suppress(RuntimeError, onnx.version_converter.ConvertError):
+            proto = onnx.version_converter.convert_version(proto, _OLDEST_OPSET)
+    model = ir.from_proto(proto)
+    index = 0
+    for node in reversed(model.graph):  # A node that the converter added serves the next one.
+        index = next((makers[v.name] for v in node.outputs if v.name and v.name in makers), index)
+        graphs = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+        for inner in (node, *(inner for graph in graphs for inner in graph.all_nodes())):
+            inner.metadata_props[_ORIGIN] = str(index)
+    model.graph.sort()
+    return InlinePass()(model).model if model.functions else model
+
+
+def _call(model: ir.Model, node: ir.Node, body: onnx.FunctionProto) -> None:
+    """Make the node a call of this function, for the next inlining to replace."""
+    function = ir.serde.deserialize_function(body)
+    function.domain, function.name = "hal", f"function_{len(model.functions)}"
+    function.opset_imports.clear()
+    node.domain, node.op_type = function.domain, function.name
+    model.functions[function.identifier()] = function
+
+
+def _rewrite(model: ir.Model, target: int, trials: _Trials) -> Problems:
+    """Replace the refused nodes until no more can be, and give those that are left."""
+    for _ in range(_DEEPEST):
+        ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        problems = _refused(model, target, trials)
+        for node, (_, repair) in problems.items():
+            if body := repair(node, model.opset_imports.get(node.domain, 0)):
+                if repair is not definition:  # It may use the very operator that it repairs.
+                    node.metadata_props[_REPAIRED] = "1"
+                _call(model, node, body)
+        if not model.functions:
+            return problems
+        InlinePass()(model)
+    return _refused(model, target, trials)
+
+
+def _miscomputed(model: ir.Model) -> Problems:
+    opset, reason = model.opset_imports.get("", 0), "it miscomputes it with these attributes"
+    nodes = (node for node in model.graph.all_nodes() if _REPAIRED not in node.metadata_props)
+    return {node: (reason, repair) for node in nodes if (repair := repair_for(node, opset))}
+
+
+def _refused(model: ir.Model, target: int, trials: _Trials) -> Problems:
+    problems = _miscomputed(model)
+    for node in model.graph.all_nodes():
+        if not same_in(target, node, model.opset_imports.get("", target)):
+            reason = f"it knows opsets up to {target}, which lack this form of {node.op_type}"
+        else:
+            opsets = {node.domain: model.opset_imports.get(node.domain, 1), "": target}
+            reason = trials.refusal(node, opsets)
+        if reason:
+            problems.setdefault(node, (reason, definition))
+    return problems
+
+
+def _settle(model: ir.Model, trials: _Trials, nodes: list[tuple[str, str]]) -> int:
+    """Rewrite the model, and give the newest opset in which the runtime takes all of it."""
+    newest = trials.newest_opset(model.opset_imports.get("", _OLDEST_OPSET))
+    problems = _rewrite(model, newest, trials)
+    if not problems:
+        return newest
+    # The runtime has no kernel yet for the newest versions of some operators.
+    for older in range(newest - 1, _OLDEST_LOWERED_TO - 1, -1):
+        if not _refused(model, older, trials):
+            return older
+    reasons = {int(node.metadata_props[_ORIGIN]): why for node, (why, _) in problems.items()}
+    raise _unsupported([Refusal(*nodes[index], reason) for index, reason in reasons.items()])
+
+
+def adapt(job: Preparation, refused: bool) -> bytes | None:
+    """The changed model, or None if it needs no change. `refused`: the runtime won't load it."""
+    proto, nodes = job.model.proto(), job.model.description.nodes
+    sparse = onnx.GraphProto(sparse_initializer=proto.graph.sparse_initializer)
+    proto.graph.ClearField("sparse_initializer")  # onnx_ir would drop them.
+    try:
+        model = _read(proto, nodes, refused)
+        if not refused and not _miscomputed(model):
+            return None
+        model.opset_imports[""] = _settle(model, _Trials(job), nodes)
+        used = {"", *(node.domain for node in model.graph.all_nodes())}
+        for domain in model.opset_imports.keys() - used:
+            del model.opset_imports[domain]
+        model.ir_version = _ir_version(model.opset_imports)
+        adapted = ir.to_proto(model)
+    except Error:
+        raise
+    except Exception as error:  # onnx and onnx_ir have no one type of error for a bad graph.
+        raise ModelError(f"{job.model.name} isn't a valid model: {str(error)!r}") from error
+    adapted.graph.MergeFrom(sparse)
+    return bytes(adapted.SerializeToString())

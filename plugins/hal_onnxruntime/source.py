@@ -1,0 +1,25 @@
+"""Telling the driver where a model and its weights are."""
+
+from typing import Any
+
+from hal.plugin import Model
+
+LARGEST_COPIED = 1 << 30
+"""Past this many bytes, a second copy of the weights, on disk or in memory, costs too much."""
+
+
+def source_of(model: Model, adapted: bytes | None) -> dict[str, Any]:
+    """The driver's `Source` for the model, or for a changed copy that shares its external data."""
+    files = {location: str(path) for location, path in model.external_files.items()}
+    if model.path is None or not files:
+        return {"model": adapted or (str(model.path) if model.path else model.read())}
+    # A link to a model may have the data beside it, or beside its target.
+    beside = all((model.path.parent / location).exists() for location in files)
+    path = model.path if beside else model.path.resolve()
+    folder = path.parent.resolve()
+    source = {"model": adapted, "folder": str(folder)} if adapted else {"model": str(path)}
+    # The runtime follows a link out of the folder only if the model's own file is such a link too.
+    linked = not all(file.is_relative_to(folder) for file in model.external_files.values())
+    if model.size <= LARGEST_COPIED or (adapted and linked):
+        return {**source, "copied": files}
+    return {**source, "mapped": list(files.values())}
