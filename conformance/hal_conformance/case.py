@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import hal
 from hal.backend import Backend
+from hal_conformance.results import Form, Group
 
 
 class Wrong(Exception):
@@ -68,11 +69,11 @@ class Target:
 @dataclass(frozen=True)
 class Case:
     name: str
-    group: str
+    group: Group
     check: Callable[[Target], None]
     """Returns if the backend passes, and raises otherwise."""
-    form: str = ""
-    """For an operator case, "shipped" or "constant"."""
+    form: Literal["", Form] = ""
+    """Only a node case has one."""
     operator: str = ""
     refusable: bool = True
     """If not, the case is so plain that a refusal fails it."""
@@ -88,16 +89,18 @@ class Case:
 Check = Callable[[Target], None]
 
 
-class Group(list[Case]):
+class Cases(list[Case]):
     """Collects cases from the functions that it decorates."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, group: Group) -> None:
+        self._group = group
 
-    def case(self, name: str = "", **traits: Any) -> Callable[[Check], Check]:
+    def case(
+        self, name: str = "", refusable: bool = False, **traits: Any
+    ) -> Callable[[Check], Check]:
         def add(check: Check) -> Check:
-            full_name = f"{self._name}.{name or check.__name__}"
-            self.append(Case(full_name, self._name, check, **{"refusable": False} | traits))
+            full_name = f"{self._group}.{name or check.__name__}"
+            self.append(Case(full_name, self._group, check, refusable=refusable, **traits))
             return check
 
         return add

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from hal.backend import Backend
 from hal_conformance.case import Case
+from hal_conformance.results import GROUPS
 
 
 def cases_of(group: str, backend: Backend) -> list[Case]:
@@ -23,7 +24,9 @@ def select(
     backend: Backend, groups: Sequence[str], patterns: Sequence[str], quick: bool
 ) -> list[Case]:
     """A pattern is a case's whole name, else any part of one, or a name with `*` in it."""
-    cases = [case for group in groups for case in cases_of(group, backend)]
+    if unknown := set(groups) - set(GROUPS):
+        raise ValueError(f"unknown groups {sorted(unknown)}: choose from {GROUPS}")
+    cases = [case for group in GROUPS if group in groups for case in cases_of(group, backend)]
     cases = [case for case in cases if case.quick or not quick]
     if not patterns:
         return cases

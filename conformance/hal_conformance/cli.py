@@ -1,35 +1,132 @@
 """`hal conformance`. `hal --help` imports this, so the rest is imported when it is needed."""
 
+import importlib
 import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
-from hal.errors import Error, printable
-from hal_conformance.results import GROUPS, runs_to_json
+import hal
+from hal.errors import printable
+from hal_conformance.results import DEFAULT_TIMEOUT, GROUPS, Run, read_runs, runs_to_json
+
+_IN = click.Path(exists=True, dir_okay=False, path_type=Path)
+_OUT = click.Path(dir_okay=False, writable=True, path_type=Path)
+_RENDERERS = {"junit": "junit", "html": "scoreboard", "markdown": "markdown"}
+
+
+def _as_json(runs: list[Run]) -> str:
+    return json.dumps(runs_to_json(runs), indent=1) + "\n"
+
+
+def _saved(paths: Sequence[Path]) -> list[Run]:
+    runs = []
+    for path in paths:
+        try:
+            runs += read_runs(path)
+        except (ValueError, RecursionError):
+            raise hal.Error(f"{path} doesn't hold results from --save or --json") from None
+    return runs
+
+
+def _run(names: Sequence[str], jobs: int | None, context: Path | None, **choice: Any) -> list[Run]:
+    from hal_conformance.reports.terminal import progress_bar
+    from hal_conformance.suite import Suite
+
+    base = hal.Context.from_file(context) if context else None
+    with progress_bar() as progress:
+        progress("Finding the cases")
+        # All of them first, so that a misspelt last name doesn't wait for the others to finish.
+        suites = [Suite(name, context=base, **choice) for name in names]
+        if not any(suite.cases for suite in suites):
+            wanted = " or ".join(map(repr, choice["patterns"]))
+            raise click.UsageError(f"no case matches {printable(wanted)}")
+        return [suite.run(jobs, progress) for suite in suites]
+
+
+def _write(runs: list[Run], outputs: Mapping[str, Path]) -> None:
+    from hal import files
+
+    for kind, path in outputs.items():
+        render = _as_json
+        if kind in _RENDERERS:
+            render = importlib.import_module(f"hal_conformance.reports.{_RENDERERS[kind]}").render
+        with files.replacing(path) as file:
+            file.write(render(runs).encode())
 
 
 @click.command("conformance")
-@click.argument("names", nargs=-1, metavar="NAME...", required=True)
-@click.option("--group", "groups", type=click.Choice(GROUPS), multiple=True, default=GROUPS)
-@click.option("-k", "patterns", multiple=True, metavar="PATTERN")
-@click.option("--quick", is_flag=True)
-@click.option("--verify/--no-verify", default=True)
-@click.option("--jobs", type=click.IntRange(1, 1024))
-@click.option("--timeout", type=click.FloatRange(1, 86400), default=60.0)
-@click.option("--json", "as_json", is_flag=True)
-def command(names: tuple[str, ...], as_json: bool, **settings: Any) -> None:
-    """Hold backends to the conformance suite."""
-    from hal_conformance import suite, terminal
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@click.option(
+    "--group",
+    "groups",
+    type=click.Choice(GROUPS),
+    multiple=True,
+    default=GROUPS,
+    help="Run only this group. May be repeated.",
+)
+@click.option(
+    "-k",
+    "patterns",
+    multiple=True,
+    metavar="PATTERN",
+    help="Run the case of this name, else those whose names contain it. May be repeated.",
+)
+@click.option("--quick", is_flag=True, help="Run a small fixed subset.")
+@click.option(
+    "--verify/--no-verify",
+    default=True,
+    help="Every model is judged with verification off. By default, then again with it on.",
+)
+@click.option(
+    "--jobs", type=click.IntRange(1, 256), help="Cases at once. By default, one for each core."
+)
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 86400),
+    default=DEFAULT_TIMEOUT,
+    show_default=True,
+    help="Seconds after which a case has hung.",
+)
+@click.option("--context", type=_IN, help="A context file with the devices and options to test.")
+@click.option(
+    "--from", "saved", type=_IN, multiple=True, help="Report saved results. May be repeated."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the summary.")
+@click.option("--save", type=_OUT, help="Write that JSON to a file.")
+@click.option("--junit", type=_OUT, help="Write JUnit XML.")
+@click.option("--html", type=_OUT, help="Write the scoreboard.")
+@click.option("--markdown", type=_OUT, help="Write the table of operator support.")
+def command(names: Sequence[str], saved: Sequence[Path], as_json: bool, **options: Any) -> None:
+    """Hold backends to the conformance suite.
 
+    It fails if any case is wrong, crashes or hangs. A clean refusal is no failure and no pass.
+    """
+    if not (names or saved):
+        raise click.UsageError("name a backend, or give saved results with --from")
+    outputs = {kind: path for kind in ("save", *_RENDERERS) if (path := options.pop(kind))}
+    for path in outputs.values():
+        if not (path.parent.is_dir() and (path.exists() or os.access(path.parent, os.W_OK))):
+            raise click.UsageError(printable(f"can't write {path}: make its folder first"))
     try:
-        with terminal.progress_bar() as progress:
-            runs = [suite.run(name, progress=progress, **settings) for name in names]
-    except Error as error:
+        found = [*_saved(saved), *(_run(names, **options) if names else ())]
+        # The last results of a backend replace earlier ones, so one column can be run again.
+        runs = list({run.backend: run for run in found}.values())
+        _write(runs, outputs)
+        if as_json:
+            click.echo(_as_json(runs), nl=False)
+        else:
+            from hal_conformance.reports.terminal import print_summary
+
+            for run in runs:
+                print_summary(run)
+    except hal.ContextError as error:
+        raise click.UsageError(printable(str(error))) from None
+    except BrokenPipeError:
+        raise
+    except (hal.Error, OSError) as error:
         raise click.ClickException(printable(str(error))) from None
-    if as_json:
-        click.echo(json.dumps(runs_to_json(runs), indent=1))
-    else:
-        for run in runs:
-            terminal.print_summary(run)
     raise SystemExit(int(any(run.failures for run in runs)))

@@ -72,7 +72,7 @@ def _windows(x: Array, size: int, stride: int, pad: int, fill: float, dilation: 
     """Indexed by batch, channel, row, column, and the row and column within the window."""
     padded = np.pad(x, [(0, 0), (0, 0), (pad, pad), (pad, pad)], constant_values=fill)
     span = (size - 1) * dilation + 1
-    windows = sliding_window_view(padded, (span, span), axis=(2, 3))  # type: ignore[call-overload]
+    windows = sliding_window_view(padded, (span, span), axis=(2, 3))
     return np.asarray(windows[:, :, ::stride, ::stride, ::dilation, ::dilation])
 
 

@@ -11,9 +11,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import IO, Any, cast
 
 from hal_conformance.case import Case
 from hal_conformance.results import Result
@@ -62,7 +62,7 @@ class Child:
         self.history: list[str] = []
 
     def _read(self) -> None:
-        with self._process.stdout or contextlib.nullcontext([]) as lines:
+        with cast(IO[str], self._process.stdout) as lines:
             for line in lines:
                 self._answers.put(line)
         self._answers.put("")
@@ -119,8 +119,9 @@ class Child:
     def close(self) -> None:
         self.kill()
         self._process.wait()
-        with contextlib.suppress(OSError), self._process.stdin or contextlib.nullcontext():
-            self._log.close()
+        with contextlib.suppress(OSError):
+            cast(IO[str], self._process.stdin).close()
+        self._log.close()
         self._scratch.cleanup()
 
 
@@ -133,6 +134,7 @@ class Pool:
         self._second_tries = threading.Semaphore(_SECOND_TRIES)
         self._lock = threading.Lock()
         self._stopped = False
+        self._threads: ThreadPoolExecutor | None = None
 
     def _child(self, alone: bool, fresh: bool) -> Child:
         key = (threading.get_ident(), alone)
@@ -145,7 +147,7 @@ class Pool:
                 self._children[key] = Child(dataclasses.replace(self._settings, alone=alone))
             return self._children[key]
 
-    def _run(self, case: Case) -> Result:
+    def run(self, case: Case) -> Result:
         child = self._child(case.alone, fresh=case.alone)
         before = child.history[-_HISTORY_SHOWN:]
         result = child.run(case)
@@ -161,16 +163,18 @@ class Pool:
         note = f"Alone it didn't fail, so it is random or needs what ran before: --jobs 1 {rerun}"
         return dataclasses.replace(result, reason=f"{result.reason}\n{note}")
 
-    def results(self, cases: Sequence[Case], jobs: int) -> Generator[Result, None, None]:
-        """In the order of the cases."""
-        threads = ThreadPoolExecutor(jobs)
-        try:
-            yield from threads.map(self._run, cases)
-        finally:
-            with self._lock:
-                self._stopped = True
-                for child in self._children.values():
-                    child.kill()
-            threads.shutdown(cancel_futures=True)
+    def run_all(self, cases: Sequence[Case], jobs: int) -> Iterator[Result]:
+        """The results come in the order of the cases."""
+        self._threads = ThreadPoolExecutor(jobs)
+        return self._threads.map(self.run, cases)
+
+    def close(self) -> None:
+        """Safe while cases run, as after Ctrl-C."""
+        with self._lock:
+            self._stopped = True
             for child in self._children.values():
-                child.close()
+                child.kill()
+        if self._threads:
+            self._threads.shutdown(cancel_futures=True)
+        for child in self._children.values():
+            child.close()

@@ -1,14 +1,24 @@
 """What a run of the suite found, and its JSON form."""
 
+import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Literal, get_args
 
-GROUPS = ("contract", "options", "operators", "graphs")
-FORMS = ("shipped", "constant")
+from hal.errors import printable
+
+DEFAULT_TIMEOUT = 60
+
+Group = Literal["contract", "options", "operators", "graphs"]
+Form = Literal["shipped", "constant"]
+Outcome = Literal["pass", "refused", "permitted", "wrong", "crash", "hang"]
+
+GROUPS: tuple[Group, ...] = get_args(Group)
+FORMS: tuple[Form, ...] = get_args(Form)
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 FAILURES = ("wrong", "crash", "hang")
-OUTCOMES = ("pass", "refused", "permitted", *FAILURES)
 _LABELS = {
     "contract": "contract",
     "options": "options",
@@ -22,20 +32,12 @@ _LABELS = {
 @dataclass(frozen=True)
 class Result:
     id: str
-    group: str
-    outcome: str
+    group: Group
+    outcome: Outcome
     reason: str = ""
-    form: str = ""
+    form: Literal["", Form] = ""
     operator: str = ""
     seconds: float = 0.0
-
-    def __post_init__(self) -> None:
-        if (
-            self.outcome not in OUTCOMES
-            or self.group not in GROUPS
-            or self.form not in ("", *FORMS)
-        ):
-            raise ValueError(f"{self.id} has an unknown outcome, group or form")
 
     @property
     def name(self) -> str:
@@ -45,6 +47,10 @@ class Result:
     @property
     def failed(self) -> bool:
         return self.outcome in FAILURES
+
+    def __str__(self) -> str:
+        reason = self.reason.strip().replace("\n", "\n    ")
+        return printable(f"{self.outcome.upper()} {self.id}: {reason}")
 
 
 def count(results: Iterable[Result]) -> dict[str, int]:
@@ -96,11 +102,6 @@ class Run:
             "results": [vars(result) for result in self.results],
         }
 
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> Self:
-        fields = {name: saved[name] for name in cls.__dataclass_fields__}
-        return cls(**fields | {"results": tuple(Result(**item) for item in saved["results"])})
-
 
 def runs_to_json(runs: list[Run]) -> dict[str, Any]:
     """The counts are at the top level, whether there is one backend or several."""
@@ -110,5 +111,10 @@ def runs_to_json(runs: list[Run]) -> dict[str, Any]:
     return {**totals, "runs": [run.to_json() for run in runs]}
 
 
-def runs_from_json(saved: Mapping[str, Any]) -> list[Run]:
-    return [Run.from_json(run) for run in saved.get("runs", [saved])]
+def read_runs(path: Path) -> list[Run]:
+    """What `runs_to_json` gave, from a file. Raises ValueError for anything else."""
+    from pydantic import TypeAdapter
+
+    saved = json.loads(path.read_bytes())
+    runs = (isinstance(saved, dict) and saved.get("runs")) or [saved]
+    return TypeAdapter(list[Run]).validate_python(runs)

@@ -1,4 +1,4 @@
-"""One run of the suite on one backend."""
+"""The suite, set up for one backend."""
 
 import contextlib
 import dataclasses
@@ -9,76 +9,69 @@ import onnx
 
 import hal
 from hal import cpu, registry
-from hal.backend import Backend
 from hal.progress import Progress, silent
 from hal.runtime.catalogue import examine
 from hal.runtime.locate import locate
 from hal_conformance.catalogue import select
 from hal_conformance.pool import Pool, Settings
-from hal_conformance.results import GROUPS, Result, Run
+from hal_conformance.results import DEFAULT_TIMEOUT, GROUPS, Result, Run
 
 
-class NoCasesError(hal.Error):
-    """Nothing matches what was asked for."""
+class Suite:
+    """The arguments are those of `hal conformance`. It raises if the backend is unavailable."""
 
+    def __init__(
+        self,
+        backend: str,
+        *,
+        groups: Sequence[str] = GROUPS,
+        patterns: Sequence[str] = (),
+        quick: bool = False,
+        verify: bool = True,
+        timeout: float = DEFAULT_TIMEOUT,
+        context: hal.Context | None = None,
+    ) -> None:
+        base = (context or hal.Context()).given()
+        if others := sorted(set(base) - {"devices", "options"}):
+            raise hal.ContextError(
+                f"the cases set {', '.join(others)} themselves: give only devices and options"
+            )
+        plugin = registry.plugin(backend)
+        python = base.get("options", {}).get(plugin.name, {}).get("python")
+        self._version = examine(plugin, locate(plugin, python)).version or ""
+        self._backend = plugin.backend
+        self._whole = set(groups) == set(GROUPS) and not (patterns or quick)
+        self.settings = Settings(plugin.name, verify, timeout, base)
+        self.cases = select(plugin.backend, groups, patterns, quick)
 
-def _fail_stale_entries(results: Sequence[Result], backend: Backend) -> list[Result]:
-    """An entry of `known_differences` is stale when its case passes and no form of it differs."""
-    ran = {result.name for result in results if result.form == "shipped"}
-    needed = {result.name for result in results if result.outcome == "permitted"}
-    stale = (set(backend.known_differences) & ran) - needed
-    reason = "it passes now: remove it from known_differences"
-    return [
-        dataclasses.replace(result, outcome="wrong", reason=reason)
-        if result.name in stale and result.outcome == "pass"
-        else result
-        for result in results
-    ]
-
-
-def run(
-    backend: str,
-    *,
-    groups: Sequence[str] = GROUPS,
-    patterns: Sequence[str] = (),
-    quick: bool = False,
-    verify: bool = True,
-    jobs: int | None = None,
-    timeout: float = 60,
-    context: hal.Context | None = None,
-    progress: Progress = silent,
-) -> Run:
-    """Run the suite. The arguments are those of `hal conformance`."""
-    start = time.monotonic()
-    base = (context or hal.Context()).given()
-    if others := sorted(set(base) - {"devices", "options"}):
-        raise hal.ContextError(
-            f"the cases set {', '.join(others)} themselves: give only devices and options"
+    def run(self, jobs: int | None = None, progress: Progress = silent) -> Run:
+        start, name = time.monotonic(), self._backend.name
+        results: list[Result] = []
+        failed = 0
+        with contextlib.closing(Pool(self.settings)) as pool:
+            for result in pool.run_all(self.cases, jobs or cpu.plan(hal.Context()).threads):
+                results.append(result)
+                failed += result.failed
+                progress(f"{name}: {result.group}, {failed} failed", len(results), len(self.cases))
+        return Run(
+            backend=name,
+            version=self._version,
+            onnx=onnx.__version__,
+            verify=self.settings.verify,
+            whole=self._whole,
+            seconds=round(time.monotonic() - start, 1),
+            results=self.with_stale_entries_failed(results),
         )
-    plugin = registry.plugin(backend)
-    described = plugin.backend
-    name = described.name
-    progress(f"{name}: finding the cases")
-    info = examine(plugin, locate(plugin, base.get("options", {}).get(name, {}).get("python")))
-    groups = [group for group in GROUPS if group in groups]
-    cases = select(described, groups, patterns, quick)
-    if not cases:
-        raise NoCasesError(f"no case matches {' or '.join(map(repr, patterns or groups))}")
-    results: list[Result] = []
-    failures = 0
-    jobs = jobs or cpu.plan(hal.Context()).threads
-    pool = Pool(Settings(name, verify, timeout, base))
-    with contextlib.closing(pool.results(cases, jobs)) as arriving:
-        for result in arriving:
-            results.append(result)
-            failures += result.failed
-            progress(f"{name}: {result.group}, {failures} failed", len(results), len(cases))
-    return Run(
-        backend=name,
-        version=info.version or "",
-        onnx=onnx.__version__,
-        verify=verify,
-        whole=len(groups) == len(GROUPS) and not (patterns or quick),
-        seconds=round(time.monotonic() - start, 1),
-        results=tuple(_fail_stale_entries(results, described)),
-    )
+
+    def with_stale_entries_failed(self, results: Sequence[Result]) -> tuple[Result, ...]:
+        """A known difference is stale when its case passes and neither form of it differs."""
+        ran = {result.name for result in results if result.form != "constant"}
+        needed = {result.name for result in results if result.outcome == "permitted"}
+        stale = (set(self._backend.known_differences) & ran) - needed
+        reason = "it passes now: remove it from known_differences"
+        return tuple(
+            dataclasses.replace(result, outcome="wrong", reason=reason)
+            if result.name in stale and result.outcome == "pass"
+            else result
+            for result in results
+        )

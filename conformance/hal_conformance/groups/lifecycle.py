@@ -12,12 +12,12 @@ import psutil
 
 import hal
 from hal_conformance import plain
-from hal_conformance.case import Group, Target, Wrong, expect, raises
+from hal_conformance.case import Cases, Target, Wrong, expect, raises
 from hal_conformance.network import Sample
 from hal_conformance.plain import expect_right
 from hal_conformance.watching import workers
 
-CASES = Group("contract")
+CASES = Cases("contract")
 
 _THREADS, _RUNS = 8, 25
 _LOADS = 6

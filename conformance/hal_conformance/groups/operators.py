@@ -13,6 +13,7 @@ from hal_conformance.case import Case, Permitted, Target, Wrong, expect
 from hal_conformance.comparison import Tolerance, outputs_difference, rounding_of
 from hal_conformance.node_cases import NodeCase, node_cases
 from hal_conformance.permitted import is_permitted
+from hal_conformance.results import FORMS
 
 _DRAWS = 5
 _QUICK = {
@@ -83,6 +84,6 @@ def cases(backend: Backend) -> Iterator[Case]:
             promise = functools.partial(_honours, operator, candidates)
             yield Case(f"declared.{operator}", "operators", promise, quick=operator == "Relu")
     for case in node_cases():
-        for form in ("shipped", "constant") if case.has_constant_form else ("shipped",):
+        for form in FORMS if case.has_constant_form else FORMS[:1]:
             run = functools.partial(check, case, form == "constant")
             yield Case(case.name, "operators", run, form, case.operator, quick=case.name in _QUICK)

@@ -9,11 +9,11 @@ import numpy as np
 import hal
 from hal.tensors import Array
 from hal_conformance import layers, plain
-from hal_conformance.case import Group, Target, expect, raises
+from hal_conformance.case import Cases, Target, expect, raises
 from hal_conformance.network import Network, Sample
 from hal_conformance.plain import expect_outputs, expect_right
 
-CASES = Group("contract")
+CASES = Cases("contract")
 
 
 def _loads_and_is_right(target: Target, *samples: Sample) -> None:
@@ -82,7 +82,7 @@ def scalars(target: Target) -> None:
 @CASES.case()
 def broadcasting(target: Target) -> None:
     net = Network()
-    x, row = net.input(1, 4), net.feed(np.float32([[1], [2], [3]]), "column")
+    x, row = net.input(1, 4), net.feed(np.array([[1], [2], [3]], np.float32), "column")
     scaled = layers.binary(net, "Mul", layers.binary(net, "Add", x, row), net.constant(3))
     _loads_and_is_right(target, net.sample(scaled))
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from hal_conformance import layers, plain
-from hal_conformance.case import CLEAN_ERRORS, Group, Target, expect, raises
+from hal_conformance.case import CLEAN_ERRORS, Cases, Target, expect, raises
 from hal_conformance.comparison import Tolerance
 from hal_conformance.network import Network, Sample
 from hal_conformance.plain import expect_right
 
-CASES = Group("contract")
+CASES = Cases("contract")
 
 _EXACT = Tolerance(rtol=0, atol=0)
 # For each dtype, numbers that any type holds, and then some that a narrower type would spoil.
@@ -75,7 +75,7 @@ def true_fp32(target: Target) -> None:
 @CASES.case()
 def fp32_range(target: Target) -> None:
     net = Network()
-    x = net.feed(np.float32([[1e30, -1e30, 7e4, 1e-30]]))
+    x = net.feed(np.array([[1e30, -1e30, 7e4, 1e-30]], np.float32))
     sample = net.sample(layers.unary(net, "Relu", layers.binary(net, "Mul", x, net.constant(3))))
     with target.load(sample.model) as session:
         expect_right(session, sample, tolerance=Tolerance(rtol=1e-6, atol=0))
@@ -114,7 +114,7 @@ def nan_through_conv_and_relu(target: Target) -> None:
 
 def _embedding(ids: list[int]) -> Sample:
     net = Network()
-    return net.sample(layers.embed(net, net.feed(np.int64([ids])), words=10, width=4))
+    return net.sample(layers.embed(net, net.feed(np.array([ids], np.int64)), words=10, width=4))
 
 
 @CASES.case(refusable=True, quick=True)
@@ -124,7 +124,7 @@ def index_out_of_range(target: Target) -> None:
         for index in (10, -11, 2**32):
             expect_right(session, sample)
             with raises(CLEAN_ERRORS, f"the index {index} into 10 rows"):
-                session.run(np.int64([[0, index, 3]]))
+                session.run(np.array([[0, index, 3]], np.int64))
         expect_right(session, sample, "after an index out of range")
 
 

@@ -1,7 +1,6 @@
 """Progress and the summary, for people."""
 
 import contextlib
-import textwrap
 from collections.abc import Iterator
 
 import rich.progress
@@ -10,7 +9,7 @@ from rich.table import Table
 
 from hal.errors import printable
 from hal.progress import Progress
-from hal_conformance.results import OUTCOMES, Result, Run
+from hal_conformance.results import OUTCOMES, Run
 
 _LINES_IN_A_LOG = 10
 _FEW = 10
@@ -35,16 +34,11 @@ def progress_bar() -> Iterator[Progress]:
         yield report
 
 
-def explained(result: Result) -> str:
-    reason = textwrap.indent(result.reason.strip(), "    ").lstrip()
-    return printable(f"{result.outcome.upper()} {result.id}: {reason}")
-
-
 def print_summary(run: Run) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     for result in run.results:
         if result.failed or (result.reason and len(run.results) <= _FEW):
-            console.print(explained(result), soft_wrap=True)
+            console.print(str(result), soft_wrap=True)
     verification = "off and on" if run.verify else "off"
     console.print(printable(f"\n{run.backend} {run.version}, verification {verification}"))
     table = Table("", box=None)
