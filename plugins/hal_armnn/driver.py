@@ -84,7 +84,7 @@ def _descriptor(kind: str, fields: Record) -> Any:
     if kind == "Concat":
         shapes = [_shape(shape) for shape in fields["Shapes"]]
         return ann.CreateDescriptorForConcatenation(shapes, fields["Axis"])
-    descriptor = getattr(ann, f"{'Softmax' if kind == 'LogSoftmax' else kind}Descriptor")()
+    descriptor = getattr(ann, f"{kind}Descriptor")()
     for name, value in fields.items():
         if isinstance(value, str):
             value = getattr(ann, value)

@@ -66,27 +66,36 @@ def test_a_value_that_relu_would_hide_is_refused(tiny, value):
             session.run(x)
 
 
-def test_fp16_changes_the_numbers_a_little_and_its_overflow_is_an_error(tiny):
-    with hal.load(tiny(FLOAT_MODEL), "armnn", FP16) as session:
-        x = sample(session) * 255
-        assert session.report["cpu_fp16"].status == "applied"
-        assert (
-            1e-5 < np.abs(only(session.run(x / 8)) - litert(tiny(FLOAT_MODEL), x / 8)).max() < 0.02
-        )
-        with pytest.raises(hal.InputError, match="fp16"):
-            session.run(x * 1000)
-        with pytest.raises(hal.RunError, match="overflows fp16"):
-            session.run(np.sign(x - 128) * 65000)
-
-
-def test_fp16_refuses_a_weight_that_it_cannot_hold(tiny):
-    content = bytearray(tiny(FLOAT_MODEL).read_bytes())
+def amplified(path, factor):
+    """The model, with the weights of its first layer multiplied."""
+    content = bytearray(path.read_bytes())
     model = tflite.Model.GetRootAs(content)
     graph = model.Subgraphs(0)
     weights = model.Buffers(graph.Tensors(graph.Operators(0).Inputs(1)).Buffer())
-    weights.DataAsNumpy().view(np.float32)[0] = 1e6
-    with pytest.raises(hal.UnsupportedError, match=r"1e\+06, which overflows fp16"):
-        hal.load(content, "armnn", FP16)
+    weights.DataAsNumpy().view(np.float32)[:] *= factor
+    return content
+
+
+def test_fp16_changes_the_numbers_a_little(tiny):
+    with hal.load(tiny(FLOAT_MODEL), "armnn", FP16) as session:
+        x = sample(session) * 32
+        assert session.report["cpu_fp16"].status == "applied"
+        assert 1e-5 < np.abs(only(session.run(x)) - litert(tiny(FLOAT_MODEL), x)).max() < 0.02
+
+
+def test_fp16_overflow_is_an_error_even_behind_a_softmax(tiny):
+    with hal.load(amplified(tiny(FLOAT_MODEL), 1e4), "armnn", FP16) as session:
+        x = sample(session)
+        assert np.isfinite(only(session.run(x))).all()
+        with pytest.raises(hal.RunError, match="overflows fp16"):
+            session.run(x * 1e4)
+        with pytest.raises(hal.InputError, match="fp16 can't hold"):
+            session.run(x * 1e5)
+
+
+def test_fp16_refuses_a_weight_that_it_cannot_hold(tiny):
+    with pytest.raises(hal.UnsupportedError, match=r"a weight of size .* overflows fp16"):
+        hal.load(amplified(tiny(FLOAT_MODEL), 1e8), "armnn", FP16)
 
 
 def test_fp16_is_unsupported_for_an_int8_model(tiny):

@@ -36,6 +36,18 @@ def absolute(x: Tensor) -> Tensor:
     return elementary("Abs", x)
 
 
+def exp(x: Tensor) -> Tensor:
+    return elementary("Exp", x)
+
+
+def log(x: Tensor) -> Tensor:
+    return elementary("Log", x)
+
+
+def square_root(x: Tensor) -> Tensor:
+    return elementary("Sqrt", x)
+
+
 def tanh(x: Tensor) -> Tensor:
     return activation("TanH", x, 1, 1)
 

@@ -61,6 +61,8 @@ def section(x: Tensor, axis: int, start: int, size: int) -> Tensor:
         return x
     if x.values is not None:
         return tensor(x.values.take(range(start, start + size), axis))
+    if not 0 <= start <= start + size <= x.shape[axis]:
+        raise ValueError(f"an axis of {x.shape[axis]} has no {size} elements from {start} on")
     folded, unfold = fold(x, axis)
     shape = resized(folded.shape, 1, size)
     return unfold(apply("Slice", [folded], shape, Begin=[0, start, 0], Size=shape))
@@ -77,15 +79,13 @@ def flip(x: Tensor, axis: int) -> Tensor:
 
 def pad(x: Tensor, axis: int, before: int, after: int, value: float = 0) -> Tensor:
     """A negative amount crops."""
-    start = max(-before, 0)
-    x = section(x, axis, start, x.shape[axis] - start - max(-after, 0))
-    before, after = max(before, 0), max(after, 0)
-    if not before + after:
-        return x
-    folded, unfold = fold(x, axis)
-    shape = resized(folded.shape, 1, before + x.shape[axis] + after)
-    amounts = [(0, 0), (before, after), (0, 0)]
-    return unfold(apply("Pad", [folded], shape, PadList=amounts, PadValue=float(value)))
+    size, added = before + x.shape[axis] + after, (max(before, 0), max(after, 0))
+    if any(added):
+        folded, unfold = fold(x, axis)
+        shape = resized(folded.shape, 1, x.shape[axis] + sum(added))
+        amounts = [(0, 0), added, (0, 0)]
+        x = unfold(apply("Pad", [folded], shape, PadList=amounts, PadValue=float(value)))
+    return section(x, axis, max(-before, 0), size)
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:

@@ -5,7 +5,7 @@ import numpy as np
 from hal_armnn.lowering import arithmetic as calc
 from hal_armnn.lowering.movement import gather, resized
 from hal_armnn.lowering.node import Lowering, Node
-from hal_armnn.lowering.tensor import Refused, Tensor, cast
+from hal_armnn.lowering.tensor import Refused, Tensor, cast, tensor
 
 _LAST_FLOAT16 = float(np.nextafter(np.float32(65520), 0))  # Anything larger rounds to infinity.
 
@@ -50,7 +50,9 @@ def _quantize(node: Node) -> Tensor:
 
 
 def _dequantize(node: Node) -> Tensor:
-    return (node.input() - _parameter(node, 2)) * _parameter(node, 1)
+    # ONNX rounds a large int32, such as a bias, to float32 here too.
+    x = node.input() if (known := node.known(0)) is None else tensor(known)
+    return (x - _parameter(node, 2)) * _parameter(node, 1)
 
 
 LOWERINGS: dict[str, Lowering] = {

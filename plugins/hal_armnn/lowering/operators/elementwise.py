@@ -7,12 +7,11 @@ from collections.abc import Callable
 import numpy as np
 
 from hal_armnn.lowering import arithmetic as calc
+from hal_armnn.lowering import powers
 from hal_armnn.lowering.arithmetic import activation, elementary, greater, maximum, minimum
 from hal_armnn.lowering.movement import select
 from hal_armnn.lowering.node import Lowering, Node
 from hal_armnn.lowering.tensor import Refused, Tensor, binary
-
-_MOST_MULTIPLICATIONS = 8
 
 
 def _plain(function: Callable[..., Tensor]) -> Lowering:
@@ -41,17 +40,18 @@ def _mod(node: Node) -> Tensor:
     return node.exact(a - multiple, multiple)
 
 
-def _real_power(x: Tensor, exponent: Tensor) -> Tensor:
-    if exponent.values is not None and exponent.size == 1:
-        x, count = x.with_rank(max(x.rank, exponent.rank)), exponent.values.item()
-        if count in range(1, _MOST_MULTIPLICATIONS + 1):
-            return functools.reduce(operator.mul, [x] * int(count))
-    return binary("Power", x, exponent)
-
-
 def _power(node: Node) -> Tensor:
-    result = _real_power(*node.inputs())
-    return node.exact(calc.truncate(result)) if node.integer else result
+    x, y = node.inputs()
+    if node.integer:
+        result, improper = powers.whole_power(x, y), calc.absolute(y) - calc.floor(y)
+        return node.exact(node.require(result, improper, 0, 0, "needs a whole exponent, 0 or more"))
+    if (
+        y.values is not None
+        and y.size == 1
+        and (quick := powers.constant_power(x, y.values.item()))
+    ):
+        return quick.with_rank(max(x.rank, y.rank))
+    return powers.real_power(x, y)
 
 
 def _clip(node: Node) -> Tensor:
@@ -94,7 +94,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Div": _divide,
     "Elu": lambda node: activation("Elu", node.input(), node.attribute("alpha")),
     "Equal": _plain(calc.equal),
-    "Exp": _plain(functools.partial(elementary, "Exp")),
+    "Exp": _plain(calc.exp),
     "Floor": _plain(calc.floor),
     "Greater": _plain(greater),
     "GreaterOrEqual": _plain(calc.at_least),
@@ -105,7 +105,7 @@ LOWERINGS: dict[str, Lowering] = {
     "LeakyRelu": lambda node: activation("LeakyReLu", node.input(), node.attribute("alpha")),
     "Less": _plain(lambda a, b: greater(b, a)),
     "LessOrEqual": _plain(lambda a, b: calc.at_least(b, a)),
-    "Log": _plain(functools.partial(elementary, "Log")),
+    "Log": _plain(calc.log),
     "Max": _variadic(maximum),
     "Mean": _plain(lambda *terms: functools.reduce(operator.add, terms) / len(terms)),
     "Min": _variadic(minimum),
@@ -123,7 +123,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Sign": _plain(lambda x: greater(x, 0) - greater(0, x) + calc.nan_or_zero(x)),
     "Sin": _plain(functools.partial(elementary, "Sin")),
     "Softplus": _plain(_softplus),
-    "Sqrt": _plain(functools.partial(elementary, "Sqrt")),
+    "Sqrt": _plain(calc.square_root),
     "Sub": _growing(operator.sub),
     "Sum": _variadic(operator.add),
     "Tanh": _plain(calc.tanh),

@@ -10,7 +10,8 @@ import numpy as np
 from hal.plugin import Array
 from hal_armnn.lowering import arithmetic, movement
 from hal_armnn.lowering.node import Lowering, Node
-from hal_armnn.lowering.tensor import Refused, Tensor, apply, binary
+from hal_armnn.lowering.powers import positive_power
+from hal_armnn.lowering.tensor import Refused, Tensor, apply
 from hal_armnn.lowering.windows import (
     Window,
     at_least_two,
@@ -60,6 +61,8 @@ def _windows(node: Node, padding_counts: bool = False) -> tuple[list[Window], Ar
         inside = (taps >= 0) & (taps < window.size)
         if not inside.any(axis=1).all():
             raise Refused("one of its windows holds only padding")
+        if padding_counts and window.dilation > 1 and reach > window.after:
+            raise Refused("runtimes disagree on the size of a dilated window that overhangs")
         counted = taps < window.size + window.after if padding_counts else inside
         shares.append(counted.mean(axis=1))
     return windows, functools.reduce(np.multiply.outer, shares)
@@ -80,15 +83,15 @@ def _average_pool(node: Node) -> Tensor:
 
 def _lp_pool(node: Node) -> Tensor:
     (windows, _), p = _windows(node), node.attribute("p", 2)
-    means = _pool(False, binary("Power", arithmetic.absolute(node.input()), p), windows)
-    return binary("Power", means * math.prod(window.kernel for window in windows), 1 / p)
+    means = _pool(False, positive_power(arithmetic.absolute(node.input()), p), windows)
+    return positive_power(means * math.prod(window.kernel for window in windows), 1 / p)
 
 
 def _local_response(node: Node) -> Tensor:
     x, size = node.input(), node.attribute("size")
     window = Window(x.shape[1], size, before=(size - 1) // 2, after=size // 2)
     energy = _pool_axis(False, x * x, 1, window) * node.attribute("alpha") + node.attribute("bias")
-    return x / binary("Power", energy, node.attribute("beta"))
+    return x / positive_power(energy, node.attribute("beta"))
 
 
 LOWERINGS: dict[str, Lowering] = {

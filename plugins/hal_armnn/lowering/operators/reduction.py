@@ -58,10 +58,21 @@ def _arg(function: str, node: Node) -> Tensor:
     return _without(node, places, [axis])
 
 
-def _softmax(kind: str, node: Node) -> Tensor:
+def _log_softmax(node: Node) -> Tensor:
+    """Arm NN's layer rounds a sum that is just over 1, and with it a small loss, to nothing."""
+    x, axes = node.input(), [node.axis(-1)]
+    shifted = x - calc.reduce("Max", x, axes)
+    terms = calc.exp(shifted)
+    ones = calc.floor(terms)
+    excess = calc.reduce("Sum", terms - ones, axes) + (calc.reduce("Sum", ones, axes) - 1)
+    rounded = excess + 1
+    return shifted - (calc.log(rounded) + (excess - (rounded - 1)) / rounded)
+
+
+def _softmax(node: Node) -> Tensor:
     x = node.input().move_axis(node.axis(-1), -1)
     rows = x.reshape(-1, x.shape[-1])
-    result = apply(kind, [rows], rows.shape, Axis=-1)
+    result = apply("Softmax", [rows], rows.shape, Axis=-1)
     return result.reshape(*x.shape).move_axis(-1, node.axis(-1))
 
 
@@ -71,8 +82,7 @@ def _running(operation: Callable[[Tensor, Tensor], Tensor], neutral: float, node
     direction = -1 if node.attribute("reverse", 0) else 1
 
     def shifted(y: Tensor, by: int) -> Tensor:
-        padded = movement.pad(y, axis, *(by, 0)[::direction], neutral)
-        return movement.pad(padded, axis, *(0, -by)[::direction])
+        return movement.pad(y, axis, by * direction, -by * direction, neutral)
 
     x = shifted(x, node.attribute("exclusive", 0))
     for step in range((x.shape[axis] - 1).bit_length()):
@@ -87,11 +97,11 @@ LOWERINGS: dict[str, Lowering] = {
     "CumSum": functools.partial(_running, Tensor.__add__, 0),
     "GlobalAveragePool": _spatial(_mean),
     "GlobalMaxPool": _spatial(_max),
-    "LogSoftmax": functools.partial(_softmax, "LogSoftmax"),
+    "LogSoftmax": _log_softmax,
     "ReduceMax": _reducing(_max),
     "ReduceMean": _reducing(_mean),
     "ReduceMin": _reducing(lambda node, x, axes: -_max(node, -x, axes)),
     "ReduceProd": _reducing(lambda node, x, axes: node.exact(calc.reduce("Prod", x, axes))),
     "ReduceSum": _reducing(_sum),
-    "Softmax": functools.partial(_softmax, "Softmax"),
+    "Softmax": _softmax,
 }
