@@ -9,7 +9,7 @@ from hal.errors import ModelError
 from hal.graph import folding, inference
 from hal.graph.builder import Builder, NotApplicableError, Rewrite, constant_value, detach
 from hal.graph.draft import Draft, copy_of, is_tensor, prune
-from hal.graph.nodes import origin, signature, static_shape
+from hal.graph.nodes import origin, signature, static_shape, subgraphs
 from hal.graph.rewrites import shared_rewrites
 
 Check = Callable[[ir.Node], str | None]
@@ -52,6 +52,8 @@ class _Search:
         if (reason := self._check(node)) is None:
             return _Replacement([node], list(node.outputs))
         key = signature(node)
+        if subgraphs(node):
+            return reason
         if key in self._closed or key in self._hopeless or len(self._path) >= MAX_DEPTH:
             return reason
         closed_before = len(self._closed)

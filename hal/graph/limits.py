@@ -10,7 +10,7 @@ from hal.errors import ModelError, printable
 from hal.graph.builder import Builder
 from hal.graph.draft import Draft, Names
 from hal.graph.folding import RESHAPES
-from hal.graph.nodes import attribute, constant, dimensions, operand, origin
+from hal.graph.nodes import attribute, constant, dimensions, integers, operand, origin, static_shape
 
 _Range = tuple[ir.Value, int, int]
 
@@ -27,6 +27,8 @@ def _size(value: ir.Value | None, axis: int) -> int:
 
 
 def _along_axis(b: Builder, node: Any) -> Iterator[_Range]:
+    if integers(node.inputs[1]) in ([0], [-1]) and static_shape(node.inputs[0]) is None:
+        return  # Only an empty axis lacks a first and a last item.
     size = _size(node.inputs[0], attribute(node, "axis"))
     yield node.inputs[1], -size, size - 1
 

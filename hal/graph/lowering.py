@@ -54,11 +54,15 @@ def _refuse_whole(model: Model, backend: str, reason: str) -> UnsupportedError:
     return UnsupportedError(printable(f"{backend} can't run this model: {reason}"), refusals)
 
 
-def lower(model: Model, plugin: Plugin, shapes: Shapes | None) -> Lowered:
+def _require_tensors(model: Model, plugin: Plugin) -> None:
     for spec in (*model.description.inputs, *model.description.outputs):
         if spec.kind != "tensor" or spec.optional:
             kind = "optional" if spec.optional else f"a {spec.kind}"
             raise _refuse_whole(model, plugin.name, f"{spec.name!r} is {kind}, not a plain tensor")
+
+
+def lower(model: Model, plugin: Plugin, shapes: Shapes | None) -> Lowered:
+    _require_tensors(model, plugin)
     draft = simplify(model, shapes)
     limits = add_limits(draft)
     refused = legalize(
@@ -105,6 +109,7 @@ def _trial_shapes(model: Model) -> Iterator[Shapes]:
 
 def check_ahead(model: Model, plugin: Plugin) -> None:
     """Raise for the nodes of a model with dynamic shapes that are refused whatever the shapes."""
+    _require_tensors(model, plugin)
     draft = simplify(model)
     certain = _refusals({n: n.meta["refusal"] for n in draft.nodes if "refusal" in n.meta})
     errors: list[UnsupportedError] = []

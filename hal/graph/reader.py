@@ -15,7 +15,7 @@ from hal.errors import ModelError
 from hal.graph import control_flow, inference
 from hal.graph.builder import Builder, NotApplicableError, constant_value
 from hal.graph.defaults import decoded
-from hal.graph.nodes import OPSET, static_shape
+from hal.graph.nodes import OPSET, static_shape, subgraphs
 from hal.graph.upgrades import Call, upgrade
 from hal.graph.weights import Weights
 
@@ -188,7 +188,7 @@ def _infer_through_body(node: ir.Node, memo: inference.Memo) -> None:
     given = [value for value in node.inputs if value is not None]
     known = all(static_shape(value) is not None for value in given)
     vague = [v for v in node.outputs if v.shape is None or (known and static_shape(v) is None)]
-    if not vague or any(value.type is None for value in given):
+    if not vague or subgraphs(node) or any(value.type is None for value in given):
         return
     scratch = Builder(memo=memo)
     try:

@@ -162,12 +162,26 @@ def _resize(b: Builder, call: Call) -> None:
     call.inputs[1:] = [None if static_shape(v) == (0,) else v for v in call.inputs[1:]]
 
 
+def _hamming(b: Builder, call: Call) -> None:
+    call.attrs |= {"alpha": 25 / 46, "beta": 21 / 46}
+
+
+def _range(b: Builder, call: Call) -> None:
+    """Exporters, and ONNX's own functions, pass vectors of one for the scalars."""
+    call.inputs = [b.Squeeze(v) if static_shape(v) == (1,) else v for v in call.inputs]
+
+
+def _pad_axes(b: Builder, call: Call) -> None:
+    """ONNX allows int32 axes, and its inference then fails to read them."""
+    call.inputs[3:] = [b.Cast(v, to=ir.DataType.INT64) for v in call.inputs[3:] if v is not None]
+
+
 def _scatter(b: Builder, call: Call) -> None:
     call.op_type = "ScatterElements"
 
 
 def _dft(b: Builder, call: Call) -> None:
-    call.inputs = [*call.inputs, None][:2] + [call.attrs.pop("axis")]
+    call.inputs = [*[*call.inputs, None][:2], call.attrs.pop("axis")]
 
 
 _ALWAYS = 10**6
@@ -190,8 +204,10 @@ _STEPS: dict[str, list[tuple[int, _Step]]] = {
     "Gemm": [(7, _drop("broadcast"))],
     "GridSample": [(20, _translate("mode", {"bilinear": "linear", "bicubic": "cubic"}))],
     "GroupNormalization": [(21, _group_norm)],
+    "HammingWindow": [(29, _hamming)],
     "PRelu": [(7, _slope_per_channel)],
-    "Pad": [(2, _paddings), (11, _to_inputs("pads", "value"))],
+    "Pad": [(2, _paddings), (11, _to_inputs("pads", "value")), (_ALWAYS, _pad_axes)],
+    "Range": [(_ALWAYS, _range)],
     "ReduceSum": [(13, _to_inputs("axes"))],
     "Reshape": [(5, _to_inputs("shape"))],
     "Resize": [(11, _first_resize), (_ALWAYS, _resize)],

@@ -1,14 +1,18 @@
 """The table of shared rewrites, and the demands that a rewrite can make of its node."""
 
 import collections
-from collections.abc import Callable
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
 from hal.graph import nodes
 from hal.graph.builder import Builder, NotApplicableError, Rewrite
 from hal.tensors import Array
+
+Maybe: TypeAlias = ir.Value | None
+Values: TypeAlias = Sequence[ir.Value]
 
 REWRITES: dict[str, list[Rewrite]] = collections.defaultdict(list)
 """By operator, in the order to try them, which is the order in which they are defined."""
@@ -20,15 +24,26 @@ FLOAT, INT32, INT64, BOOL = (
     ir.DataType.BOOL,
 )
 
+EXACT_IN_FLOAT = 2**24
+"""float32 holds every whole number up to this."""
+MAX_WORKING_ITEMS = 2**26
+"""The largest tensor that a rewrite may make when it needs much more room than its node."""
+
 _T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def rewrites(*op_types: str) -> Callable[[_Function], _Function]:
-    """Register `function(b, node, *inputs)`."""
+    """Register `function(b, node, *inputs)`, for the nodes whose inputs it can be called with."""
 
     def register(function: _Function) -> _Function:
+        takes = inspect.signature(function).bind
+
         def rewrite(b: Builder, node: ir.Node) -> Any:
+            try:
+                takes(b, node, *node.inputs)
+            except TypeError:
+                return None
             return function(b, node, *node.inputs)
 
         rewrite.__name__ = function.__name__
