@@ -50,7 +50,7 @@ def print_summary(run: Run) -> None:
     if any(result.form for result in run.results):
         console.print(f"Node cases that pass in at least one form: {run.pass_in_either_form}")
     if failures := run.failures:
-        rerun = f"hal conformance {run.backend} -k {failures[0].id}"
+        rerun = printable(f"hal conformance {run.backend} -k {failures[0].id}")
         console.print(f"{len(failures)} failed. To rerun one: {rerun}", style="red", soft_wrap=True)
     else:
         console.print(f"No failures, in {run.seconds:.0f} s.", style="green")
