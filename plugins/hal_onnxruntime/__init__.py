@@ -7,6 +7,7 @@ from hal.plugin import (
     Backend,
     BackendOptions,
     Model,
+    ModelError,
     Preparation,
     Request,
     Settings,
@@ -34,6 +35,18 @@ class OnnxRuntimeOptions(BackendOptions):
     """Let idle threads spin for more work. Quicker, unless others need the cores."""
 
 
+def _known_differences() -> dict[str, str]:
+    casts = [
+        f"{kind}_{wide}_to_{narrow}{form}"
+        for kind, form in (("cast", ""), ("castlike", ""), ("castlike", "_expanded"))
+        for wide in ("FLOAT", "FLOAT16")
+        for narrow in ("INT2", "INT4", "UINT2", "UINT4")
+    ]
+    reasons = dict.fromkeys(_RANDOM_CASES.split(), "it is random")
+    reasons |= dict.fromkeys(casts, "it wraps a float that is out of the integer type's range")
+    return {f"test_{name}": reason for name, reason in reasons.items()}
+
+
 @hookimpl
 def hal_describe() -> Backend:
     return Backend(
@@ -44,7 +57,7 @@ def hal_describe() -> Backend:
         options=OnnxRuntimeOptions,
         thread_safe=True,
         operators=frozenset(_PROMISED.split()),
-        known_differences={f"test_{name}": "it is random" for name in _RANDOM_CASES.split()},
+        known_differences=_known_differences(),
     )
 
 
@@ -110,6 +123,10 @@ def hal_prepare(job: Preparation) -> dict[str, Any]:
         return _load(job, _adapted(job, refused=False) if _may_be_miscomputed(job.model) else None)
     except UnsupportedError:
         return _load(job, _adapted(job, refused=True))
+    except ModelError:
+        if not {"Pad", "Range"} & set(job.model.description.operators):
+            raise
+        return _load(job, _adapted(job, refused=True))  # It calls some uses of these invalid.
 
 
 @hookimpl

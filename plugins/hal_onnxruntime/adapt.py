@@ -106,6 +106,13 @@ def _read(proto: onnx.ModelProto, nodes: list[tuple[str, str]], refused: bool) -
 
 def _call(model: ir.Model, node: ir.Node, body: onnx.FunctionProto) -> None:
     """Make the node a call of this function, for the next inlining to replace."""
+    made = {name for inner in body.node for name in inner.output}
+    del body.output[len(node.outputs) :]
+    for name, value in zip(body.output, node.outputs, strict=True):
+        if not value.name:  # A function can't leave an output out.
+            value.name = f"{node.outputs[0].name}/unused/{name}"
+        if name not in made:
+            body.node.append(onnx.helper.make_node("Identity", body.input[:1], [name]))
     function = ir.serde.deserialize_function(body)
     function.domain, function.name = "hal", f"function_{len(model.functions)}"
     function.opset_imports.clear()

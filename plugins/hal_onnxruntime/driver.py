@@ -7,6 +7,7 @@ import math
 import os
 import re
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,18 +20,19 @@ import onnxruntime as ort
 ort.disable_telemetry_events()  # The most that can be done if the application imported it first.
 
 Source = dict[str, Any]
-"""`model` is a path or bytes. `folder` has the external data, and `copied` says which files of it
-to read into memory, by location. The runtime maps the others, which `mapped` lists."""
+"""`model` is a path or bytes. `folder` has the external data. Its files are either `copied` into
+memory, by location, or `mapped`. `avoided` names an optimiser to do without."""
 Run = Callable[..., list[Any]]
 
 _VERBOSE, _FATAL = 1, 4
 _MODEL_CONFIG = "ORT_LOAD_CONFIG_FROM_MODEL"
 _UNSUPPORTED = re.compile(
     "NOT_IMPLEMENTED|No Op registered|not a registered|under development|construct locale"
-    "|[Nn]ot (yet |currently )?supported|[Uu]nsupported"
+    "|[Nn]ot (yet |currently )?supported|[Uu]nsupported|not defined for"
 )
 _CPP_TRAIL = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|(?<!\S)\w+\.(cc|h):\d+ \S+ "
     r"|/\S+\.(cc|h|cpp):\d+ .*?\w\(.*?\)(::<lambda.*?>)?( const)?( \[with .*?\])? "
 )
 
@@ -54,8 +56,13 @@ def probe() -> dict[str, Any]:
     return {"version": ort.__version__, "devices": ["cpu"]}
 
 
+def _text(error: Exception) -> str:
+    """A message that names a path which isn't UTF-8 arrives as a failure to decode it."""
+    return os.fsdecode(error.object) if isinstance(error, UnicodeDecodeError) else str(error)
+
+
 def _cause(error: Exception) -> str:
-    return _CPP_TRAIL.sub("", str(error)).strip()
+    return _CPP_TRAIL.sub("", _text(error)).strip()
 
 
 class _RawPath:
@@ -105,6 +112,8 @@ def _options(threads: int = 1, optimise: bool = True, **entries: str) -> Any:
 
 def _session(source: Source, options: Any) -> Any:
     model = source["model"]
+    if avoided := source.get("avoided"):
+        options.add_session_config_entry("optimization.disable_specified_optimizers", avoided)
     if folder := source.get("folder"):
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, os.fsencode(folder))
@@ -121,7 +130,7 @@ def _session(source: Source, options: Any) -> Any:
                 enable_fallback=0,
             )
     except Exception as error:
-        kind = NotImplementedError if _UNSUPPORTED.search(str(error)) else RuntimeError
+        kind = NotImplementedError if _UNSUPPORTED.search(_text(error)) else RuntimeError
         raise kind(_cause(error)) from None
 
 
@@ -225,14 +234,16 @@ def _until_timeout(run: Run, seconds: float, feeds: dict[str, Any]) -> list[Any]
 
 def _watching(run: Run, paths: list[str]) -> Run:
     """Writing to a mapped file changes the weights. Replacing or deleting it does no harm."""
-    loaded = {path: os.stat(path) for path in paths}
+    descriptors = {path: os.open(path, os.O_RDONLY) for path in paths}
+    loaded = {path: os.fstat(descriptor).st_mtime_ns for path, descriptor in descriptors.items()}
 
     def check() -> None:
-        for path, then in loaded.items():
-            with contextlib.suppress(OSError):
-                now = os.stat(path)
-                if os.path.samestat(now, then) and now.st_mtime_ns != then.st_mtime_ns:
-                    raise RuntimeError(f"{path} was written to while in use: load the model again")
+        for path, descriptor in descriptors.items():
+            if os.fstat(descriptor).st_mtime_ns != loaded[path]:
+                raise RuntimeError(f"{path} was written to while in use: load the model again")
+
+    for descriptor in descriptors.values():
+        weakref.finalize(check, os.close, descriptor)
 
     def watched(feeds: dict[str, Any]) -> list[Any]:
         check()

@@ -1,4 +1,4 @@
-"""Nodes that ONNX Runtime accepts and then gets wrong, and what to compute instead.
+"""Nodes that ONNX Runtime gets wrong, or refuses for no good reason, and what to compute instead.
 
 A replacement is a function, in ONNX's text format or from ONNX's own definition of the operator.
 The graph stays in the opset that it came in, so these use only what old opsets have too.
@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from hal.plugin.graph import attribute, attributes, operand
+from hal.plugin.graph import attribute, attributes, dimensions, operand
 
 Replacement = onnx.FunctionProto | None
 
@@ -172,6 +172,28 @@ def _exact_log_softmax(node: Any, opset: int) -> Replacement:
     return _function(node, "x", body)
 
 
+def _ranges_over_lists(node: ir.Node) -> bool:
+    """It computes with a list of one as with a scalar, but refuses one that is constant."""
+    return any(value and value.type and dimensions(value) != () for value in node.inputs)
+
+
+def _scalar_range(node: ir.Node, opset: int) -> Replacement:
+    scalars = "\n".join(f"{name}_scalar = Reshape ({name}, none)" for name in "abc")
+    body = f"none = {_integers([])} {scalars} y = Range (a_scalar, b_scalar, c_scalar)"
+    return _function(node, "a, b, c", body)
+
+
+def _has_short_axes(node: ir.Node) -> bool:
+    """It refuses int32 axes if they are constant."""
+    return (axes := operand(node, 3)) is not None and axes.dtype == ir.DataType.INT32
+
+
+def _long_axes(node: ir.Node, opset: int) -> Replacement:
+    body = f"""long = Cast <to = {int(ir.DataType.INT64)}> (axes)
+        y = Pad <mode = "{attribute(node, "mode", "constant")}"> (x, pads, fill, long)"""
+    return _function(node, "x, pads, fill, axes", body)
+
+
 Repair = Callable[[ir.Node, int], Replacement]
 _WINDOWS = ("AveragePool", "Conv", "LpPool", "MaxPool")
 # The operators, the first opset that is affected, when they are, and the cure.
@@ -181,6 +203,8 @@ _FAULTS: list[tuple[Sequence[str], int, Callable[[ir.Node], bool], Repair]] = [
     (["Attention"], 23, _attends_unusually, definition),
     (["SoftmaxCrossEntropyLoss"], 13, lambda node: True, definition),
     (["LogSoftmax"], 13, _feeds_a_loss, _exact_log_softmax),
+    (["Range"], 11, _ranges_over_lists, _scalar_range),
+    (["Pad"], 18, _has_short_axes, _long_axes),
 ]
 
 

@@ -10,6 +10,13 @@ LARGEST_COPIED = 1 << 30
 
 def source_of(model: Model, adapted: bytes | None) -> dict[str, Any]:
     """The driver's `Source` for the model, or for a changed copy that shares its external data."""
+    specs = (*model.description.inputs, *model.description.outputs)
+    empty = any(0 in (spec.shape or ()) for spec in specs)
+    # It takes an Expand from a size of one to a size of zero for one that does nothing.
+    return _files(model, adapted) | ({"avoided": "ExpandElimination"} if empty else {})
+
+
+def _files(model: Model, adapted: bytes | None) -> dict[str, Any]:
     files = {location: str(path) for location, path in model.external_files.items()}
     if model.path is None or not files:
         return {"model": adapted or (str(model.path) if model.path else model.read())}

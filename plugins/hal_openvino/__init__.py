@@ -16,6 +16,8 @@ from hal.plugin import (
 _PROMISED = """Add AveragePool BatchNormalization Clip Concat Conv ConvTranspose Div Erf Exp Flatten
 Gather Gelu Gemm GlobalAveragePool HardSigmoid HardSwish LayerNormalization LeakyRelu MatMul MaxPool
 Mul Pad Pow ReduceMean Relu Reshape Sigmoid Slice Softmax Split Sqrt Sub Tanh Transpose Where"""
+_TIES = "dynamicquantizelinear dynamicquantizelinear_expanded quantizelinear_uint16"
+_HIDE_NAN = "Celu Clip Exp HardSigmoid Max MaxPool Min ReduceMax ReduceMin Relu Softmax"
 
 
 class OpenVinoOptions(BackendOptions):
@@ -35,6 +37,9 @@ def hal_describe() -> Backend:
         isolate=True,  # It hangs after a fork, and its threads serve the whole process.
         thread_safe=True,
         operators=frozenset(_PROMISED.split()),
+        known_differences={
+            f"test_{name}": "it rounds a tie the other way" for name in _TIES.split()
+        },
     )
 
 
@@ -46,6 +51,9 @@ def hal_configure(request: Request) -> Settings:
         "threads", "" if threads == request.threads else "at most one per core", threads
     )
     request.emulated("static_shapes", "hal prepares a network for each set of shapes if it is set")
+    for name in ("bind_mode", "cores"):
+        if getattr(context, name) and not request.isolated:
+            request.unsupported(name, "its threads serve the whole process: use a worker")
     bf16 = context.fast_math and request.runtime["bf16"]
     if bf16:
         request.applied("fast_math", "it computes in bf16")
@@ -71,18 +79,26 @@ def hal_check_node(node: Any) -> str | None:
 
 
 @hookimpl
+def hal_rewrites() -> Any:
+    from hal_openvino.nodes import REWRITES
+
+    return REWRITES
+
+
+@hookimpl
 def hal_prepare(job: Preparation) -> dict[str, Any]:
     import onnx_ir as ir
 
-    from hal_openvino.nodes import narrow_inputs
+    from hal_openvino.guards import guard
 
     model = job.graph()
     inputs = model.graph.inputs
     if job.settings["static_shapes"] and not all(x.shape and x.shape.is_static() for x in inputs):
         raise UnsupportedError("static_shapes is set")  # hal then asks again for each shape.
-    narrow_inputs(model.graph)
+    limits = guard(model)
     ir.save(model, job.folder / "model.onnx", external_data="weights.bin")
-    return {"inputs": [value.name for value in inputs]}
+    hides_nan = sorted({node.op_type for node in model.graph.all_nodes()} & {*_HIDE_NAN.split()})
+    return {"inputs": [value.name for value in inputs], "limits": limits, "hides_nan": hides_nan}
 
 
 @hookimpl

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # Importing it would report the import.
 
 import openvino as ov
@@ -27,9 +29,9 @@ def _cause(error: Exception) -> str:
 
 
 class Network:
-    def __init__(self, compiled: Any, inputs: list[str]) -> None:
-        self._compiled = compiled
-        self._inputs = inputs
+    def __init__(self, compiled: Any, inputs: list[str], limits: Any, hides_nan: list[str]) -> None:
+        self._compiled, self._inputs = compiled, inputs
+        self._limits, self._hides_nan = limits, hides_nan
         self._idle: list[Any] = []
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
@@ -37,24 +39,33 @@ class Network:
             request = self._idle.pop()
         except IndexError:  # A request serves one thread at a time.
             request = self._compiled.create_infer_request()
+        # By position, because OpenVINO merges the names of tensors that it finds equal.
+        for name, tensor in zip(self._inputs, request.input_tensors, strict=True):
+            array = feeds[name]
+            if self._hides_nan and array.dtype.kind == "f" and np.isnan(array).any():
+                raise ValueError(f"{name!r} holds NaN, which {self._hides_nan[0]} would hide")
+            tensor.shape = array.shape
+            tensor.data[...] = array
         try:
-            # By position, because OpenVINO merges the names of tensors that it finds equal.
-            for index, name in enumerate(self._inputs):
-                tensor = request.get_input_tensor(index)
-                tensor.shape = feeds[name].shape
-                tensor.data[...] = feeds[name]
             request.infer(share_outputs=True)
         except RuntimeError as error:
             raise ValueError(f"the model can't take these inputs: {_cause(error)}") from None
         results = [tensor.data.copy() for tensor in request.output_tensors]
         self._idle.append(request)
+        for (node, low, high), seen in zip(reversed(self._limits), reversed(results), strict=False):
+            if seen.size and not low <= float(seen.min()) <= float(seen.max()) <= high:
+                raise ValueError(f"a value in node {node!r} doesn't fit {low} to {high}, its limit")
         return results
 
 
-def open_network(path: str, inputs: list[str], config: dict[str, Any]) -> Network:
+def open_network(path: str, config: dict[str, Any], **checks: Any) -> Network:
     if os.getpid() != _OWNER:
         raise NotImplementedError("its threads don't survive a fork: leave isolate at its default")
     try:
-        return Network(_CORE.compile_model(_CORE.read_model(Path(path)), "CPU", config), inputs)
+        model = _CORE.read_model(Path(path))
+        for operation in model.get_ops():
+            if operation.get_type_name() == "TopK":
+                operation.set_attribute("stable", True)  # ONNX wants ties in their first order.
+        return Network(_CORE.compile_model(model, "CPU", config), **checks)
     except Exception as error:
         raise NotImplementedError(_cause(error)) from None

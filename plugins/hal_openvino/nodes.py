@@ -3,49 +3,90 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from hal.plugin.graph import attribute, constant, operand
+from hal.plugin.graph import Builder, attribute, constant, operand, static_shape
 
-_OPERATORS = """Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
-BatchNormalization BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast CastLike Ceil Celu
-CenterCropPad Clip Col2Im Compress Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh DFT
-DeformConv DepthToSpace DequantizeLinear Div Dropout DynamicQuantizeLinear Einsum Elu Equal Erf Exp
-Expand EyeLike Flatten Floor GRU Gather GatherElements GatherND Gelu Gemm GlobalAveragePool
-GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GridSample GroupNormalization HardSigmoid
-HardSwish Hardmax Identity If InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization
-LeakyRelu Less LessOrEqual Log LogSoftmax LpNormalization LpPool MatMul MatMulInteger Max MaxPool
-MaxUnpool Mean MeanVarianceNormalization Min Mish Mod Mul Neg NegativeLogLikelihoodLoss
-NonMaxSuppression NonZero Not Or PRelu Pad Pow QLinearMatMul QuantizeLinear RMSNormalization RNN
-Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
-ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence RoiAlign RotaryEmbedding
-Round Scan Scatter ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice
-Softmax SoftmaxCrossEntropyLoss Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tan
-Tanh TensorScatter ThresholdedRelu Tile TopK Transpose Trilu Unique Unsqueeze Upsample Where Xor
-ConvInteger CumSum Loop OneHot QLinearConv STFT""".split()
-_TYPES = "FLOAT FLOAT16 DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()
-_WIDE = (ir.DataType.INT64, ir.DataType.UINT64, ir.DataType.UINT32)
+_AVOIDED = """Bernoulli BitCast BitShift BlackmanWindow CausalConvWithState CumProd DFT Det
+DequantizePacked Expm1 GeGLU GroupedMatMul HammingWindow HannWindow ImageDecoder LinearAttention
+Log1p LogCumSumExp LogSoftmax MaxRoiPool MelWeightMatrix Pack SoftmaxCrossEntropyLoss SwiGLU
+TfIdfVectorizer ThresholdedRelu Unpack"""
+_TYPES = "FLOAT FLOAT16 DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
+_WIDE = ("int64", "uint32", "uint64")
 
-_MISCOMPUTED: dict[str, Callable[[Any], object]] = {}
+
+def _differs(**safe: Any) -> Callable[[ir.Node], bool]:
+    return lambda node: any(attribute(node, name, value) != value for name, value in safe.items())
+
+
+def _rounds_up_badly(node: ir.Node) -> bool:
+    """It keeps a window that starts in the padding, and miscounts a dilated one that overhangs."""
+    kernel, steps = attribute(node, "kernel_shape"), attribute(node, "dilations")
+    ends = attribute(node, "pads", kernel * 2)[len(kernel) :]
+    late = (np.add(ends, attribute(node, "strides")) > kernel).any()
+    return bool(attribute(node, "ceil_mode") and (late or max(steps) > 1))
+
+
+_MISCOMPUTED: dict[str, Callable[[Any], object]] = {
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _rounds_up_badly),
+    **dict.fromkeys(
+        ("NonMaxSuppression", "ReduceMax", "ReduceMin"), lambda n: "mended" not in n.meta
+    ),
+    "Attention": lambda node: (
+        _differs(left_window_size=-1, right_window_size=-1)(node)
+        or (attribute(node, "is_causal") and operand(node, 4) is not None)
+    ),
+    "LSTM": lambda node: operand(node, 7),
+    "MeanVarianceNormalization": _differs(epsilon=float(np.float32(1e-9))),
+    "Resize": _differs(antialias=0, exclude_outside=0, keep_aspect_ratio_policy="stretch"),
+    "RoiAlign": _differs(mode="avg"),
+    "SpaceToDepth": _differs(mode="DCR"),
+    "Tile": lambda node: constant(node.inputs[1]) is None,
+    "Unique": _differs(sorted=1),
+}
 
 
 def refusal(node: ir.Node) -> str | None:
-    if node.op_type not in _OPERATORS:
-        return "OpenVINO has no such operator, or miscomputes it"
+    if node.op_type in _AVOIDED.split():
+        return "OpenVINO lacks this operator, or miscomputes it"
     for value in filter(None, (*node.inputs, *node.outputs)):
-        if value.dtype and value.dtype.name not in _TYPES:
+        if value.dtype and value.dtype.name not in _TYPES.split():
             return f"OpenVINO can't compute in {value.dtype.name.lower()}"
+    if constant(first := operand(node, 0)) is not None and 0 in (static_shape(first) or ()):
+        return "OpenVINO mistakes an empty constant for a scalar"
+    for array in map(constant, node.inputs if node.op_type not in ("Clip", "Slice") else ()):
+        if array is not None and array.dtype.name in _WIDE and (array != array.astype("i4")).any():
+            return "it has a constant that doesn't fit int32, in which OpenVINO computes"
     if node.op_type in _MISCOMPUTED and _MISCOMPUTED[node.op_type](node):
         return "OpenVINO miscomputes it with these attributes or inputs"
     return None
 
 
-def narrow_inputs(graph: ir.Graph) -> None:
-    """OpenVINO narrows integers without a word. Declaring that makes hal check the values."""
-    for value in graph.inputs:
-        if value.dtype in _WIDE:
-            cast = ir.node("Cast", [None], {"to": int(value.dtype)})
-            value.replace_all_uses_with(cast.outputs[0])
-            cast.replace_input_with(0, value)
-            graph.insert_before(graph[0], cast)
-            value.type = ir.TensorType(ir.DataType.INT32)
+def _mended(b: Builder, node: ir.Node, *inputs: Any) -> Any:
+    result: Any = b.again(node, *inputs)[0]
+    if result.producer():
+        result.producer().meta["mended"] = True
+    return result
+
+
+def _extreme(b: Builder, node: Any) -> Any:
+    """It starts from the largest finite number, so it never gives the infinity beyond."""
+    x, *axes = node.inputs
+    if not x.dtype.is_floating_point():
+        return _mended(b, node, x, *axes)
+    sign = -1 if node.op_type == "ReduceMax" else 1
+    marks = b.Where(b.Equal(x, sign * np.inf), np.float32(sign), np.float32(-sign))
+    beyond = b.Greater(b.Mul(_mended(b, node, marks, *axes), sign), 0)
+    return b.Where(beyond, sign * np.inf, _mended(b, node, x, *axes))
+
+
+def _suppression(b: Builder, node: Any) -> Any:
+    """It also suppresses a box whose overlap equals the threshold."""
+    overlap = b.Add(b.Mul(operand(node, 3) or b.constant(0, np.float32), 1 + 2**-23), 1e-30)
+    return _mended(
+        b, node, *(operand(node, index) for index in range(3)), overlap, operand(node, 4)
+    )
+
+
+REWRITES = {"NonMaxSuppression": _suppression, "ReduceMax": _extreme, "ReduceMin": _extreme}

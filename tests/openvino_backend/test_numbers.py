@@ -1,0 +1,81 @@
+"""What OpenVINO, used directly, gets wrong without a word. Verification is off throughout."""
+
+import numpy as np
+import pytest
+
+import graphs
+import hal
+from hal.runtime.remote import reuse_workers
+
+
+@pytest.fixture(scope="module")
+def run():
+    def run(text, feeds, **weights):
+        with hal.load(
+            graphs.model(text, **weights), "openvino", hal.Context(verify=False)
+        ) as session:
+            return session.run(feeds)["y"]
+
+    with reuse_workers():
+        yield run
+
+
+def test_int64_keeps_its_dtype_and_must_fit(run):
+    text = "(int64[n] x) => (int64[n] y) { y = Neg(x) }"
+    np.testing.assert_array_equal(run(text, [2**31 - 1]), np.array([1 - 2**31]), strict=True)
+    with pytest.raises(hal.InputError, match="'x' holds 2147483648"):
+        run(text, [2**31])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "node", "fine", "result", "too_large"),
+    [
+        ("int64", "Mul(x, x)", 46340, 46340**2, 65536),
+        ("int64", "Add(x, x)", 2**29 + 1, 2**30 + 2, 2**30),
+        ("int32", "Div(x, three)", 2**24 - 2, (2**24 - 2) // 3, 2**30 + 1),
+        ("int32", "Mod(x, three)", 2**24 - 2, 2, 2**24 + 1),
+        ("int64", "ReduceSum(x)", 2**24 - 1, 2**24 - 1, 2**24 + 1),
+        ("uint8", "Mul(x, x)", 15, 225, 16),
+    ],
+)
+def test_integer_arithmetic_is_exact_or_an_error(run, dtype, node, fine, result, too_large):
+    text = f"({dtype}[n] x) => ({dtype}[n] y) {{ [step] y = {node} }}"
+    assert run(text, [fine], three=np.array(3, dtype)).tolist() == [result]
+    with pytest.raises(hal.InputError, match="'step' doesn't fit"):
+        run(text, [too_large], three=np.array(3, dtype))
+
+
+def test_a_constant_beyond_int32_is_refused(run):
+    with pytest.raises(hal.UnsupportedError, match="doesn't fit int32"):
+        run("(int64[1] x) => (int64[1] y) { y = Add(x, k) }", [1], k=2**40)
+
+
+def test_float64_keeps_its_dtype_and_must_fit(run):
+    text = "(double[n] x) => (double[n] y) { y = Neg(x) }"
+    np.testing.assert_array_equal(run(text, [np.inf, 2]), np.array([-np.inf, -2]), strict=True)
+    with pytest.raises(hal.InputError, match="doesn't fit float32"):
+        run(text, [1e300])
+
+
+@pytest.mark.parametrize("index", [3, -4])
+def test_an_index_out_of_range_is_an_input_error(run, index):
+    with pytest.raises(hal.InputError, match="index"):
+        run("(int64[n] x) => (float[n] y) { y = Gather(w, x) }", [index], w=graphs.random(3))
+
+
+def test_nan_is_an_error_only_where_it_would_be_hidden(run):
+    assert np.isnan(run("(float[1] x) => (float[1] y) { y = Tanh(x) }", [np.nan]))
+    with pytest.raises(hal.InputError, match="NaN, which Relu would hide"):
+        run("(float[1] x) => (float[1] y) { y = Relu(x) }", [np.nan])
+
+
+@pytest.mark.parametrize(("name", "sign"), [("ReduceMax", -1), ("ReduceMin", 1)])
+def test_an_extreme_can_be_infinite(run, name, sign):
+    x = sign * np.array([[np.inf, np.inf], [np.inf, np.finfo("f").max], [np.inf, 1]], np.float32)
+    y = run(f"(float[3, 2] x) => (float[3, 1] y) {{ y = {name}(x, axes) }}", x, axes=[1])
+    np.testing.assert_array_equal(y, x[:, 1:])
+
+
+def test_top_k_keeps_ties_in_order(run):
+    y = run("(int64[4] x) => (int64[3] y) { top, y = TopK(x, k) }", [0, 0, 0, 0], k=[3])
+    assert y.tolist() == [0, 1, 2]
