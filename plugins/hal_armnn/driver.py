@@ -97,11 +97,11 @@ def _descriptor(kind: str, fields: Record) -> Any:
 def _replay(folder: Path, plan: Record) -> tuple[Any, list[int], list[int]]:
     """Build the listed layers. Gives the network and the bindings of its inputs and outputs."""
     network, layers = ann.INetwork(), plan["layers"]
-    weights = np.memmap(folder / "weights.bin", mode="r") if plan["weight_bytes"] else b""
+    weights: Any = np.memmap(folder / "weights.bin", mode="r") if plan["weight_bytes"] else None
     slots: list[Any] = []
 
     def tensor(layer: Record) -> Any:
-        return ann.ConstTensor(_info(layer, True), memoryview(weights)[layer["offset"] :])
+        return ann.ConstTensor(_info(layer, True), weights.data[layer["offset"] :])
 
     for number, layer in enumerate(layers):
         kind, sources = layer["kind"], layer["inputs"]

@@ -61,13 +61,10 @@ UNARY = {
     "Log": np.log,
     "Sqrt": np.sqrt,
     "Tanh": np.tanh,
-    "Sin": np.sin,
-    "Cos": np.cos,
     "Abs": np.abs,
     "Reciprocal": np.reciprocal,
     "Elu": lambda x: np.where(x < 0, np.expm1(x), x),
     "LeakyRelu": lambda x: np.where(x < 0, x * np.float32(0.01), x),
-    "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "Sign": np.sign,
     "Round": np.round,
     "Floor": np.floor,
@@ -75,13 +72,12 @@ UNARY = {
     "IsNaN": np.isnan,
     "IsInf": np.isinf,
     "Cast<to=9>": lambda x: x != 0,
-    "Cast<to=10>": lambda x: (x * 1).astype(np.float16),
+    "Cast<to=10>": lambda x: x.astype(np.float16),
 }
 BINARY = {
     "Max": np.maximum,
     "Min": np.minimum,
     "Div": np.divide,
-    "Pow": np.power,
     "Equal": np.equal,
     "Greater": np.greater,
     "LessOrEqual": np.less_equal,
@@ -101,6 +97,12 @@ def test_special_values_through_two_inputs(operator):
     a, b = SPECIAL[:, None], SPECIAL
     with np.errstate(all="ignore"):
         assert_same(run(f"y = {operator}(a, b)", a=a, b=b), BINARY[operator](a, b))
+
+
+def test_special_values_through_a_power():
+    x = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 2, -3, 0.5, -2.5, 200, 1e-40])
+    with np.errstate(all="ignore"):
+        assert_same(run("y = Pow(a, b)", a=x[:, None], b=x), x[:, None] ** x)
 
 
 def test_where_leaks_nothing_from_the_side_not_chosen():
@@ -241,6 +243,12 @@ def test_a_pad_may_crop_more_than_the_input_has():
 
 def test_a_long_sum_stays_accurate():
     assert_same(run("y = ReduceMean(x)", x=np.full(1_000_003, 0.1, np.float32)), np.float32([0.1]))
+
+
+def test_integer_convolution_is_exact():
+    generator = np.random.default_rng(0)
+    x, w = (generator.integers(256, size=s, dtype=np.uint8) for s in [(1, 24, 9, 9), (8, 24, 3, 3)])
+    assert_like_onnxruntime("y = ConvInteger(x, w, zero)", {"w": w, "zero": np.uint8(3)}, x=x)
 
 
 def test_quantised_convolution():

@@ -1,7 +1,8 @@
 """Functions of tensors that keep ONNX's meaning for NaN, infinity and rounding.
 
 Arm NN's ReLu, BoundedReLu, Maximum, Minimum and their reductions drop a NaN, and no layer turns
-the result of its Comparison back into numbers. These are built from the layers that are sound.
+the result of its Comparison back into numbers. These are built from the layers that are sound,
+and from the same ones on CpuRef and CpuAcc, since either may be given any layer.
 """
 
 import math
@@ -41,7 +42,11 @@ def exp(x: Tensor) -> Tensor:
 
 
 def log(x: Tensor) -> Tensor:
-    return elementary("Log", x)
+    """CpuAcc's is right only for normal positive numbers, and gives a number for any other."""
+    tiny = greater(2.0**-126, x)
+    normal = elementary("Log", x * (tiny * (2**23 - 1) + 1)) - tiny * math.log(2**23)
+    root = absolute(square_root(x))
+    return normal + (root - 1 / root) * 2.0**-125  # Next to nothing, or NaN or an infinity.
 
 
 def square_root(x: Tensor) -> Tensor:
@@ -53,7 +58,9 @@ def tanh(x: Tensor) -> Tensor:
 
 
 def floor(x: Tensor) -> Tensor:
-    return unary("Floor", x)
+    """CpuAcc's goes through int32, so it is asked only for the fraction of a small number."""
+    small = clip(x, -(2**23), 2**23)
+    return x - (small - unary("Floor", small))
 
 
 def ceil(x: Tensor) -> Tensor:
@@ -161,7 +168,7 @@ def repaired_maximum(result: Tensor, x: Tensor, add_up: Callable[[Tensor], Tenso
     """
     # Positive for any finite number, 0 for -inf and NaN for NaN. So the divisor is 1, 0 or NaN.
     witness = activation("Sigmoid", x * 2.0**-125)
-    return result / ceil(minimum(add_up(witness), 1))
+    return result / absolute(floor(-minimum(add_up(witness), 1)))
 
 
 def reduce_max(x: Tensor, axes: Iterable[int]) -> Tensor:

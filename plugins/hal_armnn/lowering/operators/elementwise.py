@@ -55,7 +55,7 @@ def _power(node: Node) -> Tensor:
 
 
 def _clip(node: Node) -> Tensor:
-    x = node.input()
+    x: Tensor = node.input()
     for index, bound in ((1, maximum), (2, minimum)):
         if (known := node.known(index)) is not None:
             x = bound(x, known)  # Unchecked: an integer too large to be exact is never reached.

@@ -46,7 +46,9 @@ def _pool(maximum: bool, x: Tensor, windows: Sequence[Window]) -> Tensor:
         "PoolWidth": width.kernel,
     }
     shape = (x.shape[0], height.count, width.count, x.shape[1])
-    return channels_first(apply("Pooling2d", [channels_last(x)], shape, **fields), len(windows))
+    return channels_first(
+        apply("Pooling2d", [channels_last(x)], shape, "float32", **fields), len(windows)
+    )
 
 
 def _windows(node: Node, padding_counts: bool = False) -> tuple[list[Window], Array]:

@@ -74,6 +74,11 @@ def _convolve(
     if len(windows) > 3:
         raise Refused("Arm NN convolves along at most three axes")
     depthwise = groups > 1 and weights.shape[1] == 1 and len(windows) < 3
+    if node.integer and len(windows) < 3 and not depthwise:
+        # CpuAcc may do a 2-D one by Winograd's method, which isn't exact.
+        x, weights = (y.reshape(*y.shape, 1) for y in (x, weights))
+        result = _convolve(node, x, weights, bias, [*windows, Window()])
+        return result.reshape(*result.shape[:-1])
     parts, results = 1 if depthwise else groups, []
     images, kernels = movement.split(x, 1, parts), movement.split(weights, 0, parts)
     biases = movement.split(bias, 0, parts) if bias else []

@@ -3,9 +3,7 @@
 Arm NN's own layer has only a few of ONNX's ways to place and weigh the samples.
 """
 
-import functools
 import math
-import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -43,7 +41,7 @@ def _places(mode: str, size: int, count: int, scale: float, region: list[float])
         return (start + along * (end - start)) * (size - 1)
     if mode == "align_corners" and not math.isclose(size * scale, count, rel_tol=1e-6):
         raise Refused("runtimes disagree on align_corners when the scale gives no whole size")
-    places = {
+    places: dict[str, Array] = {
         "half_pixel": centres,
         "half_pixel_symmetric": centres + size / 2 * (1 - count / (size * scale)),
         "pytorch_half_pixel": centres * (count > 1),
@@ -89,7 +87,7 @@ def _resample(node: Node, x: Tensor, axis: int, places: Array, scale: float) -> 
     along = movement.resized((1,) * x.rank, axis, places.size)
     pairs = zip(*_taps(node, places, size, scale), strict=True)
     terms = [picked(taps) * weights.reshape(along) for taps, weights in pairs if weights.any()]
-    return functools.reduce(operator.add, terms)
+    return sum(terms[1:], terms[0])
 
 
 def _resize(node: Node) -> Tensor:
