@@ -49,17 +49,22 @@ def _spec(tensor: Any) -> dict[str, Any]:
     return {"name": tensor.name, "dtype": tensor.dtype.name.lower(), "shape": shape}
 
 
+def _predict(model: Any, arrays: dict[str, Any]) -> dict[str, Any]:
+    inputs = model.get_inputs()  # Anew, as a tensor that was given data no longer follows resizes.
+    for tensor in inputs:
+        tensor.set_data_from_numpy(np.ascontiguousarray(arrays[tensor.name]))  # It ignores strides.
+    return {tensor.name: tensor.get_data_to_numpy() for tensor in model.predict(inputs)}
+
+
 def _try_out(path: str, run: bool) -> None:
     """Many networks convert and then have no kernel, which is better learnt now than later."""
     # Idle thread pools are reused by their settings, and inherited ones have no threads. No
     # served network lists more cores than threads, so this gets a pool of its own.
     allowed = sorted(os.sched_getaffinity(0))
     model = _build(path, False, 1, [allowed[os.getpid() % len(allowed)]] * 2)
-    inputs = model.get_inputs()
     if run:
-        for tensor in inputs:
-            tensor.set_data_from_numpy(np.zeros(tensor.shape, _spec(tensor)["dtype"]))
-        model.predict(inputs)
+        specs = map(_spec, model.get_inputs())
+        _predict(model, {spec["name"]: np.zeros(spec["shape"], spec["dtype"]) for spec in specs})
 
 
 def _in_child(work: Callable[[], None]) -> tuple[int, str]:
@@ -96,10 +101,8 @@ def convert(folder: str, source: str, target: str, run: bool) -> None:
         os.chdir(folder)  # The converter can't take every path, and this keeps its files here.
         converter = lite.Converter()
         converter.save_type = lite.ModelType.MINDIR_LITE
-        kind = lite.FmkType.TFLITE
-        if source.endswith(".onnx"):
-            kind = lite.FmkType.ONNX
-            converter.input_format = lite.Format.NCHW  # Or it transposes the inputs unannounced.
+        kind = lite.FmkType.ONNX if source.endswith(".onnx") else lite.FmkType.TFLITE
+        converter.set_config_info("registry", {"fusion_blacklists": os.environ.get("BL", "x")})
         converter.convert(kind, source, os.path.splitext(target)[0])
         _try_out(target, run)
 
@@ -161,7 +164,7 @@ class Network:
         if self._model is None:
             self._open()
         try:
-            results = self._predict({name: feeds[wiring["inputs"][name]] for name in self._shapes})
+            results = self._compute({name: feeds[wiring["inputs"][name]] for name in self._shapes})
         except Exception:
             self.close()  # A failure leaves it half resized, so the next run starts afresh.
             raise
@@ -170,20 +173,21 @@ class Network:
                 raise (ValueError if exception == "input" else NotImplementedError)(message)
         return [results[name].copy() for name in wiring["outputs"]]
 
-    def _predict(self, arrays: dict[str, Any]) -> dict[str, Any]:
+    def _compute(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """The results are views that the next run overwrites."""
-        shapes = {name: array.shape for name, array in arrays.items()}
-        if shapes != self._shapes:
-            try:
-                self._model.resize(self._model.get_inputs(), list(map(list, shapes.values())))
-            except RuntimeError:
-                sizes = ", ".join(str(list(shape)) for shape in shapes.values())
-                raise ValueError(f"the model can't take inputs of the shapes {sizes}") from None
+        shapes = {  # The network may take an input with an extra leading axis.
+            name: (1,) * (len(self._shapes[name]) - array.ndim) + array.shape
+            for name, array in arrays.items()
+        }
+        if shapes == self._shapes:
+            return _predict(self._model, arrays)
+        try:
+            self._model.resize(self._model.get_inputs(), list(map(list, shapes.values())))
             self._shapes = shapes
-        inputs = self._model.get_inputs()  # A tensor that was given data no longer follows resizes.
-        for tensor, array in zip(inputs, arrays.values()):
-            tensor.set_data_from_numpy(np.ascontiguousarray(array))  # It ignores strides.
-        return {tensor.name: tensor.get_data_to_numpy() for tensor in self._model.predict(inputs)}
+            return _predict(self._model, arrays)  # Some shapes are worked out only now.
+        except RuntimeError:
+            sizes = [list(array.shape) for array in arrays.values()]
+            raise ValueError(f"the model failed on inputs of the shapes {sizes}") from None
 
     def close(self) -> None:
         self._model = None

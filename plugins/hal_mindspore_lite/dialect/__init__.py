@@ -53,13 +53,19 @@ def refusal(node: ir.Node) -> str | None:
 
 
 def _declare_inputs(w: Writer, graph: ir.Graph) -> dict[str, str | None]:
+    names = {}
     for value in graph.inputs:
         name = w.names[value] = w.fresh_name()
         shape = [
             f"{name}_{axis}" if size is None else size for axis, size in enumerate(dims(value))
         ]
+        if len(shape) == 4:
+            # The converter takes such an input for an image, and either transposes it unannounced
+            # or gives it a layout label that later transposes act on wrongly.
+            shape, w.names[value] = [1, *shape], w.op("Squeeze", name, axes=[0])
+        names[name] = value.name
         w.model.graph.input.append(helper.make_tensor_value_info(name, computed_as(value), shape))
-    return {w.names[value]: value.name for value in graph.inputs}
+    return names
 
 
 def _declare_output(w: Writer, name: str, dtype: ir.DataType) -> str:
@@ -79,12 +85,7 @@ def translate(graph: ir.Graph) -> tuple[bytes, dict[str, Any]]:
         w.hazards.note(node)
     # Each through nodes of its own: the converter drops those that change nothing, and with them
     # any output that is then an input or another output.
-    outputs = [
-        _declare_output(
-            w, w.op("Squeeze", w.op("Unsqueeze", value, axes=[0]), axes=[0]), computed_as(value)
-        )
-        for value in graph.outputs
-    ]
+    outputs = [_declare_output(w, w.copy(value), computed_as(value)) for value in graph.outputs]
     for value in w.hazards.checked:
         if not value.is_graph_input():
             message = f"{value.name!r} came to hold NaN or infinity, which its kernels would hide"

@@ -11,6 +11,7 @@ from hal_mindspore_lite.dialect.table import ANY, FLOATS, NUMBERS, operator, unl
 from hal_mindspore_lite.dialect.writer import BOOL, FLOAT, INT32, Operand, Writer, computed_as
 
 _EXACT_IN_FLOAT = 2.0**24
+_HALF_OVERFLOWS = 65520.0
 
 
 @operator("And Not Or", ANY)
@@ -20,9 +21,18 @@ def _as_it_is(w: Writer, node: ir.Node) -> str:
     return w.op(node.op_type, *node.inputs)
 
 
+def in_full_rank(value: ir.Value, node: ir.Node) -> Operand:
+    """Beside an image, the converter takes a constant row for one value per channel."""
+    array = constant(value)
+    if array is None or not array.ndim or rank(node.outputs[0]) != 4:
+        return value
+    return array.reshape((1,) * (4 - array.ndim) + array.shape)
+
+
 @operator("Abs Add Mul Neg Sub", NUMBERS)
 def _ring(w: Writer, node: ir.Node) -> str:
-    return integers.may_overflow(w, node, node.op_type, *node.inputs)
+    operands = [in_full_rank(value, node) for value in filter(None, node.inputs)]
+    return integers.may_overflow(w, node, node.op_type, *operands)
 
 
 @operator("GreaterOrEqual", NUMBERS)
@@ -130,9 +140,17 @@ def sqrt(w: Writer, x: Operand) -> str:
     return w.op("Pow", x, 0.5)
 
 
-@operator("Exp Log Sqrt", FLOATS)
+@operator("Exp Log", FLOATS)
 def _function(w: Writer, node: ir.Node) -> str:
-    return {"Exp": exp, "Log": log, "Sqrt": sqrt}[node.op_type](w, operand(node))
+    return {"Exp": exp, "Log": log}[node.op_type](w, operand(node))
+
+
+@operator("Sqrt", FLOATS)
+def _sqrt(w: Writer, node: ir.Node) -> str:
+    x = operand(node)
+    if w.hazards.doubtful(x):  # A power of minus infinity is positive.
+        return w.op("Where", w.op("Less", x, 0.0), math.nan, sqrt(w, x))
+    return sqrt(w, x)
 
 
 @operator("Cos", FLOATS)
@@ -153,9 +171,20 @@ def _one_exponent(node: ir.Node) -> bool:
 @operator("Pow", FLOATS, unless(_one_exponent, "it is right only for one constant exponent"))
 def _pow(w: Writer, node: ir.Node) -> str:
     exponent = float(listed(node, 1)[0])
+    if exponent == 2:
+        return w.op("Mul", operand(node), operand(node))
     if exponent < 0 and exponent.is_integer():  # The kernel loses the sign of a zero.
         return w.op("Div", 1.0, w.op("Pow", operand(node), -exponent))
     return w.op("Pow", operand(node), exponent)
+
+
+def _rounded_to_half(w: Writer, x: str) -> str:
+    """A float16 is held as a float32. Float32's own rounding is made to drop the other bits."""
+    scaled, size = w.op("Mul", x, 2.0**13 + 1), w.op("Abs", x)
+    normal = w.op("Sub", scaled, w.op("Sub", scaled, x))
+    subnormal = w.op("Mul", w.op("Round", w.op("Mul", x, 2.0**24)), 2.0**-24)
+    finite = w.op("Where", w.op("Less", size, 2.0**-14), subnormal, normal)
+    return w.op("Where", w.op("Less", size, _HALF_OVERFLOWS), finite, w.op("Mul", x, math.inf))
 
 
 @operator("Cast", ANY)
@@ -167,6 +196,8 @@ def _cast(w: Writer, node: ir.Node) -> str:
     if target == BOOL:  # The kernel has no form for integers, and makes NaN false.
         return w.op("Not", w.op("Equal", x, 0.0 if source == FLOAT else 0))
     cast = w.name(x) if source == target else w.cast(x, target)
+    if result.dtype == ir.DataType.FLOAT16:
+        return _rounded_to_half(w, cast)
     if target == FLOAT or source == BOOL:
         return cast
     always_fits = source == INT32 and result.dtype == ir.DataType.INT64

@@ -44,9 +44,11 @@ def _raises_doubt(node: ir.Node) -> bool:
         return not _never_negative(operand(node, 1), strictly=True)
     if node.op_type == "Sqrt":
         return not _never_negative(operand(node))
+    if node.op_type == "Cast":
+        return node.outputs[0].dtype == ir.DataType.FLOAT16
     if node.op_type == "Pow":
         return listed(node, 1) not in ([2], [3])
-    return node.op_type in ("Exp", "Log", "Mod", "Reciprocal", "Sin", "Cos", "ConstantOfShape")
+    return node.op_type in ("Exp", "Log", "Mod", "Reciprocal", "ConstantOfShape")
 
 
 class Hazards:

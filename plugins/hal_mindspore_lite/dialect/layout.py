@@ -36,8 +36,8 @@ def _reshape(w: Writer, node: ir.Node) -> str:
     """`allowzero` crashes the converter, and means nothing where no tensor is empty."""
     x, shape = operand(node), static_shape(node.outputs[0])
     if shape == ():  # An empty shape hangs it.
-        return w.op("Squeeze", w.op("Reshape", x, [1]), axes=[0])
-    return w.op("Reshape", x, list(shape) if shape and static_shape(x) else operand(node, 1))
+        return w.op("Squeeze", w.reshape(x, [1]), axes=[0])
+    return w.reshape(x, list(shape) if shape and static_shape(x) else operand(node, 1))
 
 
 def _flat_shape(node: ir.Node) -> list[int]:
@@ -51,7 +51,7 @@ def _flat_shape(node: ir.Node) -> list[int]:
     "Flatten", ANY, unless(lambda node: _flat_shape(node) != [-1, -1], "it needs fixed sizes")
 )
 def _flatten(w: Writer, node: ir.Node) -> str:
-    return w.op("Reshape", operand(node), _flat_shape(node))
+    return w.reshape(operand(node), _flat_shape(node))
 
 
 @operator("Squeeze Unsqueeze", ANY, constants(1))
@@ -68,7 +68,12 @@ def _squeeze(w: Writer, node: ir.Node) -> str:
 def _transpose(w: Writer, node: ir.Node) -> str:
     x = operand(node)
     order = list(attribute(node, "perm", None) or reversed(range(rank(x))))
-    return w.name(x) if order == sorted(order) else w.op("Transpose", x, perm=order)
+    if order == sorted(order):
+        return w.name(x)
+    if rank(x) != 4:
+        return w.op("Transpose", x, perm=order)
+    # Kept apart from those that the converter puts around layers, with which it merges wrongly.
+    return w.copy(w.op("Transpose", w.copy(x), perm=order))
 
 
 @operator("Concat", ANY)

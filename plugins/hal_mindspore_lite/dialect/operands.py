@@ -43,7 +43,7 @@ def axis_of(node: ir.Node, default: int) -> int:
 
 
 def is_float(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype == ir.DataType.FLOAT
+    return value is not None and value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 def is_used(value: ir.Value) -> bool:

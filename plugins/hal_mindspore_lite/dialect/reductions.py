@@ -102,11 +102,16 @@ def _top_k(w: Writer, node: ir.Node) -> list[str]:
     return [values if descending else _order_reversed(w, values, operand(node)), indices]
 
 
-@operator("CumSum", NUMBERS, constants(1))
+@operator(
+    "CumSum",
+    NUMBERS,
+    constants(1),
+    unless(lambda node: not attribute(node, "exclusive", 0), "it ignores exclusive"),
+)
 def _cumulative_sum(w: Writer, node: ir.Node) -> str:
     """The converter ignores `reverse`."""
     x, axis = w.name(operand(node)), listed(node, 1)[0] % rank(operand(node))
-    reverse, exclusive = attribute(node, "reverse", 0), int(attribute(node, "exclusive", 0))
+    reverse = attribute(node, "reverse", 0)
     x = flipped(w, x, axis) if reverse else x
-    sums = integers.may_overflow(w, node, "CumSum", x, axis, exclusive=exclusive)
+    sums = integers.may_overflow(w, node, "CumSum", x, axis)
     return flipped(w, sums, axis) if reverse else sums

@@ -14,7 +14,7 @@ from hal_mindspore_lite.dialect.writer import COMPUTED_AS, Writer, shape_arithme
 
 FLOATS = frozenset({ir.DataType.FLOAT})
 ANY = frozenset(COMPUTED_AS)
-NUMBERS = ANY - {ir.DataType.BOOL}
+NUMBERS = ANY - {ir.DataType.BOOL, ir.DataType.FLOAT16}
 
 Check = Callable[[ir.Node], str | None]
 Spelling = Callable[[Writer, ir.Node], str | Sequence[str]]

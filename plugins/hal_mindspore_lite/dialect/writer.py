@@ -14,7 +14,8 @@ from hal_mindspore_lite.dialect.hazards import Hazards
 
 FLOAT, INT32, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.BOOL
 _INTEGERS = ("INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
-COMPUTED_AS = {FLOAT: FLOAT, BOOL: BOOL} | {ir.DataType[name]: INT32 for name in _INTEGERS}
+COMPUTED_AS = {FLOAT: FLOAT, ir.DataType.FLOAT16: FLOAT, BOOL: BOOL}
+COMPUTED_AS |= {ir.DataType[name]: INT32 for name in _INTEGERS}
 INT32_RANGE = np.iinfo(np.int32)
 
 Operand = str | ir.Value | Array | float | list[int] | None
@@ -83,6 +84,15 @@ class Writer:
 
     def cast(self, operand: Operand, to: ir.DataType) -> str:
         return self.op("Cast", operand, to=int(to))
+
+    def reshape(self, x: Operand, shape: Operand) -> str:
+        """The runtime deletes a Transpose right before a Reshape if it leaves the sizes as they
+        were, and the converter adds Transposes of its own. So two nodes stand between."""
+        return self.op("Reshape", self.copy(x), shape)
+
+    def copy(self, x: Operand) -> str:
+        """Nodes that change nothing, and that the converter neither drops nor looks through."""
+        return self.op("Squeeze", self.op("Unsqueeze", x, axes=[0]), axes=[0])
 
     def number(self, value: ir.Value) -> Operand:
         """Many kernels have no form for bool. `like` undoes this."""

@@ -1,0 +1,94 @@
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import onnx
+import psutil
+import pytest
+from graphs import mlp, mlp_result, model, random
+
+import hal
+from hal import registry
+from hal.runtime.locate import locate
+from hal.runtime.remote import reuse_workers
+
+CONVERT = """
+import sys, mindspore_lite as lite
+converter = lite.Converter()
+converter.save_type = getattr(lite.ModelType, sys.argv[1])
+converter.convert(lite.FmkType.ONNX, "mlp.onnx", "mlp")
+"""
+
+
+@pytest.mark.parametrize(("kind", "extension"), [("MINDIR_LITE", "ms"), ("MINDIR", "mindir")])
+def test_its_own_formats(load, tmp_path, kind, extension):
+    onnx.save(mlp(), tmp_path / "mlp.onnx")
+    python = locate(registry.plugin("mindspore-lite")).interpreter
+    command = [*python.command, "-c", CONVERT, kind]
+    subprocess.run(command, cwd=tmp_path, env=python.full_environment(), check=True)
+    path = shutil.move(tmp_path / f"mlp.{extension}", tmp_path / f"模型 1.{extension.upper()}")
+    for source in [path, path.read_bytes()] if extension == "ms" else [path]:
+        session = load(source)
+        assert [(spec.name, spec.shape) for spec in session.inputs] == [("x", (None, 8))]
+        for x in (random(1, 8), random(5, 8)):
+            np.testing.assert_allclose(session.run(x)["y"], mlp_result(x), atol=1e-5)
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(hal.ModelError):
+        load(path)
+
+
+def test_odd_arrays_and_owned_outputs(load):
+    session, x = load(mlp()), random(6, 8)
+    first = session.run(np.asfortranarray(x))["y"]
+    second = session.run((-x).astype(">f4"))["y"]
+    np.testing.assert_allclose(first, mlp_result(x), atol=1e-5)
+    np.testing.assert_allclose(second, mlp_result(-x), atol=1e-5)
+
+
+def test_a_failed_resize_harms_no_later_run(load):
+    session = load(model("(float[n] a, float[m] b) => (float[k] y) { y = Add(a, b) }"))
+    good = {"a": random(3), "b": random(3, seed=1)}
+    for _ in range(2):
+        np.testing.assert_array_equal(session.run(good)["y"], good["a"] + good["b"])
+        with pytest.raises(hal.InputError, match="shapes"):
+            session.run({"a": random(3), "b": random(4)})
+
+
+@pytest.mark.parametrize(
+    ("op", "count", "words"),
+    [("Sinh", 1, "refused.*\n.*Sinh"), ("Where", 3, "crashed .SIGSEGV")],
+)
+def test_a_converter_failure_is_a_refusal(load, monkeypatch, tmp_path, op, count, words):
+    from hal_mindspore_lite.dialect.table import ANY, OPERATORS, Operator
+
+    def misspelt(w, node):
+        return w.op(op, *[node.inputs[0]] * count)
+
+    monkeypatch.setitem(OPERATORS, "Not", Operator(misspelt, ANY, ()))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(hal.UnsupportedError, match=words):
+        load(model("(bool[3, 4] x) => (bool[3, 4] y) { y = Not(x) }"), cache_dir=tmp_path / "cache")
+    assert os.listdir(tmp_path) == ["cache"]
+    assert not [path for path in tmp_path.rglob("*") if path.suffix in (".onnx", ".ms")]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_converting_after_a_model_was_closed(load, threads):
+    """The converter's process inherits idle thread pools that have no threads."""
+    wide = model(
+        "(bool[300, 300] c) => (float[300, 300] y) { y = Where(c, a, b) }",
+        a=random(300, 1),
+        b=random(300),
+    )
+    with reuse_workers():
+        for _ in range(2):
+            with load(wide, threads=threads, load_timeout=60) as session:
+                y = session.run(np.zeros((300, 300), bool))["y"]
+            np.testing.assert_array_equal(y[7], random(300))
+
+
+def test_the_converter_stays_out_of_the_worker(load):
+    before = set(psutil.Process().children(recursive=True))
+    load(mlp()).run(random(2, 8))
+    assert len(set(psutil.Process().children(recursive=True)) - before) == 1

@@ -1,0 +1,168 @@
+"""What the runtime gets wrong when it is given these graphs as they are."""
+
+import numpy as np
+import pytest
+from graphs import model, random
+
+import hal
+
+pytestmark = pytest.mark.usefixtures("shared_worker")
+
+NAN, INF = np.nan, np.inf
+# Long enough for both the vector kernels and their scalar tails.
+EXTREMES = np.float32([NAN, INF, -INF, 0, 1e-6, -0.5, 2.5, -2.5, 7, 30, 88.5, -100, 1e10] * 3)
+IMAGE = random(2, 4, 7, 8)
+WEIGHTS = {
+    "w": random(4, 4, 3, 3, seed=1),
+    "w1": random(4, 4, 3, seed=2),
+    "m": random(8, 8, seed=3),
+    "row": random(8, seed=4),
+    "channel": random(4, 1, 1, seed=5),
+    "bias": random(4, seed=6),
+    "positive": random(4, seed=7) ** 2,
+    "zero": np.float32(0),
+    "six": np.float32(6),
+    "first": [0],
+    "second": [1],
+    "last": [-1],
+    "three": [3],
+    "axis": 1,
+    "border": [0, 0, 1, 2, 0, 0, 2, 1],
+    "double": np.float32([1, 1, 2, 2]),
+}
+
+
+def graph(body, x, output="float"):
+    """One input `x`, like the array, and one output `y`."""
+    dtype = {"float32": "float"}.get(x.dtype.name, x.dtype.name)
+    used = {name: array for name, array in WEIGHTS.items() if name in body}
+    nodes = body.replace(";", "\n")
+    made = model(f"({dtype}{list(x.shape) or ''} x) => ({output}[] y) {{ {nodes} }}", **used)
+    made.graph.output[0].type.tensor_type.ClearField("shape")
+    return made
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(f"y = {op}(x)" for op in ("Relu", "Sigmoid", "Tanh", "Softplus", "Exp", "Log", "Sqrt")),
+        *(f"y = {op}(x)" for op in ("Reciprocal", "Cos", "Elu", "HardSigmoid", "Identity")),
+        "y = Clip(x, zero, six)",
+        "y = Max(x, zero)",
+        "y = Min(six, x)",
+        "h = Cast<to=10>(x); y = Cast<to=1>(h)",
+        "b = Cast<to=9>(x); y = Cast<to=1>(b)",
+    ],
+)
+def test_extreme_values(agrees, body):
+    agrees(graph(body, EXTREMES), EXTREMES)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Conv(x, w)",
+        "y = MaxPool<kernel_shape=[2,2], dilations=[1,1]>(x)",
+        "y = MaxPool<kernel_shape=[2,3], strides=[2,2], ceil_mode=1>(x)",
+        "y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(x)",
+        "y = HardSwish(x)",
+        "n = Abs(x); k = Neg(n); y = ReduceMax(k, first)",
+        "y = ReduceMean(x)",
+        "y = ReduceL2<keepdims=0>(x)",
+        "y = CumSum<reverse=1, exclusive=1>(x, axis)",
+        "y, i = TopK<largest=0>(x, three)",
+        "k = Round(x); i = ArgMax<axis=2, select_last_index=1>(k); y = Cast<to=1>(i)",
+        "y = MatMul(x, row)",
+        "y = LayerNormalization(x, row, row)",
+        'y = Pad<mode="edge">(x, border)',
+        'y = Resize<nearest_mode="ceil">(x, , double)',
+        # What the converter fuses or moves.
+        "c = Conv(x, w, bias); n = BatchNormalization(c, bias, bias, bias, positive); y = Relu(n)",
+        "c = Conv(x, w); r = Relu(c); y = Add(r, c)",
+        "c = Conv(x, w); s = Mul(c, channel); y = Add(s, channel)",
+        "c = Conv<pads=[1,1,1,1]>(x, w); s = Mul(c, row); y = Add(s, row)",
+        "c = Conv(x, w); y = PRelu(c, channel)",
+        "p = Pad(x, border, six); y = Conv(p, w)",
+        'p = Pad<mode="reflect">(x, border); y = Conv(p, w)',
+        "p = Pad(x, border); y = MaxPool<kernel_shape=[3,3]>(p)",
+        "p = MatMul(x, m); s = Add(p, channel); y = Mul(s, row)",
+        "p = MatMul(x, m); s = Mul(p, row); y = Clip(s, zero, six)",
+        "t = Transpose<perm=[0,1,3,2]>(x); y = MatMul(x, t)",
+    ],
+)
+def test_images(agrees, body):
+    agrees(graph(body, IMAGE), IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "output"),
+    [
+        ("y = Mul(x, x)", np.int8([-128, -12, 5, 127]), "int8"),
+        ("s = Add(x, x); y = Greater(s, x)", np.uint8([1, 100, 200]), "bool"),
+        ("d = Slice(x, first, second); y = Mod(x, d)", np.int64([-3, 7, -7, 9]), "int64"),
+        ("d = Slice(x, first, second); y = Div(x, d)", np.int32([-3, 7, -7, 9]), "int32"),
+        ("n = Not(x); y = Equal(x, n)", np.array([True, False]), "bool"),
+        ("y = Relu(x)", np.array(-2, np.float32), "float"),
+        ("y = Conv<strides=[2]>(x, w1, bias)", random(2, 4, 9), "float"),
+    ],
+)
+def test_other_types_and_ranks(agrees, body, x, output):
+    agrees(graph(body, x, output), x)
+
+
+@pytest.mark.parametrize("op", ["Softmax(x)", "LogSoftmax(x)", "ReduceMax(x, last)"])
+def test_a_nan_spoils_its_own_row_only(load, op):
+    x = random(2, 19)
+    x[0, 3] = NAN
+    y = load(graph(f"y = {op}", x)).run(x)["y"]
+    assert np.isnan(y[0]).all()
+    assert np.isfinite(y[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("body", "bad"),
+    [
+        ("c = Conv(x, w); y = Relu(c)", NAN),
+        ("c = Conv(x, w); y = Relu(c)", INF),
+        ("q = Div(x, x); c = Conv(q, w); y = Relu(c)", 0),
+        ("y = MaxPool<kernel_shape=[2,2]>(x)", NAN),
+        ("y, i = TopK(x, three)", NAN),
+    ],
+)
+def test_a_nan_that_a_kernel_would_hide_is_an_error(load, body, bad):
+    session, x = load(graph(body, IMAGE)), IMAGE.copy()
+    x[0, 0, 3, 3] = bad
+    with pytest.raises(hal.UnsupportedError, match="NaN"):
+        session.run(x)
+    assert np.isfinite(session.run(IMAGE)["y"]).all()
+
+
+def test_int64_that_overflows_int32_is_an_error(load):
+    session = load(graph("y = Mul(x, x)", np.int64([1]), "int64"))
+    assert session.run(np.int64([40_000]))["y"].tolist() == [1_600_000_000]
+    with pytest.raises(hal.UnsupportedError, match="overflows"):
+        session.run(np.int64([70_000]))
+    with pytest.raises(hal.InputError, match="'x'"):
+        session.run(np.int64([2**40]))
+
+
+def test_integer_division_by_zero_is_an_input_error(load):
+    with pytest.raises(hal.InputError, match="zero"):
+        load(graph("y = Div(x, x)", np.int32([1, 1]), "int32")).run(np.int32([1, 0]))
+
+
+def test_a_refusal_names_the_node(load):
+    with pytest.raises(hal.UnsupportedError, match="NonZero"):
+        load(graph("y = NonZero(x)", IMAGE, "int64"))
+
+
+def test_verification_catches_what_the_runtime_miscomputes(load, monkeypatch):
+    from hal_mindspore_lite.dialect import reductions
+
+    def unguarded(w, x, axes, keepdims, sign):
+        return w.op("ReduceMax", x, axes=axes, keepdims=keepdims)
+
+    monkeypatch.setattr(reductions, "largest", unguarded)
+    x = -1 - random(30, 19) ** 2
+    with pytest.raises(hal.MismatchError, match="miscomputes"):
+        load(graph("y = ReduceMax(x, first)", x), verify=True).run(x)
