@@ -10,7 +10,7 @@ import onnx_ir as ir
 from hal.errors import ModelError
 from hal.graph.nodes import (
     OPSET,
-    SMALL,
+    parameter_size,
     attribute,
     constant,
     dimensions,
@@ -68,7 +68,9 @@ def _ask_onnx(node: ir.Node) -> _Inferred:
     data = {
         name: onnx.numpy_helper.from_array(array)
         for name, value in inputs.items()
-        if (array := constant(value)) is not None and array.size <= SMALL * len(node.outputs)
+        if (array := constant(value)) is not None
+        and array.size <= parameter_size(node)
+        and array.dtype != object
     }
     try:
         types = onnx.shape_inference.infer_node_outputs(

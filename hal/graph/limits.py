@@ -7,53 +7,58 @@ import onnx_ir as ir
 
 from hal.boundary import IndexLimit
 from hal.errors import ModelError, printable
-from hal.graph.builder import Builder
+from hal.graph.builder import Builder, NotApplicableError
 from hal.graph.draft import Draft, Names
 from hal.graph.folding import RESHAPES
-from hal.graph.nodes import attribute, constant, dimensions, integers, operand, origin, static_shape
+from hal.graph.nodes import attribute, constant, dimensions, integers, operand, origin
 
 _Range = tuple[ir.Value, int, int]
 
 
-class _UnknownSizeError(Exception):
-    pass
-
-
-def _size(value: ir.Value | None, axis: int) -> int:
-    sizes = dimensions(value)
-    if not sizes or not isinstance(size := sizes[axis], int):
-        raise _UnknownSizeError
-    return size
+def _range(b: Builder, indices: Any, data: ir.Value, axis: int, from_end: bool = True) -> _Range:
+    sizes = dimensions(data)
+    if sizes and isinstance(size := sizes[axis], int):
+        return indices, -size if from_end else 0, size - 1
+    # Only the run knows the size, so the graph itself turns each good index into 0.
+    length = b.Cast(b.Gather(b.Shape(data), axis), to=indices.dtype)
+    below = b.Less(indices, b.Neg(length) if from_end else 0)
+    outside = b.Or(below, b.GreaterOrEqual(indices, length))
+    return b.Mul(indices, b.Cast(outside, to=indices.dtype)), 0, 0
 
 
 def _along_axis(b: Builder, node: Any) -> Iterator[_Range]:
-    if integers(node.inputs[1]) in ([0], [-1]) and static_shape(node.inputs[0]) is None:
-        return  # Only an empty axis lacks a first and a last item.
-    size = _size(node.inputs[0], attribute(node, "axis"))
-    yield node.inputs[1], -size, size - 1
+    data, indices = node.inputs[:2]
+    axis, sizes = attribute(node, "axis"), dimensions(data)
+    # Only an empty axis lacks a first and a last item.
+    if integers(indices) not in ([0], [-1]) or (sizes and sizes[axis] == 0):
+        yield _range(b, indices, data, axis)
 
 
 def _per_column(b: Builder, node: Any) -> Iterator[_Range]:
     data, indices = node.inputs[:2]
-    first = attribute(node, "batch_dims", 0)
-    sizes = [_size(data, first + column) for column in range(_size(indices, -1))]
-    if len(set(sizes)) == 1:
-        yield indices, -sizes[0], sizes[0] - 1
+    first, depth = attribute(node, "batch_dims", 0), (dimensions(indices) or [None])[-1]
+    if not isinstance(depth, int):
+        raise NotApplicableError
+    if (
+        len(sizes := set((dimensions(data) or ())[first : first + depth])) == 1
+        and None not in sizes
+    ):
+        yield _range(b, indices, data, first)
     else:
-        for column, size in enumerate(sizes):
-            yield b.Slice(indices, [column], [column + 1], [-1]), -size, size - 1
+        for column in range(depth):
+            yield _range(b, b.Slice(indices, [column], [column + 1], [-1]), data, first + column)
 
 
 def _classes(b: Builder, node: Any) -> Iterator[_Range]:
     scores, labels = node.inputs[:2]
     if (ignored := attribute(node, "ignore_index")) is not None:
         labels = b.Where(b.Equal(labels, ignored), 0, labels)
-    yield labels, 0, _size(scores, 1) - 1
+    yield _range(b, labels, scores, 1, from_end=False)
 
 
 def _positions(b: Builder, node: Any) -> Iterator[_Range]:
     if (positions := operand(node, 3)) is not None:
-        yield positions, 0, _size(node.inputs[1], 0) - 1
+        yield _range(b, positions, node.inputs[1], 0, from_end=False)
 
 
 _RANGES: dict[str, Callable[[Builder, Any], Iterator[_Range]]] = {
@@ -87,13 +92,13 @@ def add_limits(draft: Draft) -> list[IndexLimit]:
     watched |= {value: value.name or "" for value in draft.inputs}
     limits, b = [], Builder()
     for node in draft.nodes:
-        if node.op_type not in _RANGES or "refusal" in node.meta:
+        if node.op_type not in _RANGES or "refusal" in node.meta or node.outputs[0].type is None:
             continue
         b.origin = source = origin(node)
         try:
             ranges = list(_RANGES[node.op_type](b, node))
-        except _UnknownSizeError:
-            node.meta["refusal"] = "its indices can't be checked while its input's shape is unknown"
+        except NotApplicableError:
+            node.meta["refusal"] = "its indices can't be checked while their shape is unknown"
             continue
         for indices, low, high in ranges:
             value = _source(indices)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from hal.boundary import IndexLimit
 from hal.errors import ModelError, Refusal, UnsupportedError, printable
-from hal.graph.draft import assemble
+from hal.graph.draft import Draft, assemble
 from hal.graph.legalize import legalize
 from hal.graph.limits import add_limits
 from hal.graph.nodes import constant, origin
@@ -17,6 +17,8 @@ from hal.registry import Plugin
 from hal.tensors import Array, Shapes
 
 _NAMES_SHOWN = 3
+# For the first axis, an image's channels, and any other axis.
+_TRIAL_SIZES = ((1, 3, 32), (2, 2, 2), (1, 1, 1), (3, 3, 3), (1, 3, 224), (1, 1, 256), (12, 12, 12))
 
 
 @dataclass(frozen=True)
@@ -61,49 +63,52 @@ def _require_tensors(model: Model, plugin: Plugin) -> None:
             raise _refuse_whole(model, plugin.name, f"{spec.name!r} is {kind}, not a plain tensor")
 
 
+def _legalize_for(draft: Draft, plugin: Plugin) -> dict[ir.Node, str]:
+    hook = plugin.hook
+    return legalize(draft, lambda node: hook.hal_check_node(node=node), hook.hal_rewrites())
+
+
+def _computes(draft: Draft) -> bool:
+    return any(constant(value) is None for value in draft.outputs.values())
+
+
 def lower(model: Model, plugin: Plugin, shapes: Shapes | None) -> Lowered:
     _require_tensors(model, plugin)
     draft = simplify(model, shapes)
+    if not _computes(draft) and {"Shape", "Size"}.issuperset(model.description.operators):
+        draft = simplify(model, shapes, verbatim=True)  # The runtime may have these itself.
     limits = add_limits(draft)
-    refused = legalize(
-        draft, lambda node: plugin.hook.hal_check_node(node=node), plugin.hook.hal_rewrites()
-    )
-    if refused:
+    if refused := _legalize_for(draft, plugin):
         raise unsupported(plugin.name, _refusals(refused))
-    # An output with an input's name is that input, and the graph can't have the name twice.
+    if not _computes(draft):
+        reason = "its outputs are constant: nothing is left to compute"
+        raise _refuse_whole(model, plugin.name, reason)
     for value in draft.inputs:
-        if value.name in draft.outputs:
-            raise _refuse_whole(
-                model, plugin.name, f"{value.name!r} is both an input and an output"
-            )
-    constants = {
-        name: array
-        for name, value in draft.outputs.items()
-        if (array := constant(value)) is not None
-    }
+        if value.name in draft.outputs:  # A graph can't give one name to two values.
+            reason = f"{value.name!r} is both an input and an output: put an Identity between them"
+            raise _refuse_whole(model, plugin.name, reason)
+    arrays = {name: constant(value) for name, value in draft.outputs.items()}
+    constants = {name: array for name, array in arrays.items() if array is not None}
     draft.outputs = {name: value for name, value in draft.outputs.items() if name not in constants}
-    if not draft.outputs:
-        raise _refuse_whole(
-            model, plugin.name, "its outputs are constant: nothing is left to compute"
-        )
     return Lowered(assemble(draft), constants, [x for x in limits if x.tensor not in constants])
 
 
 def _trial_shapes(model: Model) -> Iterator[Shapes]:
     specs = model.description.inputs
-    if any(spec.shape is None for spec in specs):
-        return
-    for first, rest in ((1, 32), (2, 2), (1, 224), (1, 1), (3, 3)):
+    for batch, channels, other in _TRIAL_SIZES:
         named: dict[str, int] = {}
         shapes = {}
         for spec in specs:
-            sizes = []
-            for axis, size in enumerate(spec.shape or ()):
-                guess = rest if axis else first
-                if isinstance(size, str):
-                    size = named.setdefault(size, guess)
-                sizes.append(guess if size is None else size)
-            shapes[spec.name] = tuple(sizes)
+            declared = (None, None) if spec.shape is None else spec.shape
+            guesses = [batch, channels if len(declared) > 3 else other, *[other] * len(declared)]
+            shapes[spec.name] = tuple(
+                named.setdefault(size, guess)
+                if isinstance(size, str)
+                else guess
+                if size is None
+                else size
+                for size, guess in zip(declared, guesses, strict=False)
+            )
         yield shapes
 
 
@@ -122,7 +127,8 @@ def check_ahead(model: Model, plugin: Plugin) -> None:
             errors.append(error)
         else:
             return
-    if errors:
+    # With an input of unknown rank, a refusal may be down to the rank that was guessed.
+    if errors and all(spec.shape is not None for spec in model.description.inputs):
         always = set.intersection(*({r.node for r in error.refusals} for error in errors))
         if len(always) == len(errors[0].refusals):
             raise errors[0]

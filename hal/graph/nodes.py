@@ -95,21 +95,27 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return [value for inner in nested(node) for value in inner.inputs if value is not None]
 
 
+def parameter_size(node: ir.Node) -> int:
+    """The most items that a parameter of this node can have. A Split's has one for each output."""
+    return max(SMALL, len(node.outputs))
+
+
 def _frozen(item: Any) -> Hashable:
     if isinstance(item, np.ndarray):
         return item.dtype, item.shape, item.tobytes()
     return tuple(map(_frozen, item)) if isinstance(item, list) else item
 
 
-def _traits(value: ir.Value | None) -> Hashable:
+def _traits(value: ir.Value | None, small: int) -> Hashable:
     if value is None:
         return None
     array = constant(value)
-    content = _frozen(array) if array is not None and array.size <= SMALL else array is not None
+    content = _frozen(array) if array is not None and array.size <= small else array is not None
     return str(value.type), dimensions(value), content, value.meta.get("non_negative")
 
 
 def signature(node: ir.Node) -> Hashable:
     """Equal for nodes that differ only in their names and data."""
     settings = tuple((name, _frozen(item)) for name, item in attributes(node).items())
-    return node.op_type, tuple(map(_traits, node.inputs)), settings, len(node.outputs)
+    inputs = tuple(_traits(value, parameter_size(node)) for value in node.inputs)
+    return node.op_type, inputs, settings, len(node.outputs)

@@ -48,10 +48,11 @@ def _describe(node: onnx.NodeProto, scope: Scope) -> str:
     return ", ".join("?" if shape is None else str(list(shape)) for shape in shapes) or "nothing"
 
 
-def simplify(model: Model, shapes: Shapes | None = None) -> Draft:
+def simplify(model: Model, shapes: Shapes | None = None, *, verbatim: bool = False) -> Draft:
     """Raise ModelError if the model is invalid or can't take these shapes.
 
     A node that can't be brought to the newest form stays, with the reason in `meta["refusal"]`.
+    With `verbatim`, nothing is folded.
     """
     proto = model.proto()
     graph = proto.graph
@@ -62,7 +63,7 @@ def simplify(model: Model, shapes: Shapes | None = None) -> Draft:
         inputs = [_input(declared[spec.name], spec, shapes) for spec in model.description.inputs]
         scope = reader.initializers(graph) | {value.name or "": value for value in inputs}
         order = in_order(graph.node)
-    b, origins = Builder(), {}
+    b, origins = Builder(verbatim=verbatim), {}
     for index in order:
         node = graph.node[index]
         b.origin = Origin(index, node_name(node, index), node.op_type)

@@ -121,6 +121,19 @@ def power_of_constant(b: Builder, node: Node, x: Value, exponent: Value) -> Valu
     return b.Exp(b.Mul(exponent, b.Log(x)))
 
 
+@rewrites("Pow")
+def power_by_logarithm(b: Builder, node: Node, x: Value, exponent: Value) -> Value:
+    require(dtype(x) == dtype(exponent) == FLOAT)
+    logarithm = b.Log(b.Abs(x))
+    # 0 times infinity is NaN, while any x⁰ and any 1ⁿ are 1.
+    trivial = b.Or(b.Equal(exponent, 0), b.Equal(logarithm, 0))
+    magnitude = b.Exp(b.Where(trivial, 0, b.Mul(exponent, logarithm)))
+    bounded = b.Clip(exponent, -EXACT_IN_FLOAT, EXACT_IN_FLOAT)
+    odd = b.Sub(bounded, b.Mul(b.Floor(b.Mul(bounded, 0.5)), 2))
+    sign = b.Where(b.Equal(bounded, b.Floor(bounded)), b.Sub(1, b.Mul(odd, 2)), np.nan)
+    return b.Mul(magnitude, b.Where(b.Less(x, 0), sign, 1))
+
+
 @rewrites("Sign")
 def sign_by_clipping(b: Builder, node: Node, x: Value) -> Value:
     require(dtype(x) == FLOAT)

@@ -14,7 +14,15 @@ from hal.graph.rewrites.steps import scaled
 from hal.graph.rewrites.table import FLOAT, Maybe, Values, array, dtype, require, rewrites
 
 # A minimax fit of atanh(erf(x)) / x in powers of x squared, for x up to 4, where erf rounds to 1.
-_ERF = (1.12837927, 0.102769055, -1.91826995e-4, -6.19789608e-4, 8.76399136e-5, -5.66903999e-6, 1.41894627e-7)
+_ERF = (
+    1.12837927,
+    0.102769055,
+    -1.91826995e-4,
+    -6.19789608e-4,
+    8.76399136e-5,
+    -5.66903999e-6,
+    1.41894627e-7,
+)
 _LARGE = 1e9  # Adding 1 to it changes nothing in float32, and its square is still finite.
 
 

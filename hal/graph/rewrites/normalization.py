@@ -94,6 +94,17 @@ def local_response(b: Builder, node: Node, x: Value) -> Value:
     return b.Div(x, b.Pow(base, filled(x, [], attribute(node, "beta"))))
 
 
+@rewrites("LogSoftmax")
+def log_softmax(b: Builder, node: Node, x: Value) -> Value:
+    """The largest term is 1. Summing the others apart from it keeps a tiny loss from rounding to 0."""
+    axes = [axis_of(node, x)]
+    shifted = b.Sub(x, b.ReduceMax(x, axes))
+    terms = b.Exp(shifted)
+    ones = b.Floor(terms)
+    others = b.Add(b.ReduceSum(b.Sub(terms, ones), axes), b.Sub(b.ReduceSum(ones, axes), 1))
+    return b.Sub(shifted, b.Log1p(others))
+
+
 @rewrites("Softmax")
 def softmax_of_rows(b: Builder, node: Node, x: Value) -> Value:
     axis = axis_of(node, x)

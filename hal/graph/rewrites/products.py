@@ -142,20 +142,23 @@ def einsum(b: Builder, node: Node, *operands: Value) -> Value:
 @rewrites("DFT")
 def fourier(b: Builder, node: Node, x: Value, length: Maybe = None, axis: Maybe = None) -> Value:
     inverse, onesided = attribute(node, "inverse"), attribute(node, "onesided")
-    require(not (inverse and onesided))
     where = (-2 if axis is None else ints(axis)[0]) % rank(x)
     given, parts = size(x, where), size(x, -1)
-    points = given if length is None else ints(length)[0]
-    bins = points // 2 + 1 if onesided else points
+    to_real = inverse and onesided
+    points = (2 * given - 2 if to_real else given) if length is None else ints(length)[0]
+    bins = points // 2 + 1 if onesided and not inverse else points
     require(given * parts * bins * 2 <= MAX_FOLDED_ITEMS)
     turns = np.outer(np.arange(given), np.arange(bins)) % points / points
     basis = np.exp(2j * np.pi * turns) / points if inverse else np.exp(-2j * np.pi * turns)
-    basis[points:] = 0
+    basis[points // 2 + 1 if to_real else points :] = 0
+    if to_real:
+        basis[1 : (points + 1) // 2] *= 2  # Each stands for its mirror image too.
     by_part = np.stack([basis, basis * 1j][:parts], axis=1)
-    matrix = np.stack([by_part.real, by_part.imag], axis=-1).reshape(given * parts, bins * 2)
+    results = [by_part.real] if to_real else [by_part.real, by_part.imag]
+    matrix = np.stack(results, axis=-1).reshape(given * parts, -1)
     moved = move_axis(b, x, where, -2)
     spectrum = b.MatMul(reshape(b, moved, [-1, given * parts]), matrix.astype(dtype(x).numpy()))
-    return move_axis(b, reshape(b, spectrum, [*shape(moved)[:-2], bins, 2]), rank(x) - 2, where)
+    return move_axis(b, reshape(b, spectrum, [*shape(moved)[:-2], bins, -1]), rank(x) - 2, where)
 
 
 @rewrites("STFT")

@@ -144,6 +144,9 @@ def _divisors(node: Node, x: Value) -> Array:
     counts = np.ones(())
     axes = zip(_positions(node), shape(x)[2:], *_pads(node), strict=True)
     for places, length, before, after in axes:
+        # Implementations disagree on how to count a dilated window that overhangs the padding.
+        dilated = max(attribute(node, "dilations")) > 1 and attribute(node, "count_include_pad")
+        require(not dilated or places.max() < length + after)
         low, high = (
             (-before, length + after) if attribute(node, "count_include_pad") else (0, length)
         )
