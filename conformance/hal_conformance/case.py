@@ -39,7 +39,7 @@ def raises(kinds: type[Exception] | tuple[type[Exception], ...], what: str) -> I
     raise Wrong(f"{what} raised no error")
 
 
-CLEAN_ERRORS = (hal.InputError, hal.MismatchError, hal.RunError)
+CLEAN_ERRORS = (hal.InputError, hal.MismatchError, hal.RunError, hal.UnsupportedError)
 """The ways to decline to answer for particular values."""
 
 

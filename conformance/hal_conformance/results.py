@@ -22,8 +22,8 @@ FAILURES = ("wrong", "crash", "hang")
 _LABELS = {
     "contract": "contract",
     "options": "options",
-    "shipped": "node cases, as shipped",
-    "constant": "node cases, constant inputs",
+    "shipped": "nodes, as shipped",
+    "constant": "nodes, constant",
     "operators": "declared operators",
     "graphs": "graphs",
 }

@@ -11,29 +11,29 @@ from hal_conformance.plain import expect_right
 from hal_conformance.trial import Trial, option
 from hal_conformance.watching import BusyThread, suspended, watch, workers
 
-# On a crowded machine a thread can be kept waiting while its sibling does its share.
-_LOOKS = 6
 _ABSENT = "npu:9999"
 
 
-def _busy_threads(session: "hal.Session") -> list[BusyThread]:
-    return watch(functools.partial(session.run, plain.busy().feeds))
+def _busy_threads(session: "hal.Session", at_least: int = 1) -> list[BusyThread]:
+    return watch(functools.partial(session.run, plain.busy().feeds), at_least)
+
+
+def expect_threads_as_reported(session: "hal.Session", asked: int) -> None:
+    """The session's model is `plain.busy()`."""
+    outcome = session.report["threads"]
+    explained = outcome.value == asked or outcome.reason
+    expect(explained, f"threads={asked} became {outcome.value}, with no reason given")
+    if session.report["devices"].value != ["cpu"]:
+        raise hal.UnsupportedError("threads can be counted only when the CPU computes")
+    seen = len(_busy_threads(session, outcome.value))
+    expect(seen == outcome.value, f"threads is {outcome.value} in the report, and {seen} worked")
 
 
 def _threads_work(trial: Trial, asked: int) -> None:
     sample = plain.busy()
     with trial.load(sample.model, threads=asked) as session:
         expect_right(session, sample)
-        outcome = session.report["threads"]
-        explained = outcome.value == asked or outcome.reason
-        expect(explained, f"threads={asked} became {outcome.value}, with no reason given")
-        if session.report["devices"].value != ["cpu"]:
-            raise hal.UnsupportedError("threads can be counted only when the CPU computes")
-        for _ in range(_LOOKS):
-            seen = len(_busy_threads(session))
-            if seen >= outcome.value:
-                break
-    expect(seen == outcome.value, f"threads is {outcome.value} in the report, and {seen} worked")
+        expect_threads_as_reported(session, asked)
 
 
 @option("threads", alone=True, quick=True)
@@ -137,7 +137,7 @@ def without_a_worker(trial: Trial) -> None:
         trial.load(sample.model, timeout=0.001, isolate=False, threads=1) as session,
         raises(hal.RunTimeoutError, "a long run with timeout=0.001"),
     ):
-        for _ in range(_LOOKS):
+        for _ in range(6):  # On a crowded machine, a timer can be late for one run.
             session.run(sample.feeds)
 
 

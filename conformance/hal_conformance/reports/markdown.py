@@ -64,7 +64,8 @@ def _totals(run: Run) -> dict[str, object]:
         for form in ("shipped", "constant")
     )
     return {
-        "Version": f"{run.version} ({caveats(run)})" if caveats(run) else run.version,
+        "Version": run.version,
+        "Run": caveats(run) or "the whole suite",
         "Pass as shipped": f"{shipped['pass']} of {sum(shipped.values())}",
         "Pass with constant inputs": f"{constant['pass']} of {sum(constant.values())}",
         "Pass in at least one form": run.pass_in_either_form,

@@ -1,0 +1,77 @@
+"""`submit` and `map`, and the options that they obey."""
+
+from unittest import mock
+
+import hal
+from hal_conformance import layers, plain
+from hal_conformance.case import Cases, Target, expect, raises
+from hal_conformance.network import Network, Sample
+from hal_conformance.plain import expect_outputs
+from hal_conformance.trial import Trial, option
+from hal_conformance.watching import watch
+
+CASES = Cases("contract")
+
+
+def _requests() -> list[Sample]:
+    return [plain.mlp(batch=1, draw=draw, dynamic=True) for draw in range(12)]
+
+
+def _expect_mapped(session: "hal.Session", samples: list[Sample]) -> None:
+    results = list(session.map(sample.feeds for sample in samples))
+    expect(len(results) == len(samples), f"{len(samples)} requests gave {len(results)} results")
+    for position, (outputs, sample) in enumerate(zip(results, samples, strict=True)):
+        expect_outputs(outputs, sample, f"in result {position} of map")
+
+
+@CASES.case(quick=True)
+def submit_and_map(target: Target) -> None:
+    samples = _requests()
+    with target.load(samples[0].model) as session:
+        x, futures = samples[0].feeds["x"].copy(), []
+        for sample in samples:
+            x[...] = sample.feeds["x"]  # The caller may reuse its array at once.
+            futures.append(session.submit(x))
+        bad = session.submit({})
+        for future, sample in zip(futures, samples, strict=True):
+            expect_outputs(future.result(), sample, "from submit")
+        with raises(hal.InputError, "a submitted request with no inputs"):
+            bad.result()
+        _expect_mapped(session, samples)
+
+
+@option("streams")
+def keep_the_order(trial: Trial) -> None:
+    samples = _requests()
+    with trial.load(samples[0].model, streams=3) as session:
+        _expect_mapped(session, samples)
+
+
+@option("streams", alone=True)
+def share_the_work(trial: Trial) -> None:
+    sample = plain.busy()
+    with trial.load(sample.model, streams=2, threads=2) as session:
+        working = watch(lambda: list(session.map([sample.feeds] * 8)), at_least=2)
+    expect(len(working) >= 2, f"there are 2 streams, and {len(working)} threads worked")
+
+
+@option("max_batch", quick=True)
+def joins_requests(trial: Trial) -> None:
+    samples = _requests()
+    with (
+        trial.load(samples[0].model, max_batch=4) as session,
+        mock.patch.object(session, "run", wraps=session.run) as run,
+    ):
+        _expect_mapped(session, samples)
+    largest = max((len(call.args[0]["x"]) for call in run.call_args_list), default=0)
+    expect(largest == 4, f"max_batch is 4, and the largest batch that ran was {largest}")
+
+
+@option("max_batch")
+def leaves_mixed_rows_apart(trial: Trial) -> None:
+    nets = [Network(draw=draw, dynamic=True) for draw in range(4)]
+    samples = [net.sample(layers.softmax(net, net.input(3), axis=0)) for net in nets]
+    with trial.target.load(samples[0].model, max_batch=4) as session:
+        _expect_mapped(session, samples)
+        status = session.report["max_batch"].status
+    expect(status == "unsupported", f"max_batch is {status} for a Softmax across the batch")
