@@ -124,9 +124,9 @@ def hal_prepare(job: Preparation) -> dict[str, Any]:
     except UnsupportedError:
         return _load(job, _adapted(job, refused=True))
     except ModelError:
-        if not {"Pad", "Range"} & set(job.model.description.operators):
+        if "Pad" not in job.model.description.operators:
             raise
-        return _load(job, _adapted(job, refused=True))  # It calls some uses of these invalid.
+        return _load(job, _adapted(job, refused=True))  # It calls a valid use of Pad invalid.
 
 
 @hookimpl

@@ -286,10 +286,17 @@ def open_network(
     verbose: bool,
     timeout: float | None,
 ) -> Network:
-    options = _options(threads, not optimised, **entries)
-    if verbose:
-        options.log_severity_level = _VERBOSE
-    run = _runner(_session(source, options))
+    def session(optimise: bool) -> Any:
+        options = _options(threads, optimise, **entries)
+        options.log_severity_level = _VERBOSE if verbose else _FATAL
+        return _session(source, options)
+
+    try:
+        run = _runner(session(optimise=not optimised))
+    except RuntimeError:
+        run = _runner(
+            session(optimise=False)
+        )  # Its optimiser fails on some models that it can run.
     if timeout:
         run = functools.partial(_until_timeout, run, timeout)
     if mapped := source.get("mapped"):

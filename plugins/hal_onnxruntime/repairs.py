@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from hal.plugin.graph import attribute, attributes, dimensions, operand
+from hal.plugin.graph import attribute, attributes, operand
 
 Replacement = onnx.FunctionProto | None
 
@@ -172,17 +172,6 @@ def _exact_log_softmax(node: Any, opset: int) -> Replacement:
     return _function(node, "x", body)
 
 
-def _ranges_over_lists(node: ir.Node) -> bool:
-    """It computes with a list of one as with a scalar, but refuses one that is constant."""
-    return any(value and value.type and dimensions(value) != () for value in node.inputs)
-
-
-def _scalar_range(node: ir.Node, opset: int) -> Replacement:
-    scalars = "\n".join(f"{name}_scalar = Reshape ({name}, none)" for name in "abc")
-    body = f"none = {_integers([])} {scalars} y = Range (a_scalar, b_scalar, c_scalar)"
-    return _function(node, "a, b, c", body)
-
-
 def _has_short_axes(node: ir.Node) -> bool:
     """It refuses int32 axes if they are constant."""
     return (axes := operand(node, 3)) is not None and axes.dtype == ir.DataType.INT32
@@ -203,7 +192,6 @@ _FAULTS: list[tuple[Sequence[str], int, Callable[[ir.Node], bool], Repair]] = [
     (["Attention"], 23, _attends_unusually, definition),
     (["SoftmaxCrossEntropyLoss"], 13, lambda node: True, definition),
     (["LogSoftmax"], 13, _feeds_a_loss, _exact_log_softmax),
-    (["Range"], 11, _ranges_over_lists, _scalar_range),
     (["Pad"], 18, _has_short_axes, _long_axes),
 ]
 

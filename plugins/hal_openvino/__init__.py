@@ -17,6 +17,7 @@ _PROMISED = """Add AveragePool BatchNormalization Clip Concat Conv ConvTranspose
 Gather Gelu Gemm GlobalAveragePool HardSigmoid HardSwish LayerNormalization LeakyRelu MatMul MaxPool
 Mul Pad Pow ReduceMean Relu Reshape Sigmoid Slice Softmax Split Sqrt Sub Tanh Transpose Where"""
 _TIES = "dynamicquantizelinear dynamicquantizelinear_expanded quantizelinear_uint16"
+_RANDOM = "double double_expanded seed seed_expanded"
 _HIDE_NAN = "Celu Clip Exp HardSigmoid Max MaxPool Min ReduceMax ReduceMin Relu Softmax"
 
 
@@ -38,7 +39,8 @@ def hal_describe() -> Backend:
         thread_safe=True,
         operators=frozenset(_PROMISED.split()),
         known_differences={
-            f"test_{name}": "it rounds a tie the other way" for name in _TIES.split()
+            **{f"test_{name}": "it rounds a tie the other way" for name in _TIES.split()},
+            **{f"test_bernoulli_{name}": "it is random" for name in _RANDOM.split()},
         },
     )
 
@@ -97,7 +99,8 @@ def hal_prepare(job: Preparation) -> dict[str, Any]:
         raise UnsupportedError("static_shapes is set")  # hal then asks again for each shape.
     limits = guard(model)
     ir.save(model, job.folder / "model.onnx", external_data="weights.bin")
-    hides_nan = sorted({node.op_type for node in model.graph.all_nodes()} & {*_HIDE_NAN.split()})
+    operators = set(job.model.description.operators)
+    hides_nan = [] if "IsNaN" in operators else sorted(operators.intersection(_HIDE_NAN.split()))
     return {"inputs": [value.name for value in inputs], "limits": limits, "hides_nan": hides_nan}
 
 

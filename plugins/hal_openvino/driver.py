@@ -1,5 +1,6 @@
 """Talks to OpenVINO, in whichever process and interpreter has it."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -29,10 +30,14 @@ def _cause(error: Exception) -> str:
 
 
 class Network:
-    def __init__(self, compiled: Any, inputs: list[str], limits: Any, hides_nan: list[str]) -> None:
-        self._compiled, self._inputs = compiled, inputs
-        self._limits, self._hides_nan = limits, hides_nan
+    def __init__(self, model: Any, config: Any, inputs: Any, limits: Any, hides_nan: Any) -> None:
+        self._compiled = _CORE.compile_model(model, "CPU", config)
+        self._inputs, self._limits, self._hides_nan = inputs, limits, hides_nan
         self._idle: list[Any] = []
+        # Its kernels write out of bounds for shapes that don't fit each other. Its graph checks.
+        self._check_shapes = functools.lru_cache(4096)(
+            lambda *shapes: model.clone().reshape(dict(enumerate(map(ov.PartialShape, shapes))))
+        )
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
         try:
@@ -47,6 +52,7 @@ class Network:
             tensor.shape = array.shape
             tensor.data[...] = array
         try:
+            self._check_shapes(*(feeds[name].shape for name in self._inputs))
             request.infer(share_outputs=True)
         except RuntimeError as error:
             raise ValueError(f"the model can't take these inputs: {_cause(error)}") from None
@@ -58,14 +64,14 @@ class Network:
         return results
 
 
-def open_network(path: str, config: dict[str, Any], **checks: Any) -> Network:
+def open_network(path: str, **arguments: Any) -> Network:
     if os.getpid() != _OWNER:
         raise NotImplementedError("its threads don't survive a fork: leave isolate at its default")
     try:
         model = _CORE.read_model(Path(path))
         for operation in model.get_ops():
-            if operation.get_type_name() == "TopK":
+            if operation.get_type_name() == "TopK" and operation.get_attributes()["sort"] != "none":
                 operation.set_attribute("stable", True)  # ONNX wants ties in their first order.
-        return Network(_CORE.compile_model(model, "CPU", config), **checks)
+        return Network(model, **arguments)
     except Exception as error:
         raise NotImplementedError(_cause(error)) from None

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.plugin.graph import Builder, attribute, constant, operand, static_shape
+from hal.plugin.graph import Builder, attribute, constant, operand, origin, static_shape
 
+# Missing or wrong. IsInf and IsNaN are right, but overwrite their input once they are fused.
 _AVOIDED = """Bernoulli BitCast BitShift BlackmanWindow CausalConvWithState CumProd DFT Det
-DequantizePacked Expm1 GeGLU GroupedMatMul HammingWindow HannWindow ImageDecoder LinearAttention
-Log1p LogCumSumExp LogSoftmax MaxRoiPool MelWeightMatrix Pack SoftmaxCrossEntropyLoss SwiGLU
-TfIdfVectorizer ThresholdedRelu Unpack"""
+DequantizePacked DynamicQuantizeLinear Expm1 GeGLU GroupedMatMul HammingWindow HannWindow
+ImageDecoder IsInf IsNaN LinearAttention Log1p LogCumSumExp LogSoftmax MaxRoiPool MelWeightMatrix
+Pack SoftmaxCrossEntropyLoss SwiGLU TfIdfVectorizer ThresholdedRelu Unpack"""
 _TYPES = "FLOAT FLOAT16 DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
 _WIDE = ("int64", "uint32", "uint64")
 
@@ -38,6 +39,7 @@ _MISCOMPUTED: dict[str, Callable[[Any], object]] = {
         or (attribute(node, "is_causal") and operand(node, 4) is not None)
     ),
     "LSTM": lambda node: operand(node, 7),
+    "Log": lambda node: origin(node).op_type == "Log1p" and node.inputs[0].dtype.name == "DOUBLE",
     "MeanVarianceNormalization": _differs(epsilon=float(np.float32(1e-9))),
     "Resize": _differs(antialias=0, exclude_outside=0, keep_aspect_ratio_policy="stretch"),
     "RoiAlign": _differs(mode="avg"),

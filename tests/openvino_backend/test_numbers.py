@@ -79,3 +79,16 @@ def test_an_extreme_can_be_infinite(run, name, sign):
 def test_top_k_keeps_ties_in_order(run):
     y = run("(int64[4] x) => (int64[3] y) { top, y = TopK(x, k) }", [0, 0, 0, 0], k=[3])
     assert y.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("test", ["IsInf", "IsNaN"])
+def test_testing_a_value_leaves_it_as_it_was(run, test):
+    text = f"""(float[3, 40] x) => (float[3, 40] y) {{
+        twice = Add(x, x) \n odd = {test}(twice) \n kept = Where(odd, zero, x) \n y = Add(kept, twice) }}"""
+    x = graphs.random(3, 40)
+    np.testing.assert_allclose(run(text, x, zero=np.float32(0)), 3 * x, rtol=1e-6)
+
+
+def test_shapes_that_do_not_broadcast_are_an_input_error(run):
+    with pytest.raises(hal.InputError, match="can't take these inputs"):
+        run("(float[n] x) => (float[m] y) { y = Add(x, w) }", [1, 2, 3], w=graphs.random(4))
