@@ -19,6 +19,18 @@ Rewrite: TypeAlias = Callable[["Builder", ir.Node], ir.Value | Sequence[ir.Value
 """Gives what replaces each of a node's outputs, or None if it doesn't apply to this node."""
 
 
+# What working on a malformed node can raise: a missing input, an attribute of the wrong type...
+MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    MemoryError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
 class NotApplicableError(Exception):
     """Ends a rewrite from any depth, as returning None would."""
 

@@ -34,12 +34,12 @@ def _if(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value] | None:
 
 def _loop(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value] | None:
     limit, condition, *state = call.inputs
-    (steps,) = integers(limit) or [None]
+    (steps,) = integers(limit) or [0]
     going = b.constant(True) if condition is None else condition
     if not _is_short(steps, call.attrs["body"]) or integers(going) != [1]:
         return None
     rows = []
-    for step in range(steps or 0):
+    for step in range(steps):
         if constant(going) is None:
             return None
         if integers(going) == [0]:

@@ -38,7 +38,7 @@ def prune(nodes: Sequence[ir.Node], results: Iterable[ir.Value | None]) -> list[
 def copy_of(b: Builder, value: ir.Value) -> ir.Value:
     """An Identity that stays, for an output that needs a value of its own."""
     (copy,) = b.add(ir.Node("", "Identity", [value]))
-    copy.type = ir.TensorType(value.type.dtype) if is_tensor(value) and value.type else value.type
+    copy.type = ir.TensorType(value.dtype) if is_tensor(value) and value.dtype else value.type
     copy.shape = value.shape
     return copy
 

@@ -44,7 +44,8 @@ _QUICK: dict[str, Callable[..., Any]] = {
 RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 
 
-def _evaluate(node: ir.Node, arrays: list[Any]) -> list[Any]:
+def evaluate(node: ir.Node, arrays: list[Any]) -> list[Any]:
+    """The node's outputs for these inputs."""
     if quick := _QUICK.get(node.op_type):
         return [quick(node, *arrays)]
     if node.op_type in RESHAPES and (shape := static_shape(node.outputs[0])) is not None:
@@ -83,7 +84,7 @@ def fold(node: ir.Node) -> list[Array] | None:
         return None
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            results = zip(_evaluate(node, arrays), dtypes, strict=True)
+            results = zip(evaluate(node, arrays), dtypes, strict=True)
             folded = [np.asarray(result, dtype) for result, dtype in results]
     except (
         Exception

@@ -10,10 +10,10 @@ import onnx_ir as ir
 from hal.errors import ModelError
 from hal.graph.nodes import (
     OPSET,
-    parameter_size,
     attribute,
     constant,
     dimensions,
+    parameter_size,
     signature,
     static_shape,
 )
@@ -40,7 +40,7 @@ def input_kind(op_type: str, index: int) -> str:
 @functools.cache
 def declared_attributes(op_type: str) -> dict[str, ir.AttributeType]:
     declared = onnx.defs.get_schema(op_type, OPSET).attributes
-    return {name: ir.AttributeType(int(item.type)) for name, item in declared.items()}
+    return {name: ir.AttributeType(item.type.value) for name, item in declared.items()}
 
 
 def type_proto(value: ir.Value | None) -> onnx.TypeProto:
@@ -70,7 +70,7 @@ def _ask_onnx(node: ir.Node) -> _Inferred:
         for name, value in inputs.items()
         if (array := constant(value)) is not None
         and array.size <= parameter_size(node)
-        and array.dtype != object
+        and value.dtype != ir.DataType.STRING
     }
     try:
         types = onnx.shape_inference.infer_node_outputs(

@@ -11,7 +11,7 @@ from hal.graph.draft import Draft, assemble
 from hal.graph.legalize import legalize
 from hal.graph.limits import add_limits
 from hal.graph.nodes import constant, origin
-from hal.graph.simplify import simplify
+from hal.graph.simplify import blaming, simplify
 from hal.model import Model
 from hal.registry import Plugin
 from hal.tensors import Array, Shapes
@@ -77,7 +77,8 @@ def lower(model: Model, plugin: Plugin, shapes: Shapes | None) -> Lowered:
     draft = simplify(model, shapes)
     if not _computes(draft) and {"Shape", "Size"}.issuperset(model.description.operators):
         draft = simplify(model, shapes, verbatim=True)  # The runtime may have these itself.
-    limits = add_limits(draft)
+    with blaming(model.name):
+        limits = add_limits(draft)
     if refused := _legalize_for(draft, plugin):
         raise unsupported(plugin.name, _refusals(refused))
     if not _computes(draft):
@@ -87,6 +88,10 @@ def lower(model: Model, plugin: Plugin, shapes: Shapes | None) -> Lowered:
         if value.name in draft.outputs:  # A graph can't give one name to two values.
             reason = f"{value.name!r} is both an input and an output: put an Identity between them"
             raise _refuse_whole(model, plugin.name, reason)
+    if any(
+        v.dtype == ir.DataType.STRING and constant(v) is not None for v in draft.outputs.values()
+    ):
+        raise _refuse_whole(model, plugin.name, "one of its outputs is constant text")
     arrays = {name: constant(value) for name, value in draft.outputs.items()}
     constants = {name: array for name, array in arrays.items() if array is not None}
     draft.outputs = {name: value for name, value in draft.outputs.items() if name not in constants}

@@ -33,7 +33,7 @@ def _converted(array: Array, dtype: ir.DataType, node: ir.Node, index: int) -> A
 def _narrow_attributes(node: ir.Node, dtypes: Mapping[ir.DataType, ir.DataType]) -> None:
     if node.op_type == "Cast" and attribute(node, "to") in dtypes:
         node.attributes["to"] = ir.AttrInt64("to", int(dtypes[attribute(node, "to")]))
-    if node.op_type == "ConstantOfShape" and (dtype := node.outputs[0].dtype) in dtypes:
+    if node.op_type == "ConstantOfShape" and (dtype := node.outputs[0].dtype) and dtype in dtypes:
         fill = _converted(attribute(node, "value", np.zeros(1)), dtypes[dtype], node, -1)
         node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(fill))
 
@@ -52,7 +52,12 @@ def narrow(model: ir.Model, dtypes: Mapping[ir.DataType, ir.DataType] | None = N
     for node in graph:
         _narrow_attributes(node, dtypes)
         for index, value in enumerate(node.inputs):
-            if value is None or value.dtype not in dtypes or (array := constant(value)) is None:
+            if (
+                value is None
+                or value.dtype is None
+                or value.dtype not in dtypes
+                or (array := constant(value)) is None
+            ):
                 continue
             if schema(node.op_type) and input_kind(node.op_type, index) == "tensor(int64)":
                 continue
@@ -63,7 +68,7 @@ def narrow(model: ir.Model, dtypes: Mapping[ir.DataType, ir.DataType] | None = N
                 graph.register_initializer(copies[key])
             node.replace_input_with(index, copies[key])
     for value in computed:
-        if value.dtype in dtypes:
+        if value.dtype is not None and value.dtype in dtypes:
             value.type = ir.TensorType(dtypes[value.dtype])
     for name in [name for name, value in graph.initializers.items() if not value.uses()]:
         del graph.initializers[name]

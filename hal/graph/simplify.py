@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from hal.errors import ModelError, printable
-from hal.graph.builder import Builder
+from hal.graph.builder import MALFORMED, Builder
 from hal.graph.draft import Draft, is_tensor, prune
 from hal.graph.inference import read_type
 from hal.graph.nodes import Origin, dimensions
@@ -17,12 +17,10 @@ from hal.model import Model
 from hal.model.onnx_format import node_name
 from hal.tensors import Shapes, TensorSpec
 
-# What reading a malformed node can raise: a missing input, an attribute of the wrong type...
-MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
-
 
 @contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def blaming(what: str) -> Iterator[None]:
+    """Whatever goes wrong inside is a ModelError about `what`."""
     try:
         yield
     except ModelError as error:
@@ -31,7 +29,7 @@ def _blaming(what: str) -> Iterator[None]:
         raise ModelError(
             printable(f"{what}: its functions or subgraphs nest without end")
         ) from None
-    except (*MALFORMED, MemoryError) as error:
+    except MALFORMED as error:
         raise ModelError(printable(f"{what}: it is malformed ({error!r})")) from error
 
 
@@ -48,6 +46,14 @@ def _describe(node: onnx.NodeProto, scope: Scope) -> str:
     return ", ".join("?" if shape is None else str(list(shape)) for shape in shapes) or "nothing"
 
 
+def _drop_unused_extras(nodes: list[ir.Node], outputs: set[ir.Value]) -> None:
+    """Few runtimes have these operators' further outputs, and exporters name them needlessly."""
+    for node in nodes:
+        has_extras = node.op_type in ("Dropout", "LayerNormalization", "MaxPool")
+        if has_extras and not any(v.uses() or v in outputs for v in node.outputs[1:]):
+            node.resize_outputs(1)
+
+
 def simplify(model: Model, shapes: Shapes | None = None, *, verbatim: bool = False) -> Draft:
     """Raise ModelError if the model is invalid or can't take these shapes.
 
@@ -59,7 +65,7 @@ def simplify(model: Model, shapes: Shapes | None = None, *, verbatim: bool = Fal
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
     reader = Reader(opset_of(proto.opset_import, 1), Weights(model.external_files), functions)
     declared = {item.name: item for item in (*graph.value_info, *graph.output, *graph.input)}
-    with _blaming(model.name):
+    with blaming(model.name):
         inputs = [_input(declared[spec.name], spec, shapes) for spec in model.description.inputs]
         scope = reader.initializers(graph) | {value.name or "": value for value in inputs}
         order = in_order(graph.node)
@@ -68,13 +74,15 @@ def simplify(model: Model, shapes: Shapes | None = None, *, verbatim: bool = Fal
         node = graph.node[index]
         b.origin = Origin(index, node_name(node, index), node.op_type)
         where = f"node {b.origin.name!r} ({node.op_type} of {_describe(node, scope)})"
-        with _blaming(f"{model.name}, {where}"):
+        with blaming(f"{model.name}, {where}"):
             reader.node(b, node, scope)
             for name in filter(None, node.output):
                 value, origins[name] = scope[name], b.origin
                 value.name = value.name or name
                 if value.type is None and name in declared:
                     value.type = read_type(declared[name].type)[0]
-    with _blaming(model.name):
+    with blaming(model.name):
         outputs = {output.name: look_up(scope, output.name) for output in graph.output}
-    return Draft(inputs, prune(b.nodes, outputs.values()), outputs, origins)
+    nodes = prune(b.nodes, outputs.values())
+    _drop_unused_extras(nodes, set(outputs.values()))
+    return Draft(inputs, nodes, outputs, origins)

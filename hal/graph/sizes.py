@@ -99,7 +99,12 @@ def _expanded(node: ir.Node, target: list[Any]) -> list[Any] | None:
         return None
     count = max(len(source), len(target))
     pairs = zip(*([1] * (count - len(s)) + list(s) for s in (source, target)), strict=True)
-    return [b if a in (1, b) else a if b == 1 or isinstance(a, int) else None for a, b in pairs]
+    return [_broadcast({a, b} - {1} or {1}) for a, b in pairs]
+
+
+def _broadcast(sizes: set[Any]) -> Any:
+    fixed = [size for size in sizes if isinstance(size, int)]
+    return fixed[0] if fixed else sizes.pop() if len(sizes) == 1 else None
 
 
 _SHAPED_BY_INPUT: dict[str, tuple[int, Callable[[ir.Node, list[Any]], list[Any] | None]]] = {

@@ -96,6 +96,11 @@ def _batch_norm(b: Builder, call: Call) -> None:
     call.attrs.pop("is_test", None)
 
 
+def _test_mode(b: Builder, call: Call) -> None:
+    if not call.attrs.pop("is_test"):
+        raise NotApplicableError("it is in training mode: export the model for inference")
+
+
 def _group_norm(b: Builder, call: Call) -> None:
     """Its scale and bias used to be per group."""
     x, *parameters = call.inputs
@@ -152,7 +157,7 @@ def _first_resize(b: Builder, call: Call) -> None:
     if (scales < 1).any():
         if (scales > 1).any():
             call.inputs[0] = b.Resize(call.inputs[0], None, np.maximum(scales, 1), **call.attrs)
-        call.inputs[2], call.attrs["nearest_mode"] = np.minimum(scales, 1), "ceil"
+        call.inputs[2], call.attrs["nearest_mode"] = b.constant(np.minimum(scales, 1)), "ceil"
 
 
 def _resize(b: Builder, call: Call) -> None:
@@ -200,7 +205,7 @@ _STEPS: dict[str, list[tuple[int, _Step]]] = {
     "Clip": [(11, _to_inputs("min", "max"))],
     "Concat": [(4, _translate("axis", {None: 1}))],
     "DFT": [(20, _dft)],
-    "Dropout": [(12, _drop("is_test", "ratio"))],
+    "Dropout": [(7, _test_mode), (12, _drop("ratio"))],
     "Gemm": [(7, _drop("broadcast"))],
     "GridSample": [(20, _translate("mode", {"bilinear": "linear", "bicubic": "cubic"}))],
     "GroupNormalization": [(21, _group_norm)],

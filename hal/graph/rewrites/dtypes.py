@@ -156,8 +156,8 @@ def _lined_up(b: Builder, parameter: Value, trailing: int) -> Value:
     return reshape(b, parameter, [-1] + [1] * trailing) if rank(parameter) == 1 else parameter
 
 
-def _product(b: Builder, node: Node, to: ir.DataType, *operands: Any) -> Value:
-    x, w, x_zero, w_zero = (*operands, None, None)[:4]
+def _product(b: Builder, node: Node, to: ir.DataType, x: Value, w: Value, *zeros: Maybe) -> Value:
+    x_zero, w_zero = (*zeros, None, None)[:2]
     if "Conv" in node.op_type:
         centred = _centred(b, x, x_zero, 0, to), _centred(b, w, w_zero, rank(w) - 1, to)
         return b.Conv(*centred, **attributes(node))

@@ -194,7 +194,7 @@ def plain_pad(
 @rewrites("Pad")
 def pad_by_joining(b: Builder, node: Node, x: Value, _: Value, fill: Maybe = None) -> Value:
     mode, widths = attribute(node, "mode"), _widths(node, x)
-    require(np.min(widths) >= 0)
+    require(np.min(widths) >= 0 and mode in ("constant", "edge", "reflect", "wrap"))
     fill = b.constant(filled(x, [])) if fill is None else reshape(b, fill, [])
     for axis, width in enumerate(widths):
         sizes = shape(x)

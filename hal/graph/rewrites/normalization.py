@@ -13,6 +13,7 @@ from hal.graph.rewrites.table import (
     dtype,
     rank,
     require,
+    require_room,
     rewrites,
     shape,
     size,
@@ -21,6 +22,7 @@ from hal.graph.rewrites.table import (
 
 def _moments(b: Builder, x: Value, axes: list[int]) -> tuple[Value, Value, Value]:
     """The mean, the deviations from it, and the variance."""
+    require_room(x)
     mean = b.ReduceMean(x, axes)
     deviations = b.Sub(x, mean)
     return mean, deviations, b.ReduceMean(b.Mul(deviations, deviations), axes)
@@ -45,6 +47,7 @@ def layer_norm(b: Builder, node: Node, x: Value, scale: Value, bias: Maybe = Non
 
 @rewrites("RMSNormalization")
 def rms_norm(b: Builder, node: Node, x: Value, scale: Value) -> Value:
+    require_room(x)
     power = b.ReduceMean(b.Mul(x, x), list(range(axis_of(node, x), rank(x))))
     return b.Mul(b.Cast(b.Div(x, _spread(b, node, power)), to=dtype(scale)), scale)
 
@@ -86,6 +89,7 @@ def unit_length(b: Builder, node: Node, x: Value) -> Value:
 
 @rewrites("LRN")
 def local_response(b: Builder, node: Node, x: Value) -> Value:
+    require_room(x)
     width, channels = attribute(node, "size"), size(x, 1)
     squares = reshape(b, b.Mul(x, x), around(x, 1))
     padded = b.Pad(squares, [0, (width - 1) // 2, 0, 0, width // 2, 0])

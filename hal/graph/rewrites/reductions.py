@@ -35,6 +35,7 @@ from hal.graph.rewrites.table import (
     is_float,
     rank,
     require,
+    require_room,
     rewrites,
     shape,
     size,
@@ -66,6 +67,7 @@ def explicit_axes(b: Builder, node: Node, x: Value, axes: Maybe = None) -> Value
 
 @rewrites("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare")
 def through_sum(b: Builder, node: Node, x: Value, *_: Maybe) -> Value:
+    require_room(x)
     if node.op_type != "ReduceLogSum":
         x = b.Abs(x) if node.op_type == "ReduceL1" else b.Mul(x, x)
     total = _reduce(b, "ReduceSum", node, x)
@@ -76,6 +78,7 @@ def through_sum(b: Builder, node: Node, x: Value, *_: Maybe) -> Value:
 @rewrites("ReduceLogSumExp")
 def log_sum_exp(b: Builder, node: Node, x: Value, *_: Maybe) -> Value:
     require(is_float(x))
+    require_room(x)
     largest = float(ml_dtypes.finfo(dtype(x).numpy()).max)
     peak = b.Clip(_reduce(b, "ReduceMax", node, x, 1), -largest, largest)
     total = b.Add(b.Log(_reduce(b, "ReduceSum", node, b.Exp(b.Sub(x, peak)), 1)), peak)
@@ -100,6 +103,7 @@ def over_rows(b: Builder, node: Node, x: Value, *_: Maybe) -> Value:
 
 @rewrites("ReduceMean")
 def mean_through_sum(b: Builder, node: Node, x: Value, *_: Maybe) -> Value:
+    require_room(x)
     count = math.prod(size(x, axis) for axis in _axes(node, x))
     return b.Div(_reduce(b, "ReduceSum", node, x), count)
 

@@ -84,7 +84,7 @@ def _resized_axes(node: Node, x: Value) -> dict[int, _Axis]:
     if sizes is None:
         factors = array(scales)
     else:
-        factors = array(sizes).astype(np.float32) / np.float32([size(x, axis) for axis in axes])
+        factors = array(sizes).astype(np.float32) / np.array(shape(x), np.float32)[axes]
         if (policy := attribute(node, "keep_aspect_ratio_policy")) != "stretch":
             factors[:] = factors.min() if policy == "not_larger" else factors.max()
     crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
@@ -132,7 +132,7 @@ def resize(b: Builder, node: Node, x: Value, *_: Maybe) -> Value:
             nearest = known(_NEAREST.get(attribute(node, "nearest_mode")))(sources)
             x = take(b, x, nearest.clip(0, axis.before - 1), index)
         else:
-            require(is_float(x))
+            require(is_float(x) and attribute(node, "mode") in ("linear", "cubic"))
             terms = [
                 b.Mul(take(b, x, places, index), along(weights, index, rank(x)).tolist())
                 for places, weights in zip(*_taps(node, axis, sources), strict=True)

@@ -1,14 +1,13 @@
 """The table of shared rewrites, and the demands that a rewrite can make of its node."""
 
 import collections
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
 from hal.graph import nodes
-from hal.graph.builder import Builder, NotApplicableError, Rewrite
+from hal.graph.builder import MALFORMED, Builder, NotApplicableError, Rewrite
 from hal.tensors import Array
 
 Maybe: TypeAlias = ir.Value | None
@@ -37,14 +36,11 @@ def rewrites(*op_types: str) -> Callable[[_Function], _Function]:
     """Register `function(b, node, *inputs)`, for the nodes whose inputs it can be called with."""
 
     def register(function: _Function) -> _Function:
-        takes = inspect.signature(function).bind
-
         def rewrite(b: Builder, node: ir.Node) -> Any:
             try:
-                takes(b, node, *node.inputs)
-            except TypeError:
-                return None
-            return function(b, node, *node.inputs)
+                return function(b, node, *node.inputs)
+            except MALFORMED as error:  # ONNX's inference lets many a malformed node through.
+                raise NotApplicableError from error
 
         rewrite.__name__ = function.__name__
         for op_type in op_types:
@@ -96,4 +92,11 @@ def ints(value: ir.Value | None) -> list[int]:
 
 def axis_of(node: ir.Node, value: ir.Value) -> int:
     """The `axis` attribute, counted from the start."""
-    return int(nodes.attribute(node, "axis")) % max(rank(value), 1)
+    axis = int(nodes.attribute(node, "axis"))
+    require(-rank(value) <= axis < rank(value))
+    return axis % rank(value)
+
+
+def require_room(value: ir.Value) -> None:
+    """For sums of squares or exponentials, which overflow float16 long before the result does."""
+    require(dtype(value) != ir.DataType.FLOAT16)

@@ -47,7 +47,7 @@ def _with_bias(b: Builder, y: Value, bias: Maybe) -> Value:
 
 
 def _lowest(x: Value) -> float:
-    return -np.inf if is_float(x) else dtype(x).min
+    return -np.inf if is_float(x) else float(dtype(x).min)
 
 
 @rewrites("Conv", "ConvTranspose", *_POOLS)
