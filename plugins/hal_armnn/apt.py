@@ -76,7 +76,7 @@ def mirrors() -> list[str]:
     return list(dict.fromkeys(found)) or [STANDARD_MIRROR]
 
 
-def configuration(state: Path, architecture: str) -> str:
+def _configuration(state: Path, architecture: str) -> str:
     machine = run_tool(["apt-config", "dump"]).splitlines()
     paths = run_tool(
         ["apt-config", "shell", "a", "Dir::Etc::netrc/f", "b", "Dir::Etc::netrcparts/d"]
@@ -117,7 +117,7 @@ def download(
         (state / folder).mkdir(parents=True)
     archives.mkdir(parents=True)
     (state / "status").touch()
-    (state / "apt.conf").write_bytes(os.fsencode(configuration(state, architecture)))
+    (state / "apt.conf").write_bytes(os.fsencode(_configuration(state, architecture)))
     environment = {"APT_CONFIG": str(state / "apt.conf"), "TMPDIR": str(state / "tmp")}
 
     def apt_get(step: str, *arguments: str) -> None:

@@ -74,7 +74,7 @@ def configure(request: Request) -> Settings:
     context, compute = request.context, _compute(request)
     accelerated = compute[0] == "CpuAcc"
     if context.fast_math and accelerated:
-        request.applied("fast_math", "CpuAcc may use Winograd convolutions and bf16")
+        request.applied("fast_math", "CpuAcc uses lower-precision kernels where its build has them")
     elif context.fast_math:
         request.unsupported("fast_math", "CpuRef takes no shortcuts")
     if context.verbose:

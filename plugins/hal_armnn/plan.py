@@ -15,6 +15,11 @@ from hal.plugin import Array, UnsupportedError
 
 Record = dict[str, Any]
 
+EXACT = 2**24 - 1
+"""Integers up to this size are exact in float32, and no larger one is rounded to them."""
+INEXACT = f"Arm NN computes integers through float32, which is exact only up to {EXACT}"
+EXACT_INTEGERS: Record = {"range": (-EXACT, EXACT), "problem": INEXACT}
+
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 FINITE = (-FLOAT32_MAX, FLOAT32_MAX)
 FLOAT16_MAX = float(np.finfo(np.float16).max)

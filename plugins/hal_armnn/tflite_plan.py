@@ -73,7 +73,9 @@ def _watched_for_overflow(content: bytes) -> tuple[bytes, list[plan.Record]]:
 def _port(spec: TensorSpec, if_float: plan.Record) -> plan.Record:
     dtype = np.dtype(spec.dtype)
     port = {"name": spec.name, "shape": spec.shape, "dtype": dtype.name}
-    return port | if_float if dtype.kind == "f" else port
+    if dtype.kind == "f":
+        return port | if_float
+    return port | plan.EXACT_INTEGERS if dtype.itemsize > 2 else port
 
 
 def write_plan(model: Model, folder: Path, fp16: bool) -> None:

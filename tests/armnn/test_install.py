@@ -4,6 +4,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -30,14 +32,14 @@ print(sorted({{step for step, done in steps if done}}))
 def machine(tmp_path, monkeypatch):
     """Gives apt another machine's sources, with no package lists."""
 
-    def configure(sources):
+    def configure(sources, settings=""):
         (tmp_path / "sources.list").write_text(sources)
         (tmp_path / "empty").mkdir()
         (tmp_path / "apt.conf").write_text(
             f'Dir::Etc::sourcelist "{tmp_path}/sources.list";\n'
             f'Dir::Etc::sourceparts "{tmp_path}/empty";\n'
             f'Dir::State::lists "{tmp_path}/empty";\n'
-            'Acquire::http::Proxy "http://proxy.invalid:3128";\n'
+            f"{settings}\n"
             'Acquire::AllowInsecureRepositories "true";\n'
             'APT::Get::AllowUnauthenticated "true";\n'
         )
@@ -93,9 +95,24 @@ def test_a_machine_that_names_no_debian_mirror_gets_the_standard_one(machine):
     assert apt.mirrors() == [apt.STANDARD_MIRROR]
 
 
-def test_the_proxy_carries_over(machine, tmp_path):
-    machine("")
-    assert "http://proxy.invalid:3128" in apt.configuration(tmp_path, "amd64")
+def test_requests_go_through_the_machines_proxy(machine, tmp_path):
+    asked = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(403)
+
+    with HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        machine(
+            "deb http://mirror.invalid/debian bookworm main\n",
+            f'Acquire::http::Proxy "http://127.0.0.1:{proxy.server_port}";',
+        )
+        with pytest.raises(hal.BackendUnavailableError, match="mirror and proxy"):
+            installer.install(tmp_path / "copy", installer.native_architecture(), silent)
+        proxy.shutdown()
+    assert asked[0] == f"http://mirror.invalid/debian/dists/{apt.SUITE}/InRelease"
 
 
 def test_an_unsigned_mirror_is_refused_even_if_the_machine_allows_one(machine, tmp_path):

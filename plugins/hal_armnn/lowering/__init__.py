@@ -7,12 +7,12 @@ from pathlib import Path
 import onnx_ir as ir
 
 from hal.plugin import UnsupportedError
-from hal.plugin.graph import static_shape
-from hal_armnn.lowering.node import INEXACT, Node, dtype_of, shape_of
+from hal.plugin.graph import origin, static_shape
+from hal_armnn.lowering.node import Node, dtype_of, shape_of
 from hal_armnn.lowering.operators import LOWERINGS
-from hal_armnn.lowering.tensor import EXACT, MAX_RANK, Layer, Refused, Tensor, apply
+from hal_armnn.lowering.tensor import MAX_RANK, Layer, Refused, Tensor, apply
 from hal_armnn.lowering.writer import write_plan
-from hal_armnn.plan import Record
+from hal_armnn.plan import EXACT_INTEGERS, INEXACT, Record
 
 
 def _input(value: ir.Value) -> Tensor:
@@ -29,6 +29,9 @@ def _lowered(
     if node.domain not in ("", "ai.onnx") or node.op_type not in LOWERINGS:
         raise Refused("Arm NN has no layer for it")
     view = Node(node, computed, fp16)
+    # Unlike counts and indices, bit patterns routinely fill their type.
+    if origin(node).op_type.startswith("Bitwise") and view.integer and view.dtype.itemsize > 2:
+        raise Refused(INEXACT)
     results = LOWERINGS[node.op_type](view)
     results = [results] if isinstance(results, Tensor) else results
     if any(map(view.wants, range(len(results), len(node.outputs)))):
@@ -64,7 +67,7 @@ def lower(graph: ir.Graph, folder: Path, fp16: bool) -> None:
     for value, x in tensors.items():
         inputs[x.held()] = _port(value, x)
         if dtype_of(value).kind in "iu":
-            inputs[x.held()] |= {"range": (-EXACT, EXACT), "problem": INEXACT}
+            inputs[x.held()] |= EXACT_INTEGERS
     try:
         for node in graph:
             tensors |= _lowered(node, tensors.__getitem__, fp16)

@@ -7,7 +7,6 @@ import numpy as np
 
 from hal.plugin import Array
 from hal_armnn.lowering.tensor import (
-    EXACT,
     Operand,
     Refused,
     Shape,
@@ -17,6 +16,7 @@ from hal_armnn.lowering.tensor import (
     inverse,
     tensor,
 )
+from hal_armnn.plan import EXACT
 
 
 def fold(

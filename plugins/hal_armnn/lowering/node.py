@@ -10,14 +10,14 @@ from hal.plugin import Array
 from hal.plugin.graph import attribute, constant, static_shape
 from hal_armnn import plan
 from hal_armnn.lowering import arithmetic
-from hal_armnn.lowering.tensor import EXACT, Refused, Shape, Tensor, apply, cast, tensor
+from hal_armnn.lowering.tensor import Refused, Shape, Tensor, apply, cast, tensor
+from hal_armnn.plan import EXACT, INEXACT
 
 Lowering = Callable[["Node"], Tensor | Sequence[Tensor]]
 
 _HELD_TYPES = {"float32", "float16", "bool"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
-INEXACT = f"Arm NN computes integers through float32, which is exact only up to {EXACT}"
 
 
 def dtype_of(value: ir.Value) -> np.dtype[Any]:

@@ -24,8 +24,6 @@ Shape = tuple[int, ...]
 Operand: TypeAlias = "Tensor | Array | float"
 
 MAX_RANK = 4  # Of most layers. Tensors of any rank are folded to fit.
-EXACT = 2**24 - 1
-"""Integers up to this size are exact in float32, and no larger one is rounded to them."""
 
 _serials = itertools.count()
 

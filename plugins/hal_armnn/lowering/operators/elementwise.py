@@ -55,7 +55,7 @@ def _power(node: Node) -> Tensor:
 
 
 def _clip(node: Node) -> Tensor:
-    x: Tensor = node.input()
+    x = node.input()
     for index, bound in ((1, maximum), (2, minimum)):
         if (known := node.known(index)) is not None:
             x = bound(x, known)  # Unchecked: an integer too large to be exact is never reached.
@@ -66,8 +66,9 @@ def _clip(node: Node) -> Tensor:
 
 def _is_infinite(node: Node) -> Tensor:
     x, largest = node.input(), float(np.finfo(np.float32).max)
-    above = greater(x, largest) * node.attribute("detect_positive", 1)
-    return above + greater(-largest, x) * node.attribute("detect_negative", 1)
+    above: Tensor = greater(x, largest) * node.attribute("detect_positive", 1)
+    below: Tensor = greater(-largest, x) * node.attribute("detect_negative", 1)
+    return above + below
 
 
 def _softplus(x: Tensor) -> Tensor:

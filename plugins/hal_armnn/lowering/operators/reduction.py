@@ -7,7 +7,8 @@ from collections.abc import Callable
 from hal_armnn.lowering import arithmetic as calc
 from hal_armnn.lowering import movement
 from hal_armnn.lowering.node import Lowering, Node
-from hal_armnn.lowering.tensor import EXACT, Refused, Tensor, apply
+from hal_armnn.lowering.tensor import Refused, Tensor, apply
+from hal_armnn.plan import EXACT
 
 Reduction = Callable[[Node, Tensor, list[int]], Tensor]
 

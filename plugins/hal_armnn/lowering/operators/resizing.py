@@ -37,8 +37,8 @@ def _places(mode: str, size: int, count: int, scale: float, region: list[float])
     centres = (steps + 0.5) / scale - 0.5
     if mode == "tf_crop_and_resize":
         start, end = region
-        along = steps / (count - 1) if count > 1 else steps + 0.5
-        return (start + along * (end - start)) * (size - 1)
+        along: Array = steps / (count - 1) if count > 1 else steps + 0.5
+        return np.asarray((start + along * (end - start)) * (size - 1))
     if mode == "align_corners" and not math.isclose(size * scale, count, rel_tol=1e-6):
         raise Refused("runtimes disagree on align_corners when the scale gives no whole size")
     places: dict[str, Array] = {
@@ -86,7 +86,9 @@ def _resample(node: Node, x: Tensor, axis: int, places: Array, scale: float) -> 
         raise Refused("ONNX doesn't say how interpolated integers are rounded")
     along = movement.resized((1,) * x.rank, axis, places.size)
     pairs = zip(*_taps(node, places, size, scale), strict=True)
-    terms = [picked(taps) * weights.reshape(along) for taps, weights in pairs if weights.any()]
+    terms: list[Tensor] = [
+        picked(taps) * weights.reshape(along) for taps, weights in pairs if weights.any()
+    ]
     return sum(terms[1:], terms[0])
 
 
