@@ -6,12 +6,15 @@ from typing import Any
 from hal.plugin import (
     Backend,
     BackendOptions,
+    Derivation,
     Model,
     ModelError,
     Preparation,
+    Recipe,
     Request,
     Settings,
     UnsupportedError,
+    Variant,
     hookimpl,
 )
 from hal_onnxruntime.source import LARGEST_COPIED, source_of
@@ -138,3 +141,24 @@ def hal_open(
         return {"source": {"model": str(folder / form)}, "optimised": True, **settings}
     adapted = (folder / form).read_bytes() if form else None
     return {"source": source_of(model, adapted), "optimised": False, **settings}
+
+
+@hookimpl
+def hal_tuning_candidates(model: Model, level: str) -> list[Variant | Recipe]:
+    from hal_onnxruntime.tuning import candidates
+
+    return list(candidates(model, level))
+
+
+@hookimpl
+def hal_derive(job: Derivation) -> None:
+    from hal_onnxruntime.tuning.int8 import quantise
+
+    quantise(job)
+
+
+@hookimpl
+def hal_rank_layers(job: Derivation) -> list[tuple[str, float]]:
+    from hal_onnxruntime.tuning.sensitivity import rank_layers
+
+    return rank_layers(job)

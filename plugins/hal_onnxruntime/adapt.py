@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
-from hal.plugin import Error, ModelError, Preparation, Refusal, UnsupportedError
+from hal.plugin import Derivation, Error, ModelError, Preparation, Refusal, UnsupportedError
 from hal_onnxruntime.opsets import same_in
 from hal_onnxruntime.repairs import Repair, definition, repair_for
 
@@ -24,7 +24,7 @@ Problems = dict[ir.Node, tuple[str, Repair]]
 class _Trials:
     """Asks the runtime about one node at a time, and about each kind of node once."""
 
-    def __init__(self, job: Preparation) -> None:
+    def __init__(self, job: Preparation | Derivation) -> None:
         self._job = job
         self._answers: dict[bytes, str] = {}
 
@@ -169,7 +169,7 @@ def _settle(model: ir.Model, trials: _Trials, nodes: list[tuple[str, str]]) -> i
     raise _unsupported([Refusal(*nodes[index], reason) for index, reason in reasons.items()])
 
 
-def adapt(job: Preparation, refused: bool) -> bytes | None:
+def adapt(job: Preparation | Derivation, refused: bool) -> bytes | None:
     """The changed model, or None if it needs no change. `refused`: the runtime won't load it."""
     proto, nodes = job.model.proto(), job.model.description.nodes
     sparse = onnx.GraphProto(sparse_initializer=proto.graph.sparse_initializer)

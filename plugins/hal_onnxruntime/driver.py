@@ -156,6 +156,14 @@ def optimise(source: Source, target: str) -> bool:
     return True
 
 
+def simplify(source: Source, target: str, weights: str) -> None:
+    """Save a copy with only the optimisations that keep to standard operators."""
+    options = _options(optimized_model_external_initializers_file_name=weights)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = os.fsencode(target)
+    _session(source, options)
+
+
 def _narrow_type(value: Any) -> tuple[int, str, int] | None:
     return _NARROW_TYPES.get(value.type.lower().rpartition("(")[2].rstrip(")"))
 

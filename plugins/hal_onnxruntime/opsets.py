@@ -38,13 +38,13 @@ def _defaults(schema: Any) -> dict[str, Any]:
     return {name: declared.default_value for name, declared in schema.attributes.items()}
 
 
-def _takes_types(schema: Any, node: ir.Node) -> bool:
+def _takes_types(schema: Any, node: Any) -> bool:
     for formals, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs)):
         for formal, value in zip(formals, values, strict=False):
             typed = value is not None and isinstance(value.type, ir.TensorType)
             if typed and f"tensor({value.dtype.name.lower()})" not in formal.types:
                 return False
-    return len(node.inputs) <= schema.max_input and len(node.outputs) <= schema.max_output
+    return bool(len(node.inputs) <= schema.max_input and len(node.outputs) <= schema.max_output)
 
 
 def same_in(older: int, node: ir.Node, opset: int) -> bool:

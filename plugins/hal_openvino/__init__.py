@@ -1,5 +1,7 @@
 """The OpenVINO backend."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +50,9 @@ def hal_describe() -> Backend:
 @hookimpl
 def hal_configure(request: Request) -> Settings:
     context = request.context
-    threads = min(request.threads, request.runtime["threads"], len(request.cores or ()) or 1 << 16)
-    request.applied(
-        "threads", "" if threads == request.threads else "at most one per core", threads
-    )
+    mask = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    threads = min(request.threads, len(request.cores or mask))
+    request.applied("threads", "at most one for each core", threads)
     request.emulated("static_shapes", "hal prepares a network for each set of shapes if it is set")
     for name in ("bind_mode", "cores"):
         if getattr(context, name) and not request.isolated:

@@ -18,8 +18,7 @@ _OWNER = os.getpid()
 
 def probe() -> dict[str, Any]:
     bf16 = "BF16" in _CORE.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    threads = _CORE.get_property("CPU", "RANGE_FOR_STREAMS")[1]
-    return {"version": ov.__version__, "devices": ["cpu"], "bf16": bf16, "threads": threads}
+    return {"version": ov.__version__, "devices": ["cpu"], "bf16": bf16}
 
 
 def _cause(error: Exception) -> str:

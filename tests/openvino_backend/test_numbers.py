@@ -84,7 +84,8 @@ def test_top_k_keeps_ties_in_order(run):
 @pytest.mark.parametrize("test", ["IsInf", "IsNaN"])
 def test_testing_a_value_leaves_it_as_it_was(run, test):
     text = f"""(float[3, 40] x) => (float[3, 40] y) {{
-        twice = Add(x, x) \n odd = {test}(twice) \n kept = Where(odd, zero, x) \n y = Add(kept, twice) }}"""
+        twice = Add(x, x) \n odd = {test}(twice)
+        kept = Where(odd, zero, x) \n y = Add(kept, twice) }}"""
     x = graphs.random(3, 40)
     np.testing.assert_allclose(run(text, x, zero=np.float32(0)), 3 * x, rtol=1e-6)
 
