@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +19,6 @@ from hal.plugin import (
 
 if TYPE_CHECKING:
     import onnx_ir as ir
-
-    from hal.plugin.graph import Rewrite
 
 _NETWORK = "network.ms"
 _PROMISED = """
@@ -86,13 +83,6 @@ def hal_check_node(node: ir.Node) -> str | None:
     from hal_mindspore_lite.dialect import refusal
 
     return refusal(node)
-
-
-@hookimpl
-def hal_rewrites() -> Mapping[str, Rewrite]:
-    from hal_mindspore_lite.rewrites import REWRITES
-
-    return REWRITES
 
 
 @hookimpl

@@ -62,7 +62,7 @@ class _Reporter:
         self._done += 1
         self._progress("Installing Python", self._done, self._total)
 
-    def __getattr__(self, event: str) -> Callable[..., int]:
+    def __getattr__(self, event: str) -> Callable[..., Any]:
         return lambda *arguments: 0
 
 

@@ -20,6 +20,20 @@ os.environ["GLOG_v"] = "1" if os.environ.get("HAL_VERBOSE") == "1" else "3"  # n
 
 import mindspore_lite as lite
 
+_UNTRUSTED_FUSIONS = (
+    "MulAddFusion",  # After a convolution, it scales the wrong axis.
+    "MatMulActivationFusion",  # It also changes the product for its other users.
+    # These make a layer normalisation, whose kernel skips rows.
+    "OnnxLayerNormFusion",
+    "OnnxLayerNormFusion2",
+    "TfNormFusion",
+    # These match large patterns loosely, and haven't been seen to be right.
+    "EncoderLayerFusion",
+    "GroupNormFusion",
+    "MultiHeadAttentionFusion",
+    "ResizeFusion",
+    "TensorDotFusion",
+)
 _PR_SET_PDEATHSIG = 1
 _LOGGED_ERROR = re.compile(r"^\[(?:ERROR|CRITICAL|EXCEPTION)\] .*?\] (?:\S+\] )?(.+)", re.MULTILINE)
 
@@ -95,14 +109,14 @@ def _in_child(work: Callable[[], None]) -> tuple[int, str]:
 
 
 def convert(folder: str, source: str, target: str, run: bool) -> None:
-    """Convert the `.onnx` or `.tflite` file `source` to the `.ms` file `target`, both in `folder`."""
+    """Convert `source`, an ONNX or TFLite file, to the `.ms` file `target`, both in `folder`."""
 
     def work() -> None:
         os.chdir(folder)  # The converter can't take every path, and this keeps its files here.
         converter = lite.Converter()
         converter.save_type = lite.ModelType.MINDIR_LITE
         kind = lite.FmkType.ONNX if source.endswith(".onnx") else lite.FmkType.TFLITE
-        converter.set_config_info("registry", {"fusion_blacklists": os.environ.get("BL", "x")})
+        converter.set_config_info("registry", {"fusion_blacklists": ",".join(_UNTRUSTED_FUSIONS)})
         converter.convert(kind, source, os.path.splitext(target)[0])
         _try_out(target, run)
 
@@ -119,7 +133,7 @@ def convert(folder: str, source: str, target: str, run: bool) -> None:
 
 
 class Network:
-    """One model. hal lets one thread in at a time, and gives arrays of the right shape and dtype."""
+    """hal lets one thread in at a time, and gives arrays of the right shape and dtype."""
 
     def __init__(self, build: Callable[[], Any], wiring: dict[str, Any]) -> None:
         self._build = build

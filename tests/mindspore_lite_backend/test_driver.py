@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from graphs import mlp, mlp_result, model, random
 
 import hal
+from graphs import mlp, mlp_result, model, random
 from hal import registry
 from hal.runtime.locate import locate
 from hal.runtime.remote import reuse_workers

@@ -19,7 +19,8 @@ def test_photos(load, exported, data, name):
     images, session = photos(data, 6), load(exported(name))
     with hal.load(exported(name), "onnxruntime", hal.Context(cache=False)) as reference:
         (expected,) = reference.run(images).values()
-    actual = np.concatenate([[*session.run(part).values()][0] for part in np.split(images, [1, 4])])
+    name = session.outputs[0].name
+    actual = np.concatenate([session.run(part)[name] for part in np.split(images, [1, 4])])
     np.testing.assert_allclose(actual, expected, atol=1e-3)
     np.testing.assert_array_equal(actual.argmax(1), expected.argmax(1))
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from graphs import model, random
 
 import hal
+from graphs import model, random
 
 pytestmark = pytest.mark.usefixtures("shared_worker")
 
@@ -81,6 +81,8 @@ def test_extreme_values(agrees, body):
         "c = Conv(x, w); r = Relu(c); y = Add(r, c)",
         "c = Conv(x, w); s = Mul(c, channel); y = Add(s, channel)",
         "c = Conv<pads=[1,1,1,1]>(x, w); s = Mul(c, row); y = Add(s, row)",
+        "c = Conv(x, w); t = Transpose<perm=[0,2,3,1]>(c); r = Relu(t); y = Transpose(r)",
+        "p = MatMul(x, m); r = Relu(p); y = Add(r, p)",
         "c = Conv(x, w); y = PRelu(c, channel)",
         "p = Pad(x, border, six); y = Conv(p, w)",
         'p = Pad<mode="reflect">(x, border); y = Conv(p, w)',
@@ -92,6 +94,20 @@ def test_extreme_values(agrees, body):
 )
 def test_images(agrees, body):
     agrees(graph(body, IMAGE), IMAGE)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = Conv<pads=[1,1,1,1]>(x, w); y = Flatten(c)",
+        "c = Conv<pads=[1,1,1,1]>(x, w); s = Mul(c, bias); y = Add(s, positive)",
+        "t = Transpose<perm=[0,3,1,2]>(x); y = Conv(t, w)",
+        "c = Conv<pads=[1,1,1,1]>(x, w); t = Transpose<perm=[1,0,2,3]>(c); y = Conv(t, w)",
+    ],
+)
+def test_axes_of_equal_size_are_not_confused(agrees, body):
+    x = random(4, 4, 4, 4)
+    agrees(graph(body, x), x, atol=1e-4)
 
 
 @pytest.mark.parametrize(

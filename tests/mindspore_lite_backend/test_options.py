@@ -2,9 +2,9 @@ import os
 
 import psutil
 import pytest
-from graphs import mlp, random
 
 import hal
+from graphs import mlp, random
 from hal import cpu
 
 ALLOWED = sorted(os.sched_getaffinity(0))

@@ -8,7 +8,7 @@ from onnx import helper
 from hal.plugin import UnsupportedError
 from hal.plugin.graph import constant
 from hal_mindspore_lite.dialect import activations, arithmetic, layers, layout, reductions
-from hal_mindspore_lite.dialect.operands import dims, is_used, rank
+from hal_mindspore_lite.dialect.operands import dims, rank
 from hal_mindspore_lite.dialect.table import OPERATORS
 from hal_mindspore_lite.dialect.writer import COMPUTED_AS, INT32_RANGE, Writer, computed_as
 
@@ -43,7 +43,7 @@ def refusal(node: ir.Node) -> str | None:
     operator = OPERATORS.get(node.op_type)
     if operator is None or node.domain:
         return "it has no kernel for this operator, or none that is right"
-    for value in (*filter(None, node.inputs), *filter(is_used, node.outputs)):
+    for value in (*filter(None, node.inputs), *node.outputs):
         if reason := _tensor_refusal(value, node):
             return reason
     first = node.inputs[0]

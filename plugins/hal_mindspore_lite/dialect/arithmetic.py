@@ -135,9 +135,7 @@ def log(w: Writer, x: Operand) -> str:
 
 
 def sqrt(w: Writer, x: Operand) -> str:
-    """The Sqrt kernel fails the run on a negative value. It would also let the converter fuse a
-    layer normalisation, whose kernel skips rows when a tensor is small for the thread count."""
-    return w.op("Pow", x, 0.5)
+    return w.op("Pow", x, 0.5)  # The Sqrt kernel fails the run on a negative value.
 
 
 @operator("Exp Log", FLOATS)

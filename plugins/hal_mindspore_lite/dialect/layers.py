@@ -11,7 +11,6 @@ from hal_mindspore_lite.dialect.operands import (
     axis_of,
     dims,
     fixed,
-    is_used,
     listed,
     operand,
     optional,
@@ -31,11 +30,11 @@ _EXPLICIT_PADS = unless(
     ),
     "its padding must be spelt out, and not negative",
 )
-_ONE_OUTPUT = unless(lambda node: not any(map(is_used, node.outputs[1:])), "it gives one output")
+_ONE_OUTPUT = unless(lambda node: len(node.outputs) == 1, "it gives one output")
 
 
 def _in_2d(node: ir.Node, name: str, default: int) -> list[int]:
-    """An attribute with a value for each spatial axis. A 1-D layer is written with a height of 1."""
+    """An attribute with a value per spatial axis. A 1-D layer is written with a height of 1."""
     return ([default] * 2 + list(attribute(node, name, None) or ()))[-2:]
 
 

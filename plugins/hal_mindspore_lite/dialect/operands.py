@@ -44,7 +44,3 @@ def axis_of(node: ir.Node, default: int) -> int:
 
 def is_float(value: ir.Value | None) -> bool:
     return value is not None and value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
-
-
-def is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
