@@ -1,10 +1,11 @@
 """Models so plain that every backend must run them, and checking a session against one."""
 
+from timeit import timeit
 from typing import Any
 
 import hal
 from hal_conformance import layers
-from hal_conformance.case import Wrong
+from hal_conformance.case import Target, Wrong
 from hal_conformance.comparison import Tolerance, outputs_difference
 from hal_conformance.network import Network, Sample
 
@@ -13,6 +14,7 @@ OPERATORS = frozenset({"Add", "Conv", "MatMul", "Mul", "Relu"})
 FP32 = Tolerance(rtol=0, atol=1e-7, rounding=5e-5)
 """Wide enough for any order of summing in fp32, and too narrow for fp16, bf16 or TF32."""
 REDUCED = Tolerance(rtol=0, rounding=5e-2)
+_LONG_RUN = 0.03
 
 
 def mlp(seed: int = 0, **inputs: Any) -> Sample:
@@ -33,13 +35,22 @@ def sensitive() -> Sample:
     return net.sample(features, layers.matmul(net, rows, 128))
 
 
-def busy(depth: int = 3) -> Sample:
+def busy(depth: int = 2) -> Sample:
     """Much arithmetic on little data, so that a run's time is the runtime's own."""
     net = Network(batch=128)
-    x, weight = net.input(384), net.weight(384, 384, scale=(2 / 384) ** 0.5)
+    x = layers.matmul(net, net.input(4), 384)
+    weight = net.weight(384, 384, scale=(2 / 384) ** 0.5)
     for _ in range(depth):
         x = layers.unary(net, "Relu", layers.binary(net, "MatMul", x, weight))
-    return net.sample(x)
+    return net.sample(layers.matmul(net, x, 4))
+
+
+def long_running(target: Target) -> Sample:
+    """A `busy` model that takes this backend long enough for handing work on not to count."""
+    light = busy()
+    with target.load(light.model) as session:
+        slow = all(timeit(lambda: session.run(light.feeds), number=1) > _LONG_RUN for _ in range(3))
+    return light if slow else busy(depth=32)
 
 
 def expect_outputs(

@@ -19,7 +19,7 @@ def _busy_threads(session: "hal.Session", at_least: int = 1) -> list[BusyThread]
 
 
 def expect_threads_as_reported(session: "hal.Session", asked: int) -> None:
-    """The session's model is `plain.busy()`."""
+    """The session's model is from `plain.long_running`."""
     outcome = session.report["threads"]
     explained = outcome.value == asked or outcome.reason
     expect(explained, f"threads={asked} became {outcome.value}, with no reason given")
@@ -30,7 +30,7 @@ def expect_threads_as_reported(session: "hal.Session", asked: int) -> None:
 
 
 def _threads_work(trial: Trial, asked: int) -> None:
-    sample = plain.busy()
+    sample = plain.long_running(trial.target)
     with trial.load(sample.model, threads=asked) as session:
         expect_right(session, sample)
         expect_threads_as_reported(session, asked)

@@ -49,9 +49,9 @@ def keep_the_order(trial: Trial) -> None:
 
 @option("streams", alone=True)
 def share_the_work(trial: Trial) -> None:
-    sample = plain.busy()
+    sample = plain.long_running(trial.target)
     with trial.load(sample.model, streams=2, threads=2) as session:
-        working = watch(lambda: list(session.map([sample.feeds] * 8)), at_least=2)
+        working = watch(lambda: list(session.map([sample.feeds] * 4)), at_least=2)
     expect(len(working) >= 2, f"there are 2 streams, and {len(working)} threads worked")
 
 

@@ -43,7 +43,7 @@ def _expect_threads_from(session: "hal.Session", source: str, when: str) -> None
 
 @option("tuned_file", alone=True)
 def takes_effect(trial: Trial) -> None:
-    sample = plain.busy()
+    sample = plain.long_running(trial.target)
     with trial.load(sample.model, tuned_file=_tuned_file(trial, sample, {})) as session:
         expect_right(session, sample)
         _expect_threads_from(session, "tuned file", "with an entry that suits")
