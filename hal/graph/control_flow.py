@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from hal.errors import ModelError
-from hal.graph.builder import Builder
+from hal.graph.builder import Builder, NotApplicableError
 from hal.graph.draft import copy_of, is_tensor, prune
 from hal.graph.inference import read_type
 from hal.graph.nodes import constant, dimensions, integers
@@ -38,9 +38,9 @@ def _loop(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value] | Non
     going = b.constant(True) if condition is None else condition
     if not _is_short(steps, call.attrs["body"]) or integers(going) != [1]:
         return None
-    rows = []
+    rows, room = [], len(b.nodes) + MAX_UNROLLED_NODES
     for step in range(steps):
-        if constant(going) is None:
+        if constant(going) is None or len(b.nodes) > room:
             return None
         if integers(going) == [0]:
             break
@@ -61,8 +61,10 @@ def _scan(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value] | Non
     steps: Any = sizes and sizes[in_axes[0]]
     if not _is_short(steps, call.attrs["body"]):
         return None
-    rows = []
+    rows, room = [], len(b.nodes) + MAX_UNROLLED_NODES
     for step in range(steps):
+        if len(b.nodes) > room:
+            return None
         items = [
             b.Gather(x, steps - 1 - step if in_reversed[i] else step, axis=in_axes[i])
             for i, x in enumerate(scanned)
@@ -76,10 +78,16 @@ def _scan(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value] | Non
     ]
 
 
+def _formal(declared: onnx.ValueInfoProto) -> ir.Value:
+    """With its rank only: declared sizes may be stale, and what a loop carries may grow."""
+    kind, shape = read_type(declared.type)
+    sizes = None if shape is None else ir.Shape([None] * len(shape))
+    return ir.Value(name=declared.name, type=kind, shape=sizes)
+
+
 def _subgraph(b: Builder, proto: onnx.GraphProto, read_graph: ReadGraph) -> ir.Graph:
     inner = Builder(b.origin, b.memo)
-    # Declared shapes may be stale, and what a loop carries may change shape.
-    inputs = [ir.Value(name=item.name, type=read_type(item.type)[0]) for item in proto.input]
+    inputs = [_formal(item) for item in proto.input]
     outputs = [copy_of(inner, value) for value in read_graph(inner, proto, inputs)]
     for value, declared in zip(outputs, proto.output, strict=True):
         value.type = value.type or read_type(declared.type)[0]
@@ -88,7 +96,10 @@ def _subgraph(b: Builder, proto: onnx.GraphProto, read_graph: ReadGraph) -> ir.G
 
 def _whole(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value]:
     protos = {k: v for k, v in call.attrs.items() if isinstance(v, onnx.GraphProto)}
-    graphs = {name: _subgraph(b, proto, read_graph) for name, proto in protos.items()}
+    try:
+        graphs = {name: _subgraph(b, proto, read_graph) for name, proto in protos.items()}
+    except ModelError as error:  # The run may never go that way, so the model may still be good.
+        raise NotApplicableError(f"one of its subgraphs can't take these inputs: {error}") from None
     node = b.make(call.op_type, call.outputs, call.inputs, call.attrs | graphs)
     skipped = int(call.op_type == "Loop")  # Its body's first output is the condition.
     branches = [graph.outputs[skipped:] for graph in graphs.values()]

@@ -1,5 +1,6 @@
 """Rewriting the nodes that a runtime refuses until it accepts them."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from hal.errors import ModelError
 from hal.graph import folding, inference
 from hal.graph.builder import Builder, NotApplicableError, Rewrite, constant_value, detach
 from hal.graph.draft import Draft, copy_of, is_tensor, prune
-from hal.graph.nodes import origin, signature, static_shape, subgraphs
+from hal.graph.nodes import nested, origin, signature, static_shape, subgraphs
 from hal.graph.rewrites import shared_rewrites
 
 Check = Callable[[ir.Node], str | None]
@@ -43,13 +44,15 @@ class _Search:
         found = self._solve(node, verbatim)
         if isinstance(found, str):
             self._hopeless.add(signature(node))
+            if node.meta.get("dispensable"):  # A precaution isn't worth refusing the model for.
+                return _Replacement([], [node.inputs[0]])
         return found
 
     def _solve(self, node: ir.Node, verbatim: bool) -> _Replacement | str:
         # An earlier rewrite may have made its inputs constant.
         if node.op_type != "DequantizeLinear" and (arrays := folding.fold(node)):
             return _Replacement([], [constant_value(array) for array in arrays])
-        if (reason := self._check(node)) is None:
+        if (reason := self._check(node) or self._check_inside(node)) is None:
             return _Replacement([node], list(node.outputs))
         key = signature(node)
         if subgraphs(node):
@@ -68,6 +71,13 @@ class _Search:
                     self._closed.popitem()
                 return found
         return reason
+
+    def _check_inside(self, node: ir.Node) -> str | None:
+        """Subgraphs aren't rewritten, so the runtime has to take each of their nodes as it is."""
+        for inner in itertools.islice(nested(node), 1, None):
+            if reason := inner.meta.get("refusal") or _untyped(inner) or self._check(inner):
+                return f"its subgraph has a {inner.op_type} that is refused: {reason}"
+        return None
 
     def _attempt(self, rewrite: Rewrite, node: ir.Node, verbatim: bool) -> _Replacement | None:
         step = (node.op_type, rewrite)

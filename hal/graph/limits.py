@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from hal.boundary import IndexLimit
@@ -69,6 +70,15 @@ _RANGES: dict[str, Callable[[Builder, Any], Iterator[_Range]]] = {
 }
 
 
+def _ranges(b: Builder, node: ir.Node) -> list[_Range]:
+    if node.op_type in _RANGES and "refusal" not in node.meta and node.outputs[0].type is not None:
+        try:
+            return list(_RANGES[node.op_type](b, node))
+        except NotApplicableError:
+            node.meta["refusal"] = "its indices can't be checked while their shape is unknown"
+    return []
+
+
 def _keeps_values(node: Any) -> bool:
     if node.domain:
         return False
@@ -85,6 +95,35 @@ def _source(value: Any) -> ir.Value:
     return source
 
 
+def _needs_watching(value: ir.Value, low: int, high: int, name: str) -> bool:
+    if (array := constant(value)) is not None:
+        if array.size and not low <= array.min() <= array.max() <= high:
+            raise ModelError(printable(f"node {name!r} has an index outside {low} to {high}"))
+        return False
+    if (producer := value.producer()) and producer.op_type in ("ArgMax", "ArgMin"):
+        sizes = dimensions(producer.inputs[0])
+        return not sizes or sizes[attribute(producer, "axis")] != high + 1
+    return True
+
+
+def _confine(b: Builder, node: Any) -> None:
+    """Computed indices are checked after the run, so the runtime must survive bad ones."""
+    data, indices = node.inputs[:2]
+    sizes: Any = dimensions(data)
+    if sizes is None or not node.op_type.startswith(("Gather", "Scatter")):
+        return
+    if node.op_type.endswith("ND"):
+        first = attribute(node, "batch_dims", 0)
+        lengths = np.array(sizes[first : first + indices.shape[-1]])
+    else:
+        lengths = np.array(sizes[attribute(node, "axis")])
+    if lengths.dtype.kind == "i":
+        floored = b.Max(indices, (-lengths).tolist())
+        node.replace_input_with(1, b.Min(floored, (lengths - 1).tolist()))
+        for guard in b.nodes[-2:]:
+            guard.meta["dispensable"] = True
+
+
 def add_limits(draft: Draft) -> list[IndexLimit]:
     """Limit the inputs that are indices, and make outputs of the indices that are computed."""
     names = Names([*draft.outputs, *(value.name for value in draft.inputs)])
@@ -92,28 +131,19 @@ def add_limits(draft: Draft) -> list[IndexLimit]:
     watched |= {value: value.name or "" for value in draft.inputs}
     limits, b = [], Builder()
     for node in draft.nodes:
-        if node.op_type not in _RANGES or "refusal" in node.meta or node.outputs[0].type is None:
-            continue
         b.origin = source = origin(node)
-        try:
-            ranges = list(_RANGES[node.op_type](b, node))
-        except NotApplicableError:
-            node.meta["refusal"] = "its indices can't be checked while their shape is unknown"
-            continue
-        for indices, low, high in ranges:
+        late = False
+        for indices, low, high in _ranges(b, node):
             value = _source(indices)
-            if (array := constant(value)) is not None:
-                if array.size and not low <= array.min() <= array.max() <= high:
-                    problem = f"node {source.name!r} has an index outside {low} to {high}"
-                    raise ModelError(printable(problem))
+            if not _needs_watching(value, low, high, source.name):
                 continue
-            if (producer := value.producer()) and producer.op_type in ("ArgMax", "ArgMin"):
-                sizes = dimensions(producer.inputs[0])
-                if sizes and sizes[attribute(producer, "axis")] == high + 1:
-                    continue
             if value not in watched:
                 watched[value] = names.fresh(value.name or f"{source.name}_indices")
                 draft.outputs[watched[value]], draft.origins[watched[value]] = value, source
             limits.append(IndexLimit(watched[value], low, high, source.name))
-    draft.nodes += b.nodes
+            late = late or value.producer() is not None
+        if late:
+            _confine(b, node)
+        b.add(node)
+    draft.nodes = b.nodes
     return limits

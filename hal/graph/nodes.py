@@ -103,6 +103,8 @@ def parameter_size(node: ir.Node) -> int:
 def _frozen(item: Any) -> Hashable:
     if isinstance(item, np.ndarray):
         return item.dtype, item.shape, item.tobytes()
+    if isinstance(item, ir.TypeAndShape):
+        return str(item)
     return tuple(map(_frozen, item)) if isinstance(item, list) else item
 
 

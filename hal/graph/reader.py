@@ -140,15 +140,15 @@ class Reader:
             attrs = {name: self._attribute(proto) for name, proto in protos.items()}
             call = Call(node.op_type, list(inputs), attrs, count)
             upgrade(b, call, self.opset)
+            if any(isinstance(value, onnx.GraphProto) for value in call.attrs.values()):
+                return control_flow.read(
+                    b, call, lambda b, graph, given: self.graph(b, graph, scope, given)
+                )
         except NotApplicableError as reason:
             captured = [scope[name] for name in _free_names(node) if name not in ("", *node.input)]
             foreign = ir.Node(node.domain, node.op_type, inputs + captured, num_outputs=count)
             foreign.meta["refusal"] = str(reason)
             return b.add(foreign)
-        if any(isinstance(value, onnx.GraphProto) for value in call.attrs.values()):
-            return control_flow.read(
-                b, call, lambda b, graph, given: self.graph(b, graph, scope, given)
-            )
         return _emit(b, call)
 
     def _attribute(self, proto: onnx.AttributeProto) -> Any:

@@ -146,7 +146,8 @@ def test_unsorted_nodes_and_local_functions():
 BRANCH = """y = If(c) <then_branch = t () => (float[2, 6] a) { a = Add(x, w) },
                        else_branch = e () => (float[2, 6] b) { b = Neg(x) }>"""
 LOOP = """y, rows = Loop(n, go, x) <body = b (int64 i, bool c, float[2, 6] v) =>
-          (bool d, float[2, 6] u, float[2, 6] r) { d = Identity(c) \n u = Mul(v, x) \n r = Neg(v) }>"""
+          (bool d, float[2, 6] u, float[2, 6] r)
+          { d = Identity(c) \n u = Mul(v, x) \n r = Neg(v) }>"""
 
 
 def test_control_flow_is_unrolled_when_its_path_is_fixed():
@@ -166,6 +167,16 @@ def test_control_flow_otherwise_stays_whole():
     assert operators(assert_same(loop, X | {"n": np.array(2)})) == ["Loop"]
     with pytest.raises(hal.UnsupportedError, match="If"):
         lowered(branch, without("If"))
+
+
+def test_a_subgraph_is_refused_for_what_is_in_it():
+    inputs = "float[2, 6] x, bool c"
+    with pytest.raises(hal.UnsupportedError, match="subgraph has a Neg"):
+        lowered(graph(BRANCH, inputs=inputs, w=random(6)), without("Neg"))
+    with pytest.raises(hal.UnsupportedError, match="subgraph has a Unheard"):
+        lowered(graph(BRANCH.replace("Neg", "Unheard"), inputs=inputs, w=random(6)))
+    with pytest.raises(hal.UnsupportedError, match="can't take these inputs"):
+        lowered(graph(BRANCH, inputs=inputs, w=random(5)))
 
 
 def test_external_data_is_mapped_through_links(tmp_path):
@@ -195,6 +206,16 @@ def test_an_index_out_of_range_is_an_input_error(rows, step):
     for bad in (5, -6):
         with pytest.raises(hal.InputError, match=f"index {bad}"):
             run(result, {"x": random(5, 2), "ids": np.array([0, bad])})
+
+
+@pytest.mark.parametrize("op_type", ["Gather", "GatherElements", "GatherND"])
+def test_the_runtime_never_sees_a_bad_computed_index(op_type):
+    proto = graph(f"i = Neg(ids) \n y = {op_type}(x, i)", inputs="float[2, 6] x, int64[1, 2] ids")
+    proto.graph.output[0].type.tensor_type.ClearField("shape")
+    assert_same(proto, X | {"ids": np.array([[1, -1]])})
+    with pytest.raises(hal.InputError, match="index -99"):
+        run(lowered(proto), X | {"ids": np.array([[0, 99]])})
+    assert_same(proto, X | {"ids": np.array([[1, -1]])}, without("Max", "Min", "Where"))
 
 
 def test_each_column_of_gather_nd_has_its_own_limit():

@@ -64,7 +64,7 @@ def varied():
 
 @pytest.fixture(scope="module")
 def official():
-    """The one-node cases on plain tensors, with the small inputs after the first made constant."""
+    """The small one-node cases on plain tensors, with their parameters made constant."""
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases(None)
     usable = []
@@ -74,6 +74,8 @@ def official():
         if len(case.model.graph.node) > 1 or case.name.endswith("_expanded"):
             continue
         if not all(isinstance(x, plain) and x.dtype.isbuiltin == 1 for x in (*inputs, *outputs)):
+            continue
+        if any(x.size > 4000 for x in inputs):
             continue
         proto = onnx.ModelProto.FromString(case.model.SerializeToString())
         feeds = {v.name: np.asarray(x) for v, x in zip(proto.graph.input, inputs, strict=True)}

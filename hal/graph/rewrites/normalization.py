@@ -100,7 +100,7 @@ def local_response(b: Builder, node: Node, x: Value) -> Value:
 
 @rewrites("LogSoftmax")
 def log_softmax(b: Builder, node: Node, x: Value) -> Value:
-    """The largest term is 1. Summing the others apart from it keeps a tiny loss from rounding to 0."""
+    """The largest term is 1. Summing the others apart keeps a tiny loss from rounding to 0."""
     axes = [axis_of(node, x)]
     shifted = b.Sub(x, b.ReduceMax(x, axes))
     terms = b.Exp(shifted)
