@@ -10,7 +10,7 @@ pytestmark = pytest.mark.usefixtures("shared_worker")
 
 NAN, INF = np.nan, np.inf
 # Long enough for both the vector kernels and their scalar tails.
-EXTREMES = np.float32([NAN, INF, -INF, 0, 1e-6, -0.5, 2.5, -2.5, 7, 30, 88.5, -100, 1e10] * 3)
+EXTREMES = np.float32([NAN, INF, -INF, 0, 1e-6, -0.5, 5.1, 30, 88.5, -100, 1e10, 2.5, -2.5] * 3)
 IMAGE = random(2, 4, 7, 8)
 WEIGHTS = {
     "w": random(4, 4, 3, 3, seed=1),
@@ -46,8 +46,9 @@ def graph(body, x, output="float"):
     "body",
     [
         *(f"y = {op}(x)" for op in ("Relu", "Sigmoid", "Tanh", "Softplus", "Exp", "Log", "Sqrt")),
-        *(f"y = {op}(x)" for op in ("Reciprocal", "Cos", "Elu", "HardSigmoid", "Identity")),
+        *(f"y = {op}(x)" for op in ("Reciprocal", "Cos", "Elu", "HardSigmoid", "Round")),
         "y = Clip(x, zero, six)",
+        "y = Identity(x)",
         "y = Max(x, zero)",
         "y = Min(six, x)",
         "h = Cast<to=10>(x); y = Cast<to=1>(h)",

@@ -18,9 +18,8 @@ from hal_mindspore_lite.dialect.operands import (
 )
 from hal_mindspore_lite.dialect.reductions import largest
 from hal_mindspore_lite.dialect.table import FLOATS, NUMBERS, operator, unless
-from hal_mindspore_lite.dialect.writer import Writer
+from hal_mindspore_lite.dialect.writer import FLOAT, Writer
 
-_TANH_IS_ONE = 10.0
 _SOFTPLUS_IS_X = 20.0
 
 
@@ -36,9 +35,10 @@ def _plain(w: Writer, node: ir.Node) -> str:
 
 @operator("Tanh", FLOATS)
 def _tanh(w: Writer, node: ir.Node) -> str:
-    # The kernel's polynomial overflows for large values, and then gives -1.
-    bounded = w.op("Clip", operand(node), min=-_TANH_IS_ONE, max=_TANH_IS_ONE)
-    return _guarded(w, node, w.op("Tanh", bounded))
+    """The kernel jumps to ±1 at 5, and gives -1 for huge values, so it serves only near zero."""
+    x = operand(node)
+    far = w.op("Sub", w.op("Mul", w.op("Sigmoid", w.op("Mul", x, 2.0)), 2.0), 1.0)
+    return _guarded(w, node, w.op("Where", w.op("Less", w.op("Abs", x), 1.0), w.op("Tanh", x), far))
 
 
 @operator("Softplus", FLOATS)
@@ -99,16 +99,33 @@ def _prelu(w: Writer, node: ir.Node) -> str:
     return w.op("Where", w.op("Less", x, 0.0), w.op("Mul", x, slope), x)
 
 
-@operator(
-    "LogSoftmax Softmax", FLOATS, unless(lambda node: rank(operand(node)), "it needs an axis")
-)
+_HAS_AN_AXIS = unless(lambda node: rank(operand(node)), "it needs an axis")
+
+
+def _below_the_largest(w: Writer, x: ir.Value, axis: int) -> str:
+    return w.op("Sub", x, largest(w, x, [axis], keepdims=1))
+
+
+@operator("Softmax", FLOATS, _HAS_AN_AXIS)
 def _softmax(w: Writer, node: ir.Node) -> str:
     x, axis = operand(node), axis_of(node, -1)
     if not w.hazards.needs_exact_form(x):
-        return w.op(node.op_type, x, axis=axis)
-    shifted = w.op("Sub", x, largest(w, x, [axis], keepdims=1))
-    powers = exp(w, shifted)
-    total = w.op("ReduceSum", powers, axes=[axis], keepdims=1)
-    if node.op_type == "Softmax":
-        return w.op("Div", powers, total)
-    return w.op("Sub", shifted, log(w, total))
+        return w.op("Softmax", x, axis=axis)
+    powers = exp(w, _below_the_largest(w, x, axis))
+    return w.op("Div", powers, w.op("ReduceSum", powers, axes=[axis], keepdims=1))
+
+
+@operator("LogSoftmax", FLOATS, _HAS_AN_AXIS)
+def _log_softmax(w: Writer, node: ir.Node) -> str:
+    """The kernel rounds the logarithm of a near certainty to zero, so the 1 is kept apart here."""
+    axis = axis_of(node, -1)
+    shifted = _below_the_largest(w, operand(node), axis)
+    on_top = w.op("Equal", shifted, 0.0)
+    lower, ties = (
+        w.op("ReduceSum", terms, axes=[axis], keepdims=1)
+        for terms in (w.op("Where", on_top, 0.0, exp(w, shifted)), w.cast(on_top, FLOAT))
+    )
+    rest = w.op("Add", lower, w.op("Sub", ties, 1.0))
+    total = w.op("Add", rest, 1.0)
+    corrected = w.op("Mul", log(w, total), w.op("Div", rest, w.op("Sub", total, 1.0)))
+    return w.op("Sub", shifted, w.op("Where", w.op("Equal", total, 1.0), rest, corrected))

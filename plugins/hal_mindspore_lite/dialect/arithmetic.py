@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from hal.plugin.graph import attribute, constant, static_shape
 from hal_mindspore_lite.dialect import integers
-from hal_mindspore_lite.dialect.operands import fixed, is_float, listed, operand, rank
+from hal_mindspore_lite.dialect.operands import dims, fixed, is_float, listed, operand, rank
 from hal_mindspore_lite.dialect.table import ANY, FLOATS, NUMBERS, operator, unless
 from hal_mindspore_lite.dialect.writer import BOOL, FLOAT, INT32, Operand, Writer, computed_as
 
@@ -16,22 +16,27 @@ _HALF_OVERFLOWS = 65520.0
 
 @operator("And Not Or", ANY)
 @operator("Greater Less LessOrEqual", NUMBERS)
-@operator("Ceil Erf Floor Round Sin", FLOATS)
+@operator("Ceil Erf Floor Sin", FLOATS)
 def _as_it_is(w: Writer, node: ir.Node) -> str:
     return w.op(node.op_type, *node.inputs)
 
 
-def in_full_rank(value: ir.Value, node: ir.Node) -> Operand:
-    """Beside an image, the converter takes a constant row for one value per channel."""
-    array = constant(value)
-    if array is None or not array.ndim or rank(node.outputs[0]) != 4:
-        return value
-    return array.reshape((1,) * (4 - array.ndim) + array.shape)
+def _safe_to_fuse(w: Writer, value: ir.Value, node: ir.Node) -> Operand:
+    """The converter folds a constant into the layer before it with no care for broadcasting."""
+    array, producer = constant(value), value.producer()
+    if array is not None and array.ndim and rank(node.outputs[0]) == 4:
+        return array.reshape((1,) * (4 - array.ndim) + array.shape)  # Or a row goes by channel.
+    if producer is not None and producer.op_type in ("Gemm", "MatMul"):
+        columns = tuple(dims(value)[-1:])
+        others = (other for other in map(constant, node.inputs) if other is not None)
+        if any(other.shape not in (columns, (1, *columns)) for other in others):
+            return w.copy(value)
+    return value
 
 
 @operator("Abs Add Mul Neg Sub", NUMBERS)
 def _ring(w: Writer, node: ir.Node) -> str:
-    operands = [in_full_rank(value, node) for value in filter(None, node.inputs)]
+    operands = [_safe_to_fuse(w, value, node) for value in filter(None, node.inputs)]
     return integers.may_overflow(w, node, node.op_type, *operands)
 
 
@@ -151,6 +156,14 @@ def _sqrt(w: Writer, node: ir.Node) -> str:
     return sqrt(w, x)
 
 
+@operator("Round", FLOATS)
+def _round(w: Writer, node: ir.Node) -> str:
+    """The kernel sends some ties away from zero. Half of a tie is no tie."""
+    x = operand(node)
+    nearest, even = w.op("Round", x), w.op("Mul", w.op("Round", w.op("Mul", x, 0.5)), 2.0)
+    return w.op("Where", w.op("Equal", w.op("Abs", w.op("Sub", nearest, x)), 0.5), even, nearest)
+
+
 @operator("Cos", FLOATS)
 def _cos(w: Writer, node: ir.Node) -> str:
     sine = w.op("Sin", w.op("Mul", operand(node), 0.5))  # The Cos kernel is a short polynomial.
@@ -180,7 +193,7 @@ def _rounded_to_half(w: Writer, x: str) -> str:
     """A float16 is held as a float32. Float32's own rounding is made to drop the other bits."""
     scaled, size = w.op("Mul", x, 2.0**13 + 1), w.op("Abs", x)
     normal = w.op("Sub", scaled, w.op("Sub", scaled, x))
-    subnormal = w.op("Mul", w.op("Round", w.op("Mul", x, 2.0**24)), 2.0**-24)
+    subnormal = w.op("Sub", w.op("Add", x, 0.75), 0.75)  # There, float32 has steps of 2**-24.
     finite = w.op("Where", w.op("Less", size, 2.0**-14), subnormal, normal)
     return w.op("Where", w.op("Less", size, _HALF_OVERFLOWS), finite, w.op("Mul", x, math.inf))
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from hal_mindspore_lite.dialect.operands import is_float
 from hal_mindspore_lite.dialect.writer import FLOAT, INT32, Operand, Writer, shape_arithmetic
 
 # Short of 2**31 by more than float32's rounding can hide.
@@ -39,7 +40,7 @@ def check_range(w: Writer, estimate: Operand, node: ir.Node) -> None:
 def may_overflow(w: Writer, node: ir.Node, op: str, *operands: Operand, **attributes: Any) -> str:
     """Write an operation whose integer result can leave its type. CumSum's axis isn't data."""
     result = w.op(op, *operands, **attributes)
-    if node.outputs[0].dtype == FLOAT:
+    if is_float(node.outputs[0]):
         return result
     if needs_range_check(node.outputs[0]):
         floats = [x if isinstance(x, int) else w.cast(x, FLOAT) for x in operands]

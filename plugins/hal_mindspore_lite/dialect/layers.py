@@ -77,6 +77,7 @@ _FIXED_WEIGHTS = unless(
     _EXPLICIT_PADS,
     constants(1),
     unless(_ungrouped, "it has no kernel for groups"),
+    unless(lambda node: _in_2d(node, "dilations", 1) == [1, 1], "it has no kernel for dilations"),
 )
 def _convolution(w: Writer, node: ir.Node) -> str:
     weights, bias = operand(node, 1), optional(node, 2)
@@ -160,7 +161,13 @@ def _matmul(w: Writer, node: ir.Node) -> str:
     return w.op("Squeeze", product, axes=added) if added else product
 
 
-@operator("Gemm", FLOATS)
+@operator(
+    "Gemm",
+    FLOATS,
+    unless(
+        lambda node: rank(operand(node)) == rank(operand(node, 1)) == 2, "it takes only matrices"
+    ),
+)
 def _gemm(w: Writer, node: ir.Node) -> str:
     """The kernel has no alpha or beta, and takes only a constant bias for each column."""
     alpha, beta = float(attribute(node, "alpha", 1.0)), float(attribute(node, "beta", 1.0))
@@ -170,7 +177,8 @@ def _gemm(w: Writer, node: ir.Node) -> str:
     if alpha == 1 and array is not None and array.shape in ((columns,), (1, columns)):
         return w.op("Gemm", *node.inputs[:2], array.ravel() * beta, **sides)
     product = _scaled(w, w.op("Gemm", *node.inputs[:2], **sides), alpha)
-    return product if bias is None else w.op("Add", product, _scaled(w, bias, beta))
+    # The copy keeps the converter from making a bias of it again.
+    return product if bias is None else w.op("Add", w.copy(product), _scaled(w, bias, beta))
 
 
 def _scaled(w: Writer, x: Operand, factor: float) -> str:
@@ -200,20 +208,6 @@ def _layer_normalization(w: Writer, node: ir.Node) -> list[str]:
     inverse = w.op("Div", 1.0, deviation)
     result = w.op("Mul", w.op("Mul", centred, inverse), operand(node, 1))
     return [result if bias is None else w.op("Add", result, bias), mean, inverse]
-
-
-@operator(
-    "LRN",
-    FLOATS,
-    unless(lambda node: rank(operand(node)) == 4, "it takes only images"),
-    unless(lambda node: attribute(node, "size", 0) % 2, "it takes only an odd size"),
-)
-def _local_response_normalization(w: Writer, node: ir.Node) -> str:
-    w.hazards.require_finite(operand(node))
-    defaults = {"size": 0, "alpha": 1e-4, "beta": 0.75, "bias": 1.0}
-    return w.op(
-        "LRN", operand(node), **{key: attribute(node, key, defaults[key]) for key in defaults}
-    )
 
 
 def _scales(node: ir.Node) -> list[float]:
