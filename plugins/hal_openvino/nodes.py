@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.plugin.graph import Builder, attribute, constant, operand, origin, static_shape
+from hal.plugin.graph import (
+    Builder,
+    attribute,
+    constant,
+    non_negative,
+    operand,
+    origin,
+    static_shape,
+)
 
 # Missing or wrong. IsInf and IsNaN are right, but overwrite their input once they are fused.
 _AVOIDED = """Bernoulli BitCast BitShift BlackmanWindow CausalConvWithState CumProd DFT Det
@@ -41,6 +49,10 @@ _MISCOMPUTED: dict[str, Callable[[Any], object]] = {
     "LSTM": lambda node: operand(node, 7),
     "Log": lambda node: origin(node).op_type == "Log1p" and node.inputs[0].dtype.name == "DOUBLE",
     "MeanVarianceNormalization": _differs(epsilon=float(np.float32(1e-9))),
+    "Pad": lambda node: (
+        attribute(node, "mode") == "constant"
+        and not (non_negative(node.inputs[1]) or "mended" in node.meta)
+    ),
     "Resize": _differs(antialias=0, exclude_outside=0, keep_aspect_ratio_policy="stretch"),
     "RoiAlign": _differs(mode="avg"),
     "SpaceToDepth": _differs(mode="DCR"),
@@ -91,4 +103,19 @@ def _suppression(b: Builder, node: Any) -> Any:
     )
 
 
-REWRITES = {"NonMaxSuppression": _suppression, "ReduceMax": _extreme, "ReduceMin": _extreme}
+def _crop_last(b: Builder, node: Any) -> Any:
+    """It writes out of bounds if negative pads remove more than there is."""
+    x, pads, *others = node.inputs
+    if x.shape is None:
+        return None
+    axes = b.Cast(operand(node, 3) or b.constant(range(len(x.shape))), to=ir.DataType.INT64)
+    grown = _mended(b, node, x, b.Max(pads, 0), *others)
+    before, after = b.ops("Split", 2, b.Min(pads, 0), num_outputs=2)
+    return b.Slice(grown, b.Neg(before), b.Add(b.Gather(b.Shape(grown), axes), after), axes)
+
+
+REWRITES = {
+    **dict.fromkeys(("ReduceMax", "ReduceMin"), _extreme),
+    "NonMaxSuppression": _suppression,
+    "Pad": _crop_last,
+}

@@ -93,3 +93,8 @@ def test_testing_a_value_leaves_it_as_it_was(run, test):
 def test_shapes_that_do_not_broadcast_are_an_input_error(run):
     with pytest.raises(hal.InputError, match="can't take these inputs"):
         run("(float[n] x) => (float[m] y) { y = Add(x, w) }", [1, 2, 3], w=graphs.random(4))
+
+
+def test_negative_pads_may_remove_more_than_there_is(run):
+    text = "(float[3] x) => (float[n] y) { y = Pad(x, pads, fill) }"
+    assert run(text, [1, 2, 3], pads=[-4, 3], fill=np.float32(9)).tolist() == [9, 9]
