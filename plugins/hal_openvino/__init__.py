@@ -18,7 +18,7 @@ from hal.plugin import (
 _PROMISED = """Add AveragePool BatchNormalization Clip Concat Conv ConvTranspose Div Erf Exp Flatten
 Gather Gelu Gemm GlobalAveragePool HardSigmoid HardSwish LayerNormalization LeakyRelu MatMul MaxPool
 Mul Pad Pow ReduceMean Relu Reshape Sigmoid Slice Softmax Split Sqrt Sub Tanh Transpose Where"""
-_TIES = "dynamicquantizelinear dynamicquantizelinear_expanded quantizelinear_uint16"
+_TIES = ("test_dynamicquantizelinear", "test_dynamicquantizelinear_expanded")
 _RANDOM = "double double_expanded seed seed_expanded"
 _HIDE_NAN = "Celu Clip Exp HardSigmoid Max MaxPool Min ReduceMax ReduceMin Relu Softmax"
 
@@ -40,10 +40,8 @@ def hal_describe() -> Backend:
         isolate=True,  # It hangs after a fork, and its threads serve the whole process.
         thread_safe=True,
         operators=frozenset(_PROMISED.split()),
-        known_differences={
-            **{f"test_{name}": "it rounds a tie the other way" for name in _TIES.split()},
-            **{f"test_bernoulli_{name}": "it is random" for name in _RANDOM.split()},
-        },
+        known_differences=dict.fromkeys(_TIES, "it divides by a reciprocal, which tips a tie")
+        | {f"test_bernoulli_{name}": "it is random" for name in _RANDOM.split()},
     )
 
 

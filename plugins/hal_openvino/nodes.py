@@ -53,6 +53,8 @@ _MISCOMPUTED: dict[str, Callable[[Any], object]] = {
         attribute(node, "mode") == "constant"
         and not (non_negative(node.inputs[1]) or "mended" in node.meta)
     ),
+    # It rounds ties wrongly, which is worth bearing only where that leads to its int8 kernels.
+    "QuantizeLinear": lambda n: n.outputs[0].dtype.itemsize > 1 or constant(n.inputs[1]) is None,
     "Resize": _differs(antialias=0, exclude_outside=0, keep_aspect_ratio_policy="stretch"),
     "RoiAlign": _differs(mode="avg"),
     "SpaceToDepth": _differs(mode="DCR"),
