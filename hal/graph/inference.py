@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -39,7 +40,7 @@ def input_kind(op_type: str, index: int) -> str:
 
 @functools.cache
 def declared_attributes(op_type: str) -> dict[str, ir.AttributeType]:
-    declared = onnx.defs.get_schema(op_type, OPSET).attributes
+    declared: dict[str, Any] = onnx.defs.get_schema(op_type, OPSET).attributes
     return {name: ir.AttributeType(item.type.value) for name, item in declared.items()}
 
 
@@ -64,7 +65,8 @@ def node_proto(node: ir.Node) -> onnx.NodeProto:
 
 def _ask_onnx(node: ir.Node) -> _Inferred:
     proto = node_proto(node)
-    inputs = {name: value for name, value in zip(proto.input, node.inputs, strict=True) if name}
+    named = zip(proto.input, node.inputs, strict=True)
+    inputs = {name: value for name, value in named if value is not None}
     data = {
         name: onnx.numpy_helper.from_array(array)
         for name, value in inputs.items()
