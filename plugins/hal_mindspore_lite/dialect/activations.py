@@ -13,7 +13,6 @@ from hal_mindspore_lite.dialect.operands import (
     is_float,
     listed,
     operand,
-    optional,
     rank,
 )
 from hal_mindspore_lite.dialect.reductions import largest
@@ -81,12 +80,8 @@ def _clip(w: Writer, node: ir.Node) -> str:
     x, bounds = operand(node), listed(node, 1) + listed(node, 2)
     if is_float(x) and len(bounds) == 2 and -math.inf < bounds[0] < bounds[1] < math.inf:
         return _guarded(w, node, w.op("Clip", x, min=bounds[0], max=bounds[1]))
-    exact = w.hazards.needs_exact_form(*filter(None, node.inputs))
-    result = w.name(x)
-    for op, bound in (("Max", optional(node, 1)), ("Min", optional(node, 2))):
-        if bound is not None:
-            result = extreme(w, op, result, bound, exact)
-    return result
+    steps = zip(("Max", "Min"), node.inputs[1:], strict=False)
+    return extreme(w, node, [(op, bound) for op, bound in steps if bound is not None])
 
 
 @operator("PRelu", FLOATS)

@@ -101,11 +101,18 @@ def _mod(w: Writer, node: ir.Node) -> str:
     return w.op("Add", remainder, w.op("Mul", w.cast(w.op("Less", signs, 0.0), INT32), divisor))
 
 
-def extreme(w: Writer, op: str, a: ir.Value | str, b: ir.Value, exact: bool) -> str:
-    """Max or Min, whose kernels drop a NaN on one side."""
-    result = w.op(op, a, b)
-    for side in (a, b) if exact else ():
-        result = w.op("Add", result, only_nan(w, side))
+def extreme(w: Writer, node: ir.Node, steps: list[tuple[str, ir.Value]]) -> str:
+    """The node's first input after each Max or Min with another. The kernels can drop a NaN."""
+    result, values = w.name(operand(node)), list(filter(None, node.inputs))
+    for op, other in steps:
+        result = w.op(op, result, other)
+    for value in values:
+        if not w.hazards.needs_exact_form(value) or not steps:
+            continue
+        if static_shape(value) is not None and static_shape(value) == static_shape(node.outputs[0]):
+            result = w.keeping_nan(value, result)
+        else:
+            result = w.op("Add", result, only_nan(w, value))
     return result
 
 
@@ -116,12 +123,7 @@ def only_nan(w: Writer, x: Operand) -> str:
 
 @operator("Max Min", NUMBERS)
 def _extreme(w: Writer, node: ir.Node) -> str:
-    values = list(filter(None, node.inputs))
-    exact = w.hazards.needs_exact_form(*values)
-    result = w.name(values[0])
-    for value in values[1:]:
-        result = extreme(w, node.op_type, result, value, exact)
-    return result
+    return extreme(w, node, [(node.op_type, other) for other in filter(None, node.inputs[1:])])
 
 
 def exp(w: Writer, x: Operand) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.plugin.graph import attribute, static_shape
+from hal.plugin.graph import operand as optional
 from hal_mindspore_lite.dialect.arithmetic import sqrt
 from hal_mindspore_lite.dialect.operands import (
     axis_of,
@@ -13,7 +14,6 @@ from hal_mindspore_lite.dialect.operands import (
     fixed,
     listed,
     operand,
-    optional,
     rank,
 )
 from hal_mindspore_lite.dialect.table import FLOATS, constants, operator, unless

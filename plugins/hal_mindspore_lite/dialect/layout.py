@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.plugin.graph import attribute, static_shape
+from hal.plugin.graph import operand as optional
 from hal_mindspore_lite.dialect.operands import (
     axis_of,
     dims,
@@ -13,7 +14,6 @@ from hal_mindspore_lite.dialect.operands import (
     is_float,
     listed,
     operand,
-    optional,
     rank,
 )
 from hal_mindspore_lite.dialect.table import ANY, FLOATS, constants, operator, sizes, unless

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from hal.plugin import Array
 from hal.plugin.graph import attribute, constant
+from hal.plugin.graph import operand as optional
 
 
 def operand(node: ir.Node, position: int = 0) -> ir.Value:
@@ -14,14 +15,9 @@ def operand(node: ir.Node, position: int = 0) -> ir.Value:
     return value
 
 
-def optional(node: ir.Node, position: int) -> ir.Value | None:
-    return node.inputs[position] if position < len(node.inputs) else None
-
-
 def fixed(node: ir.Node, position: int) -> Array | None:
     """The input's value, if it is given and constant."""
-    value = optional(node, position)
-    return None if value is None else constant(value)
+    return constant(optional(node, position))
 
 
 def listed(node: ir.Node, position: int) -> list[Any]:
