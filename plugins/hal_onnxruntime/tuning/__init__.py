@@ -1,0 +1,54 @@
+"""What this backend offers the tuner. The modules that carry a recipe out are slow to import.
+
+ONNX Runtime's quantiser makes every int8 model. What is here gives it a float model that
+quantises well (`conditioning`), the ranges to use (`calibration`) and the layers to leave alone
+(`sensitivity`).
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hal.plugin import Model, Recipe, Variant, cpu_features
+
+_FULL_RANGE = {"avx512_vnni", "avx_vnni", "amx_int8", "aarch64", "arm64"}
+_QUANTISED = {"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}
+_LEVELS = ("rapid", "normal", "exhaustive")
+
+
+def _family(kind: str, level: str) -> Iterator[Recipe]:
+    # Without these instructions, sums of 8-bit products saturate unless weights have only 7 bits.
+    reduce_range = cpu_features().isdisjoint(_FULL_RANGE)
+    best: dict[str, Any] = {
+        "ranges": "least_error" if kind == "static" else None,
+        "smoothing": 0.5,
+        "reduce_range": reduce_range,
+        "per_channel": True,
+        "correction": True,
+    }
+    changes: list[tuple[str, str, dict[str, Any]]] = [
+        ("rapid", "", {}),
+        ("normal", "min-max ranges", {"ranges": "extremes"}),
+        ("exhaustive", "averaged ranges", {"ranges": "average"}),
+        ("normal" if kind == "dynamic" else "exhaustive", "more smoothing", {"smoothing": 0.75}),
+        ("exhaustive", "no smoothing", {"smoothing": 0}),
+        ("exhaustive", f"{7 + reduce_range}-bit weights", {"reduce_range": not reduce_range}),
+        ("exhaustive", "no bias correction", {"correction": False}),
+        ("exhaustive", "per tensor", {"per_channel": False}),
+    ]
+    for least_level, label, change in changes:
+        applies = kind == "static" or "ranges" not in change
+        if applies and _LEVELS.index(least_level) <= _LEVELS.index(level):
+            name = f"{kind} int8 ({label})" if label else f"{kind} int8"
+            yield Recipe(name, best | change, family=kind, portable=kind == "static")
+
+
+def candidates(model: Model, level: str) -> Iterator[Variant | Recipe]:
+    operators = [op_type for _, op_type in model.description.nodes]
+    convolutions = operators.count("Conv")
+    products = operators.count("MatMul") + operators.count("Gemm")
+    if convolutions + products and _QUANTISED.isdisjoint(operators):
+        # Dynamic int8 makes convolutions slower, so it covers matrix products only.
+        kinds = ["dynamic", "static"] if products > convolutions else ["static", "dynamic"]
+        for kind in kinds if products * 4 > convolutions or level == "exhaustive" else kinds[:1]:
+            yield from _family(kind, level)
+    yield Variant("no spinning", {"spinning": False})

@@ -1,0 +1,64 @@
+"""The float model that every recipe starts from, and running variations of it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from hal.plugin import Derivation, UnsupportedError
+from hal_onnxruntime import driver
+from hal_onnxruntime.adapt import adapt
+from hal_onnxruntime.source import source_of
+
+_WEIGHTS = "float-weights.bin"
+
+
+def _simplified(job: Derivation) -> Path:
+    """With constants folded and batch normalisation merged, in standard operators only."""
+    path = job.target.with_name("float.onnx")
+    if not path.exists():
+        try:
+            source = source_of(job.model, adapt(job, refused=False))
+            driver.simplify(source, str(path), _WEIGHTS)
+        except (NotImplementedError, UnsupportedError):
+            source = source_of(job.model, adapt(job, refused=True))
+            driver.simplify(source, str(path), _WEIGHTS)
+    return path
+
+
+def float_model(job: Derivation, least_opset: int) -> ir.Model:
+    """A copy to change. Its nodes and values have the same names on every call."""
+    path = _simplified(job)
+    model = ir.load(path)
+    if model.opset_imports.get("", 0) < least_opset:
+        model = ir.from_proto(onnx.version_converter.convert_version(onnx.load(path), least_opset))
+    for domain in model.opset_imports.keys() - {"", *(n.domain for n in model.graph.all_nodes())}:
+        del model.opset_imports[domain]
+    model.ir_version = max(model.ir_version, 7)
+    passes.RemoveInitializersFromInputsPass()(model)
+    passes.NameFixPass()(model)
+    return model
+
+
+def finished(model: ir.Model) -> onnx.ModelProto:
+    """With nothing unused in it, and its weights inside it."""
+    passes.RemoveUnusedNodesPass()(model)
+    passes.NameFixPass()(model)
+    return ir.to_proto(ir.external_data.load_to_model(model))
+
+
+def runner(
+    job: Derivation, model: ir.Model, outputs: Sequence[ir.Value]
+) -> Callable[[dict[str, Any]], list[Any]]:
+    """Runs the model for these values of it, in place of its own outputs."""
+    own = list(model.graph.outputs)
+    model.graph.outputs[:] = outputs
+    source = {"model": ir.to_proto(model).SerializeToString(), "folder": str(job.target.parent)}
+    model.graph.outputs[:] = own
+    opened = functools.partial(driver.open_network, optimised=False, verbose=False, timeout=None)
+    # Not spinning, as NumPy needs the cores between runs.
+    return opened(source, threads=job.threads, entries={"intra_op.allow_spinning": "0"}).run

@@ -1,0 +1,92 @@
+"""How much each layer's quantisation harms the model's outputs.
+
+One model has every layer both ways behind a switch, so that trying a layer costs only a run.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from hal.plugin import Derivation
+from hal_onnxruntime.tuning.float_model import runner
+from hal_onnxruntime.tuning.int8 import Quantisation
+from hal_onnxruntime.tuning.layers import Layer, add_constant
+
+_SECONDS = 15
+_MOST_SAMPLES = 8
+# Leaving even a tiny layer in float costs the conversions around it.
+_LEAST_COST = 0.005
+
+
+def _simulated_input(layer: Layer, span: tuple[float, float] | None) -> list[ir.Node]:
+    if span is None:
+        rounding = ir.node("DynamicQuantizeLinear", [layer.source], num_outputs=3)
+        return [rounding, ir.node("DequantizeLinear", rounding.outputs)]
+    step = max(span[1] - span[0], 1e-20) / 255
+    numbers = (np.array(step, np.float32), np.array(round(-span[0] / step), np.uint8))
+    constants = [ir.node("Constant", [], {"value": ir.tensor(number)}) for number in numbers]
+    parameters = [node.outputs[0] for node in constants]
+    rounding = ir.node("QuantizeLinear", [layer.source, *parameters])
+    return [*constants, rounding, ir.node("DequantizeLinear", [rounding.outputs[0], *parameters])]
+
+
+def _branch(name: str, nodes: list[ir.Node]) -> ir.Graph:
+    for index, node in enumerate(nodes):
+        node.name = f"{name}/{index}"
+        for position, value in enumerate(node.outputs):
+            value.name = f"{node.name}/{position}"
+    nodes[-1].outputs[0].type = ir.TensorType(ir.DataType.FLOAT)
+    return ir.Graph([], nodes[-1].outputs, nodes=nodes, name=name)
+
+
+def _add_switch(work: Quantisation, layer: Layer, span: tuple[float, float] | None) -> str:
+    graph, node = work.model.graph, layer.node
+    rounded = layer.stored_form(work.rounded(layer).reshape(layer.weights.shape))
+    weights = add_constant(graph, f"{layer.name}/rounded", rounded)
+    lossy = _simulated_input(layer, span)
+    inputs = [lossy[-1].outputs[0], weights, *node.inputs[2:]]
+    lossy.append(ir.node(node.op_type, inputs, dict(node.attributes)))
+    exact = [ir.node(node.op_type, node.inputs, dict(node.attributes))]
+    switch = ir.val(f"{layer.name}/switch", ir.DataType.BOOL, ir.Shape([]))
+    graph.inputs.append(switch)
+    branches = {
+        "then_branch": _branch(f"{layer.name}/int8", lossy),
+        "else_branch": _branch(f"{layer.name}/float", exact),
+    }
+    choice = ir.node("If", [switch], branches, name=layer.name)
+    ir.convenience.replace_nodes_and_values(
+        graph, node, [node], [choice], node.outputs, choice.outputs
+    )
+    return switch.name or ""
+
+
+def _harm(actual: Sequence[Any], expected: Sequence[Any]) -> float:
+    """The squared error as a share of the outputs' own variation."""
+    pairs = [
+        (a.astype(np.float64), b.astype(np.float64))
+        for a, b in zip(actual, expected, strict=True)
+        if isinstance(b, np.ndarray) and b.dtype.kind == "f" and b.size and a.shape == b.shape
+    ]
+    harm = sum(np.square(a - b).mean() / (np.square(b).mean() + 1e-30) for a, b in pairs)
+    return float(np.nan_to_num(harm, nan=1e6, posinf=1e6))
+
+
+def rank_layers(job: Derivation) -> list[tuple[str, float]]:
+    work = Quantisation(job)
+    layers = work.layers
+    spans = work.ranges(list(dict.fromkeys(x.source for x in layers))) if work.static else {}
+    costs = np.array([layer.multiply_adds(work.intakes[layer.name].size) for layer in layers])
+    switches = [_add_switch(work, layer, spans.get(layer.source.name or "")) for layer in layers]
+    run = runner(job, work.model, list(work.model.graph.outputs))
+    all_off = dict.fromkeys(switches, np.array(False))
+    harms, deadline = np.full(len(layers), 1e-30), time.monotonic() + _SECONDS
+    for feeds in job.samples[:_MOST_SAMPLES]:
+        expected = run(feeds | all_off)
+        harms += [_harm(run(feeds | all_off | {on: np.array(True)}), expected) for on in switches]
+        if time.monotonic() > deadline:
+            break
+    order = np.argsort(-harms / (costs / costs.sum() + _LEAST_COST))
+    return [(layers[index].name, float(harms[index] / harms.sum())) for index in order]
