@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 BACKENDS := onnxruntime openvino armnn mindspore-lite
 
-.PHONY: demo test lint runtimes models conformance bench lock
+.PHONY: demo test lint runtimes models conformance bench bench-tuned lock
 
 # A platform that can't have a runtime says why, and the demo goes on without it.
 demo: $(READY)
@@ -34,7 +34,11 @@ models: .venv-export/.ready
 	.venv-export/bin/python benchmarks/export_models.py build/models $(MODELS)
 
 bench: runtimes models
-	$(BIN)/python benchmarks/overhead.py build/models
+	$(BIN)/python benchmarks/overhead.py build/models $(DATA)
+
+bench-tuned: runtimes models
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock -r benchmarks/requirements.txt
+	$(BIN)/python benchmarks/tuned.py build/models $(DATA) --chart docs/tuned.svg
 
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \

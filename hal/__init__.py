@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from hal.runtime.catalogue import BackendInfo, backends
     from hal.session import Session
     from hal.tensors import TensorSpec
+    from hal.tuning.tuner import Tuning, tune
 
 # Imported on first use, so that a program pays only for what it calls.
 _HOMES = {
@@ -36,8 +37,10 @@ _HOMES = {
     "Session": "hal.session",
     "Status": "hal.report",
     "TensorSpec": "hal.tensors",
+    "Tuning": "hal.tuning.tuner",
     "backends": "hal.runtime.catalogue",
     "load": "hal.loading",
+    "tune": "hal.tuning.tuner",
 }
 
 __all__ = [
@@ -59,10 +62,12 @@ __all__ = [
     "Session",
     "Status",
     "TensorSpec",
+    "Tuning",
     "UnsupportedError",
     "WorkerError",
     "backends",
     "load",
+    "tune",
 ]
 
 if not TYPE_CHECKING:

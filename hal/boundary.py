@@ -25,9 +25,11 @@ class IndexLimit:
     def check(self, values: Array) -> None:
         for value in (values.min(), values.max()) if values.size else ():
             if not self.low <= value <= self.high:
+                # A range of just 0 marks a tensor that the graph fills with its own offenders.
+                allowed = f" ({self.low} to {self.high})" if self.low or self.high else ""
                 raise InputError(
-                    f"{self.tensor!r} holds the index {value}, and node {self.node!r} "
-                    f"takes only {self.low} to {self.high}"
+                    f"{self.tensor!r} holds the index {value}, which is out of range for "
+                    f"node {self.node!r}{allowed}"
                 )
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, Self
+from typing import Annotated, Any, Literal, NoReturn, Self
 
 from pydantic import BeforeValidator, Field, field_validator
 
@@ -13,6 +13,8 @@ from hal.errors import BackendUnavailableError, ContextError, suggest
 from hal.options import Integer, Number, Options
 
 MAX_THREADS = 1024
+MAX_STREAMS = 256
+MAX_BATCH = 4096
 MAX_SECONDS = 2_000_000  # Just under what poll() can wait for.
 
 
@@ -92,6 +94,21 @@ class Context(Options):
     fast_math: bool = False
     """Allow the runtime's lower-precision shortcuts, such as bf16. Off means true fp32."""
 
+    tuned_file: Path | None = None
+    """A file from `hal tune`. Naming it accepts the accuracy budget recorded in it."""
+
+    tuning_mode: Literal["use", "update"] = "use"
+    """With update, what the tuned file lacks is tuned, losslessly, on the first real inputs."""
+
+    tuning_level: Literal["rapid", "normal", "exhaustive"] = "normal"
+    """How hard to search when tuning."""
+
+    tuning_goal: Literal["latency", "throughput"] = "latency"
+    """Tune for, and pick the entry for, one request at a time or many."""
+
+    embedded_tuning: Literal["off", "lossless", "all"] = "lossless"
+    """Which of the tuning embedded in a model to apply."""
+
     cache: bool = True
     """Keep converted networks for the next load."""
 
@@ -100,6 +117,12 @@ class Context(Options):
 
     verify: bool = True
     """Check the early runs of a converted model against the reference."""
+
+    streams: Annotated[Integer, Field(ge=1, le=MAX_STREAMS)] = 1
+    """Requests that `submit` and `map` run at once, sharing the threads."""
+
+    max_batch: Annotated[Integer, Field(ge=1, le=MAX_BATCH)] = 1
+    """Requests that `submit` and `map` may join along the batch axis."""
 
     isolate: bool | None = None
     """Run in a worker process. By default, only when the backend or `timeout` needs one."""
@@ -126,9 +149,11 @@ class Context(Options):
             raise ValueError("expected at least one item, and none twice")
         return items
 
-    @field_validator("cache_dir")
+    @field_validator("cache_dir", "tuned_file")
     @classmethod
     def _anchored(cls, path: Path | None) -> Path | None:
+        if "\0" in str(path):
+            raise ValueError("a path can't hold a null character")
         return path and Path(os.path.abspath(os.path.expanduser(path)))
 
     @field_validator("options")

@@ -1,6 +1,5 @@
 """From a model to open networks: one for all shapes or, where that can't be had, one for each."""
 
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -67,7 +66,9 @@ class Factory:
     def engine(self) -> Engine:
         if not self.plugin.implements("hal_prepare"):
             return Single(self, None)
-        dynamic = any(spec.static_shape is None for spec in self.model.description.inputs)
+        specs = self.model.description.inputs
+        tensors = all(spec.kind == "tensor" and not spec.optional for spec in specs)
+        dynamic = tensors and any(spec.static_shape is None for spec in specs)
         lowers = self.model.format == "onnx" and self.plugin.implements("hal_check_node")
         if not (dynamic and lowers):
             return self.single(None)
@@ -132,8 +133,7 @@ class PerShape:
         self.run: Callable[[Feeds], Sequence[Any]] = self._run
         self._factory = factory
         self._open: dict[tuple[tuple[int, ...], ...], Single] = {}
-        self._lock = threading.Lock()
-        forking.watch(self)
+        self._lock = forking.Lock()
 
     def _run(self, feeds: Feeds) -> Sequence[Any]:
         specs = self._factory.model.description.inputs
@@ -163,6 +163,3 @@ class PerShape:
             if self.entry:
                 self.entry.release()
             self.entry = None
-
-    def after_fork(self) -> None:
-        self._lock = threading.Lock()

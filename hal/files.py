@@ -33,9 +33,9 @@ def make_private_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, follow_link: bool = True) -> Iterator[BinaryIO]:
     """Write a file so that, whatever happens, readers find the old one or the new one, whole."""
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(path)) if follow_link else path
     if target.exists() and not target.is_file():
         with target.open("wb") as device:
             yield device

@@ -21,6 +21,26 @@ def watch(item: ForkAware) -> None:
         _watched.add(item)
 
 
+class Lock:
+    """A re-entrant lock that is free in a forked child, whichever thread held it in the parent."""
+
+    def __init__(self) -> None:
+        self.after_fork()
+        watch(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def acquire(self, timeout: float) -> bool:
+        return self._lock.acquire(timeout=timeout)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
 def _in_child() -> None:
     postponed.release()
     for item in list(_watched):

@@ -7,7 +7,7 @@ prepare a network for new shapes or to reopen one.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from hal.progress import Progress
     from hal.request import Request, Settings
     from hal.runtime.interpreter import Interpreter
+    from hal.tuning.offers import Derivation, Recipe, Variant
 
 hookimpl = pluggy.HookimplMarker("hal")
 _hookspec = pluggy.HookspecMarker("hal")(firstresult=True)
@@ -76,4 +77,29 @@ def hal_open(
     """Give the keyword arguments of the driver's `open_network`.
 
     `folder` and `prepared` come from `hal_prepare`, and `settings` is `Settings.open`.
+    """
+
+
+@_hookspec
+def hal_tuning_candidates(
+    model: Model, runtime: Mapping[str, Any], level: str, one_shape: bool
+) -> Sequence[Variant | Recipe] | None:
+    """What the tuner should try on this backend, most promising first.
+
+    It tries the defaults, threads, binding, precision, streams and batches without being told.
+    `runtime` is what the driver's `probe` returned, and `one_shape` says that all the samples have
+    the same shapes. Raise UnsupportedError if the backend isn't worth trying unless it is named.
+    """
+
+
+@_hookspec
+def hal_derive(job: Derivation) -> None:
+    """Carry out a recipe. The model it writes has the inputs and outputs of `job.model`."""
+
+
+@_hookspec
+def hal_rank_layers(job: Derivation) -> Sequence[tuple[str, float]] | None:
+    """The layers that a recipe makes lossy, each with its share of the harm.
+
+    Those that are best left in float, for their harm against their cost, come first.
     """

@@ -1,5 +1,7 @@
 """The base of every set of options: immutable, validated when built, plain about mistakes."""
 
+import json
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -41,6 +43,14 @@ class Options(BaseModel):
 
     def __setattr__(self, name: str, value: object) -> None:
         raise ContextError(f"options are immutable: use replace({name}=...) for a changed copy")
+
+    def to_json(self) -> str:
+        """The fields that were set, for `from_json`."""
+        return json.dumps(self.given(), default=os.fspath)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**json.loads(text))
 
     def given(self) -> dict[str, Any]:
         """The fields that were set, as opposed to left at their defaults."""

@@ -1,6 +1,5 @@
 """The safety net: a session's early runs are also computed by the reference."""
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,26 +30,28 @@ class _Progress:
     no_reference: str = ""
 
 
-def _digest(value: Any) -> str:
+def digest_inputs(value: Any) -> str:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return f"{value.shape}{files.digest_bytes(value.reshape(-1).view(np.uint8).data)}"
     if isinstance(value, np.ndarray | list):
-        return files.digest_json(list(map(_digest, getattr(value, "flat", value))))
+        return files.digest_json(list(map(digest_inputs, getattr(value, "flat", value))))
     return repr(value)
 
 
-def _is_constant(feeds: Feeds) -> bool:
+def is_constant(feeds: Feeds) -> bool:
     arrays = [value for value in feeds.values() if getattr(value, "size", 0) > 1]
     return bool(arrays) and all((array == array.flat[0]).all() for array in arrays)
 
 
 def start_verifying(
-    request: Request, entry: Entry | None, reference: Callable[[Feeds], Sequence[Any]]
+    request: Request, entry: Entry | None, reference: Callable[[Feeds], Sequence[Any]], lossy: bool
 ) -> "Verifier | None":
     """Report what will become of `verify`, and give a verifier if there is work for one."""
     model = request.model
     if not request.context.verify:
         request.applied("verify")
+    elif lossy:
+        request.emulated("verify", "it was judged by its accuracy budget when it was tuned")
     elif request.backend == REFERENCE and request.device == "cpu":
         request.applied("verify", "this is the reference itself")
     elif model.format != "onnx":
@@ -80,8 +81,7 @@ class Verifier:
         self._note = f"verified-{files.digest_json(how)}"
         self._progress = _Progress(**(entry and entry.read_note(self._note)) or {})
         self._seen_shapes = set(self._progress.shapes)
-        self._lock = threading.Lock()
-        forking.watch(self)
+        self._lock = forking.Lock()
         self._report()
 
     def _report(self) -> None:
@@ -110,11 +110,11 @@ class Verifier:
         values = [feeds[spec.name] for spec in specs]
         shapes = str([getattr(value, "shape", None) for value in values])
         if len(progress.distinct) < DISTINCT_INPUTS:
-            digest = _digest(values)
+            digest = digest_inputs(values)
             if digest in progress.distinct or digest in progress.constant:
                 return
             # A constant input is checked too, but passing it proves too little to count.
-            tally = progress.constant if _is_constant(feeds) else progress.distinct
+            tally = progress.constant if is_constant(feeds) else progress.distinct
             if tally is progress.constant and len(tally) >= _CONSTANT_INPUTS:
                 return
             self._compare(feeds, results)
@@ -127,7 +127,7 @@ class Verifier:
         else:
             # The 1st, 2nd, 4th, 8th... new shape.
             if (progress.new_shapes + 1).bit_count() == 1:
-                if _is_constant(feeds):
+                if is_constant(feeds):
                     return
                 self._compare(feeds, results)
                 progress.shapes.append(shapes)
@@ -164,6 +164,3 @@ class Verifier:
                     "this difference is acceptable"
                 )
                 return
-
-    def after_fork(self) -> None:
-        self._lock = threading.Lock()

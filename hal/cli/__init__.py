@@ -11,9 +11,12 @@ from hal.errors import ContextError, Error, printable
 
 _COMMANDS = {
     "backends": "hal.cli.backends:backends",
+    "bench": "hal.cli.bench:bench",
     "cache": "hal.cli.cache:cache",
+    "embed": "hal.cli.embed:embed",
     "install": "hal.cli.backends:install",
     "run": "hal.cli.run:run",
+    "tune": "hal.cli.tune:tune",
 }
 _MORE_COMMANDS = "hal.commands"
 

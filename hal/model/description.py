@@ -17,6 +17,9 @@ class Description:
     external_data: dict[str, int] = field(default_factory=dict)
     """The files that hold weights, each with the size that it must at least have."""
     random: bool = False
+    tuning: str | None = None
+    """The tuning embedded in the model."""
+    digest_without_tuning: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {

@@ -7,7 +7,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
+from hal import files
 from hal.errors import ModelError
+from hal.model import embedded
 from hal.model.description import Description
 from hal.tensors import TensorSpec
 
@@ -127,6 +129,7 @@ def describe(content: bytes, name: str) -> Description:
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer}
     nodes = list(all_nodes(model))
+    tuning = next((e.value for e in model.metadata_props if e.key == embedded.KEY), None)
     return Description(
         inputs=tuple(_spec(value) for value in graph.input if value.name not in weights),
         outputs=tuple(map(_spec, graph.output)),
@@ -134,4 +137,8 @@ def describe(content: bytes, name: str) -> Description:
         operators=sorted({node.op_type for node in nodes}),
         external_data=_external_data(model),
         random=any(map(_is_random, nodes)),
+        tuning=tuning,
+        digest_without_tuning=None
+        if tuning is None
+        else files.digest_bytes(embedded.without_tuning(content)),
     )

@@ -57,6 +57,12 @@ class Model:
     def digest(self) -> str:
         return files.digest_json(self.digests)
 
+    @property
+    def identity(self) -> str:
+        """Like `digest`, but unchanged by embedding tuning."""
+        own = self.description.digest_without_tuning or self.digests[""]
+        return files.digest_json({**self.digests, "": own})
+
     def read(self) -> bytes:
         if self.path is None:
             return self.content or b""
@@ -142,7 +148,7 @@ def _describe(model: Model, cache: Cache) -> Description:
             # Protobuf hands over text that isn't UTF-8 as bytes.
             "".join(spec.name for spec in (*description.inputs, *description.outputs))
             "".join(text for node in description.nodes for text in node)
-            "".join([*description.operators, *description.external_data])
+            "".join([*description.operators, *description.external_data, description.tuning or ""])
             Description.from_json(description.to_json())
         except (ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
             raise ModelError(f"{model.name} is truncated or damaged ({error})") from None

@@ -14,10 +14,13 @@ file that imports only the standard library, NumPy and the runtime, and has thes
 A driver reports with Python's own exceptions. NotImplementedError becomes UnsupportedError,
 ImportError becomes BackendUnavailableError and TimeoutError becomes RunTimeoutError. In `run`,
 ValueError means bad input. Any other is a ModelError while loading and a RunError while running.
+
+For a runtime that reads its log level at import, a worker has `HAL_VERBOSE` set to "0" or "1".
 """
 
 from hal.backend import API_VERSION, Backend
 from hal.context import BindMode, Context
+from hal.cpu import features as cpu_features
 from hal.errors import (
     BackendUnavailableError,
     ContextError,
@@ -37,6 +40,7 @@ from hal.progress import Progress
 from hal.request import Request, Settings
 from hal.runtime.interpreter import Interpreter
 from hal.tensors import Array, TensorSpec
+from hal.tuning.offers import Derivation, Recipe, Variant
 
 __all__ = [
     "API_VERSION",
@@ -47,6 +51,7 @@ __all__ = [
     "BindMode",
     "Context",
     "ContextError",
+    "Derivation",
     "Error",
     "InputError",
     "Interpreter",
@@ -54,12 +59,15 @@ __all__ = [
     "ModelError",
     "Preparation",
     "Progress",
+    "Recipe",
     "Refusal",
     "Request",
     "RunTimeoutError",
     "Settings",
     "TensorSpec",
     "UnsupportedError",
+    "Variant",
     "WorkerError",
+    "cpu_features",
     "hookimpl",
 ]

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib.util
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -48,7 +47,7 @@ class LocalNetwork:
     def __init__(self, runtime: LocalRuntime, arguments: Arguments) -> None:
         self._runtime = runtime
         self._arguments = arguments
-        self._lock = threading.RLock()
+        self._lock = forking.Lock()
         self._closed = False
         self._native = runtime.call("open_network", **arguments())
         self.info: Mapping[str, Any] = getattr(self._native, "info", {})
@@ -88,7 +87,6 @@ class LocalNetwork:
     def after_fork(self) -> None:
         import ctypes
 
-        self._lock = threading.RLock()
         # Its destructor would wait for threads that the child doesn't have, even at exit.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._native))
         self._native = None

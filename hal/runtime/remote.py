@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -37,9 +36,8 @@ class RemoteRuntime:
         self._worker: Worker | None = None
         self._open: set[int] = set()
         self._keys = itertools.count()
-        self._lock = threading.RLock()
+        self._lock = forking.Lock()
         self._closed = False
-        forking.watch(self)
 
     def _live_worker(self) -> Worker:
         if self._closed:
@@ -104,7 +102,7 @@ class RemoteRuntime:
         try:
             self._retire_worker()
         finally:
-            self._lock.release()
+            self._lock.__exit__()
 
     def _retire_worker(self) -> None:
         worker = self._worker
@@ -119,9 +117,6 @@ class RemoteRuntime:
         if spare is not worker:
             worker.stop()
         self._worker = None
-
-    def after_fork(self) -> None:
-        self._lock = threading.RLock()
 
 
 class RemoteNetwork:

@@ -102,7 +102,7 @@ class Worker:
         with cpu.confined(self.launch.cores):
             return subprocess.Popen(
                 [*interpreter.command, _LOOP, self.launch.driver, *map(str, descriptors)],
-                env=interpreter.full_environment(),
+                env=interpreter.full_environment() | {"HAL_VERBOSE": str(int(self.launch.verbose))},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,

@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from hal.plugin import Backend, BackendOptions, Interpreter, Settings, hookimpl
+from hal.plugin import Backend, BackendOptions, Interpreter, Settings, Variant, hookimpl
 
 preparations = []
 
@@ -13,6 +13,10 @@ preparations = []
 class FakeOptions(BackendOptions):
     fault: str = ""
     """What the driver does wrong when the first value of its input is 13."""
+    hurry: bool = False
+    crash: bool = False
+    nan: bool = False
+    error: float = 0
 
 
 @hookimpl
@@ -40,8 +44,10 @@ def hal_interpreter(folder):
 
 @hookimpl
 def hal_configure(request):
-    request.applied("fault")
-    return Settings(open={"fault": request.options.fault})
+    options = request.options.model_dump(exclude={"python"})
+    for name in options:
+        request.applied(name)
+    return Settings(open=options)
 
 
 @hookimpl
@@ -53,3 +59,14 @@ def hal_prepare(job):
 @hookimpl
 def hal_open(folder, settings):
     return {"factor_file": str(folder / "factor"), **settings}
+
+
+@hookimpl
+def hal_tuning_candidates():
+    """A backend that is slow unless it is told to hurry, with some ways of going wrong."""
+    return [
+        Variant("reckless", {"hurry": True, "crash": True}),
+        Variant("sloppy", {"hurry": True, "error": 0.01}, lossy=True),
+        Variant("broken", {"hurry": True, "nan": True}, lossy=True),
+        Variant("hurried", {"hurry": True}),
+    ]

@@ -1,6 +1,12 @@
 import ctypes
 import os
+import sys
 import time
+
+# In a tuning trial, time passes only as this runtime says, so that no test depends on a timing.
+clock = [0.0]
+if "hal_driver" in sys.modules and "hal" in sys.modules:
+    time.perf_counter = lambda: clock[0]
 
 
 def probe():
@@ -41,18 +47,23 @@ FAULTS = {
 
 
 class Network:
-    def __init__(self, factor, fault):
-        self.factor, self.fault = factor, fault
+    def __init__(self, factor, fault, hurry, crash, nan, error):
+        self.factor = factor * (float("nan") if nan else 1 + error)
+        self.fault, self.crash = fault, crash
+        self.seconds = 0.01 if hurry else 0.05
 
     def run(self, feeds):
         x = next(iter(feeds.values()))
+        clock[0] += self.seconds
+        if self.crash:
+            crash(x)
         if self.fault and x.size and x.flat[0] == 13:
             x = FAULTS[self.fault](x)
         return [x * self.factor]
 
 
-def open_network(factor_file, fault):
+def open_network(factor_file, fault, **options):
     if fault == "hang at load":
         hang(None)
     with open(factor_file) as file:
-        return Network(int(file.read()), fault)
+        return Network(int(file.read()), fault, **options)

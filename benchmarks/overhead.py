@@ -1,0 +1,159 @@
+"""What untuned hal costs over each runtime's own API."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import hal
+from hal import registry
+from hal.runtime.locate import locate
+from measuring import difference, interleaved, machine, print_table, ratio, timer
+
+HERE = Path(__file__).parent
+IMAGE = np.random.default_rng(0).standard_normal((1, 3, 224, 224), dtype=np.float32)
+COLD_START = """
+import numpy as np, sys
+inputs = {"pixels": np.ones((1, 3, 224, 224), np.float32)}
+%s
+print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line), flush=True)
+"""
+RAW_START = "import onnxruntime; s = onnxruntime.InferenceSession(sys.argv[1]); s.run(None, inputs)"
+HAL_START = "import hal; s = hal.load(sys.argv[1]); s.run(inputs)"
+
+
+def small_model(folder, name, graph):
+    path = folder / f"{name}.onnx"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g {graph}'), path)
+    return path
+
+
+def row(label, times, unit):
+    scale = {"µs": 1e6, "ms": 1e3}[unit]
+    raw, ours = (f"{statistics.median(times[name]) * scale:,.1f} {unit}" for name in ("raw", "hal"))
+    added = f"{difference(times['hal'], times['raw']) * scale:+,.1f} {unit}"
+    return label, raw, ours, added, f"{ratio(times['hal'], times['raw']):.3f}"
+
+
+def against_onnxruntime(path, inputs, calls, rounds, context=None):
+    import onnxruntime
+
+    raw = onnxruntime.InferenceSession(path)
+    with hal.load(path, context=context) as session:
+        contenders = {
+            "raw": timer(lambda feeds: raw.run(None, feeds), [inputs] * calls),
+            "hal": timer(lambda feeds: session.run(feeds), [inputs] * calls),
+        }
+        return interleaved(contenders, rounds)
+
+
+def cold_start(path):
+    def started(*command):
+        began = time.perf_counter()
+        with subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE) as process:
+            line = process.stdout.readline()
+            return time.perf_counter() - began, line
+
+    results = interleaved(
+        {
+            "raw": lambda: started("-c", COLD_START % RAW_START, path),
+            "hal": lambda: started("-c", COLD_START % HAL_START, path),
+            "command": lambda: started(
+                "-m", "hal", "run", path, path.with_suffix(".npy"), "--json"
+            ),
+        },
+        rounds=11,
+    )
+    times = {name: [seconds for seconds, _ in runs] for name, runs in results.items()}
+    raw, ours = (statistics.median(int(kb) for _, kb in results[n]) / 1024 for n in ("raw", "hal"))
+    yield row("ResNet-50, cold process to first result", times, "ms")
+    yield row("The same through `hal run`", {"raw": times["raw"], "hal": times["command"]}, "ms")
+    yield (
+        "Its peak memory",
+        f"{raw:.0f} MB",
+        f"{ours:.0f} MB",
+        f"{ours - raw:+.0f} MB",
+        f"{ours / raw:.3f}",
+    )
+
+
+def against_own_api(backend, path, calls, rounds):
+    """The raw side runs under the runtime's own interpreter, and times itself."""
+    interpreter = locate(registry.plugin(backend)).interpreter
+    command = [*interpreter.command, HERE / "raw_runtimes.py", backend, path, str(calls)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        subprocess.Popen(command, env=interpreter.full_environment(), **pipes) as raw,
+        hal.load(path, backend, hal.Context(verify=False)) as session,
+    ):
+
+        def raw_seconds():
+            print(file=raw.stdin, flush=True)
+            return float(next(line for line in raw.stdout if line.startswith("seconds")).split()[1])
+
+        (spec,) = session.inputs
+        x = np.ones([size if isinstance(size, int) else 1 for size in spec.shape], spec.dtype)
+        return interleaved({"raw": raw_seconds, "hal": timer(session.run, [x] * calls)}, rounds)
+
+
+def rows(models, data, folder):
+    tiny = small_model(folder, "tiny", "(float[n, 8] x) => (float[n, 8] y) { y = Relu(x) }")
+    times = against_onnxruntime(tiny, {"x": np.ones((1, 8), np.float32)}, 5000, 21)
+    yield row("ONNX Runtime, tiny model", times, "µs")
+    times = against_onnxruntime(models / "resnet18.onnx", {"pixels": IMAGE}, 5, 61)
+    yield row("ONNX Runtime, ResNet-18", times, "ms")
+    graph = "(float[1, 3, 224, 224] x) => (float[1, 3, 1, 1] y) { y = GlobalAveragePool(x) }"
+    pool = small_model(folder, "pool", graph)
+    times = against_onnxruntime(pool, {"x": IMAGE}, 500, 21, hal.Context(isolate=True))
+    yield row("ONNX Runtime in a worker, 600 KB input", times, "µs")
+    for name in ("resnet50.onnx", "resnet50.onnx.data"):
+        (folder / name).write_bytes((models / name).read_bytes())
+    np.save(folder / "resnet50.npy", IMAGE)
+    yield from cold_start(folder / "resnet50.onnx")
+    tiny_resnet = data / "mlperf-tiny" / "pretrainedResnet.tflite"
+    for backend, label, path, calls, rounds in (
+        ("mindspore-lite", "MindSpore Lite, MLPerf Tiny ResNet", tiny_resnet, 100, 21),
+        ("mindspore-lite", "MindSpore Lite, ResNet-18", models / "resnet18.onnx", 5, 21),
+        ("armnn", "Arm NN (CpuRef), MLPerf Tiny ResNet", tiny_resnet, 1, 11),
+        ("openvino", "OpenVINO, MobileNetV3-small", models / "mobilenetv3-small.onnx", 50, 21),
+        ("openvino", "OpenVINO, ResNet-18", models / "resnet18.onnx", 5, 21),
+    ):
+        if backend == "mindspore-lite" and path.suffix == ".onnx":
+            path = convertible(path, folder)
+        yield row(label, against_own_api(backend, path, calls, rounds), "µs" if calls > 9 else "ms")
+
+
+def convertible(path, folder):
+    """MindSpore Lite's own converter needs these changes to PyTorch's export."""
+    model = onnx.load(path)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    for node in model.graph.node:
+        dropped = {"MaxPool": "dilations", "Reshape": "allowzero"}.get(node.op_type)
+        kept = [attribute for attribute in node.attribute if attribute.name != dropped]
+        del node.attribute[:]
+        node.attribute.extend(kept)
+        if node.op_type == "ReduceMean":
+            node.CopyFrom(onnx.helper.make_node("GlobalAveragePool", node.input[:1], node.output))
+    onnx.save(model, folder / path.name)
+    return folder / path.name
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", type=Path, help="where `make models` put them")
+    parser.add_argument("data", type=Path, help="the folder of public data")
+    arguments = parser.parse_args()
+    print(machine(), end="\n\n")
+    with tempfile.TemporaryDirectory() as folder:
+        found = list(rows(arguments.models, arguments.data, Path(folder)))
+    print_table(("Case", "Raw", "hal", "Added", "Ratio"), found)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,231 @@
+"""Tune trained models, and time them beside the raw runtimes and the vendors' int8 recipes.
+
+The tuner gets every other sample. Accuracy and speed are measured on the rest.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import hal
+import vendors
+import workloads
+from measuring import interleaved, machine, print_table, ratio, timer
+
+RAW, OPENVINO, TUNED = "ONNX Runtime", "OpenVINO", "tuned hal"
+COLUMNS = (OPENVINO, "ONNX Runtime int8", "NNCF int8", TUNED)
+BUDGETS = {"agreement": {"min_agreement": 0.95}, "cosine": {"min_cosine": 0.99}}
+VENDOR_CALIBRATION = 32
+SLICE_SECONDS, ROUNDS = 0.3, 11
+
+
+@dataclass
+class Workload:
+    path: Path
+    samples: list
+    measure: str = "agreement"
+    transformer: bool = False
+    goal: str = "latency"
+
+
+def images(name, normalisation=workloads.IMAGENET, transformer=False):
+    def build(models, data):
+        samples = [inputs for inputs, _ in workloads.photos(data, None, normalisation)]
+        return Workload(models / f"{name}.onnx", samples, transformer=transformer)
+
+    return build
+
+
+def texts(data, repository, most_tokens, token_types):
+    tokenizer = workloads.tokenizer(repository, most_tokens)
+    return [
+        workloads.encode(tokenizer, [text], token_types) for text, _ in workloads.sentences(data)
+    ]
+
+
+def minilm(models, data):
+    return Workload(workloads.minilm_path(), list(workloads.passages(data, 128)), "cosine", True)
+
+
+def distilbert(models, data):
+    samples = texts(data, workloads.DISTILBERT, 128, token_types=False)
+    return Workload(models / "distilbert-sst2.onnx", samples, transformer=True)
+
+
+def short_texts(models, data):
+    samples = [x for x in texts(data, workloads.MINILM, 16, True) if x["input_ids"].size == 16]
+    return Workload(workloads.minilm_path(), samples, "cosine", True, "throughput")
+
+
+def mlp(models, data):
+    """Three layers of 1,024, with random weights."""
+    generator = np.random.default_rng(0)
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        mlp (float[n, 1024] x) => (float[n, 1024] y) {
+            a = Gemm(x, w0, b0) \n r = Relu(a) \n b = Gemm(r, w1, b1) \n s = Relu(b)
+            y = Gemm(s, w2, b2) }""")
+    for layer in range(3):
+        for name, shape in ((f"w{layer}", (1024, 1024)), (f"b{layer}", 1024)):
+            values = generator.standard_normal(shape, dtype=np.float32) / 32
+            model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    onnx.save(model, models / "mlp.onnx")
+    samples = [{"x": x} for x in generator.standard_normal((2048, 1, 1024), dtype=np.float32)]
+    return Workload(models / "mlp.onnx", samples, "cosine", goal="throughput")
+
+
+WORKLOADS = {
+    "ResNet-18": images("resnet18"),
+    "ResNet-50": images("resnet50"),
+    "MobileNetV3-small": images("mobilenetv3-small"),
+    "ViT-B": images("vit-base", workloads.CENTRED, transformer=True),
+    "MiniLM": minilm,
+    "DistilBERT": distilbert,
+    "MiniLM-16": short_texts,
+    "MLP": mlp,
+}
+
+
+def accuracy(measure, results, expected):
+    pairs = [(a.ravel(), b.ravel()) for a, b in zip(results, expected, strict=True)]
+    if measure == "agreement":
+        return statistics.fmean(a.argmax() == b.argmax() for a, b in pairs)
+    return statistics.fmean(a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs)
+
+
+def first_output(outputs):
+    return next(iter(outputs.values()))
+
+
+def latency_rivals(work, seen, folder):
+    calibration = seen[:: max(1, len(seen) // VENDOR_CALIBRATION)][:VENDOR_CALIBRATION]
+    return {
+        OPENVINO: vendors.raw_openvino(work.path),
+        "ONNX Runtime int8": vendors.onnxruntime_int8(
+            work.path, calibration, work.transformer, folder
+        ),
+        "NNCF int8": vendors.nncf_int8(work.path, calibration, work.transformer),
+    }
+
+
+def measure(work, level, tuned_file):
+    seen, unseen = work.samples[::2], work.samples[1::2]
+    context = hal.Context(tuned_file=tuned_file, tuning_goal=work.goal)
+    began = time.monotonic()
+    tuning = hal.tune(
+        work.path, seen, context=context.replace(tuning_level=level), **BUDGETS[work.measure]
+    )
+    result = {"goal": work.goal, "measure": work.measure, "unseen": len(unseen)}
+    result |= {"choice": tuning.entry.candidate, "tuning_seconds": time.monotonic() - began}
+    result |= {"attempts": [vars(attempt) for attempt in tuning.attempts], "accuracy": {}}
+    with tempfile.TemporaryDirectory() as folder, hal.load(work.path, context=context) as session:
+        runs = {RAW: vendors.raw_onnxruntime(work.path)}
+        began = time.monotonic()
+        expected = [runs[RAW](feeds) for feeds in unseen]
+        timed = unseen[: math.ceil(SLICE_SECONDS * len(unseen) / (time.monotonic() - began))]
+        if work.goal == "latency":
+            runs |= latency_rivals(work, seen, Path(folder))
+            runs[TUNED] = lambda feeds: first_output(session.run(feeds))
+            contenders = {name: timer(run, timed) for name, run in runs.items()}
+            outputs = {name: map(run, unseen) for name, run in runs.items() if name != RAW}
+        else:
+            whole = timer(lambda requests: list(session.map(requests)), [unseen])
+            contenders = {RAW: timer(runs[RAW], unseen), TUNED: lambda: whole() / len(unseen)}
+            outputs = {TUNED: map(first_output, session.map(unseen))}
+        for name, results in outputs.items():
+            result["accuracy"][name] = accuracy(work.measure, results, expected)
+        times = interleaved(contenders, ROUNDS)
+    result["raw_ms"] = statistics.median(times[RAW]) * 1000
+    result["speedup"] = {name: ratio(times[RAW], seconds) for name, seconds in times.items()}
+    return result
+
+
+def cell(result, name):
+    return f"{result['speedup'][name]:.2f}x, {result['accuracy'][name]:.3f}"
+
+
+def report(results):
+    print(machine(), end="\n\n")
+    for goal, columns in (("latency", COLUMNS), ("throughput", (TUNED,))):
+        chosen = {name: result for name, result in results.items() if result["goal"] == goal}
+        if not chosen:
+            continue
+        print_table(
+            ("Model", "Judged by", f"{RAW}, ms", *columns, "What tuning chose", "In"),
+            (
+                (
+                    name,
+                    f"{r['measure']}, {r['unseen']} samples",
+                    f"{r['raw_ms']:.3g}",
+                    *(cell(r, column) for column in columns),
+                    r["choice"],
+                    f"{r['tuning_seconds']:.0f} s",
+                )
+                for name, r in chosen.items()
+            ),
+        )
+        gains = [result["speedup"] for result in chosen.values()]
+        mean = statistics.geometric_mean(gain[TUNED] for gain in gains)
+        print(f"Geometric mean for {goal}: {mean:.2f}x {RAW}")
+        if goal == "latency":
+            mean = statistics.geometric_mean(gain[TUNED] / max(1, gain[OPENVINO]) for gain in gains)
+            print(f"Against the faster raw runtime: {mean:.2f}x\n")
+
+
+def chart(results, path):
+    import matplotlib.pyplot as plt
+
+    results = {name: result for name, result in results.items() if result["goal"] == "latency"}
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "hal"}
+    figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
+    colours = ("#b8bec6", "#d9b38c", "#9fbfa8", "#1f5fa8")
+    for index, (column, colour) in enumerate(zip(COLUMNS, colours, strict=True)):
+        places = np.arange(len(results)) + (index - 1.5) * 0.21
+        heights = [result["speedup"][column] for result in results.values()]
+        bars = axes.bar(places, heights, 0.2, label=column, color=colour)
+        missed = [
+            r["accuracy"][column] < min(BUDGETS[r["measure"]].values()) for r in results.values()
+        ]
+        labels = [f"{h:.2f}{'*' * miss}" for h, miss in zip(heights, missed, strict=True)]
+        axes.bar_label(bars, labels, fontsize=7)
+    axes.axhline(1, color="black", linewidth=0.6)
+    axes.set_xticks(range(len(results)), list(results))
+    axes.set(ylabel=f"Speed against raw {RAW}", xlabel="* misses the accuracy budget")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(ncols=len(COLUMNS), loc="outside upper center", frameon=False)
+    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", type=Path, help="where `make models` put them")
+    parser.add_argument("data", type=Path, help="the folder of public data")
+    parser.add_argument(
+        "--only", nargs="*", choices=WORKLOADS, help="keep the others' last results"
+    )
+    parser.add_argument("--level", default="normal")
+    parser.add_argument("--chart", type=Path, help="the image to draw")
+    arguments = parser.parse_args()
+    folder = arguments.models.with_name("tuned")
+    folder.mkdir(exist_ok=True)
+    for name in WORKLOADS if arguments.only is None else arguments.only:
+        print(f"Tuning and timing {name}", flush=True)
+        work = WORKLOADS[name](arguments.models, arguments.data)
+        result = measure(work, arguments.level, folder / f"{name}.json")
+        (folder / f"{name}.result").write_text(json.dumps(result, indent=2))
+    saved = {name: folder / f"{name}.result" for name in WORKLOADS}
+    results = {name: json.loads(path.read_text()) for name, path in saved.items() if path.exists()}
+    report(results)
+    if arguments.chart:
+        chart(results, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Choosing between this process and a worker."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from hal.context import Context
+from hal.registry import Plugin
+from hal.runtime.base import Runtime
+from hal.runtime.local import LocalRuntime
+from hal.runtime.locate import Location, locate, probe
+
+
+def connect(
+    plugin: Plugin, context: Context, cores: tuple[int, ...] | None
+) -> tuple[Location, Runtime]:
+    location = locate(plugin, context.options.get(plugin.name, {}).get("python"))
+    isolate = context.isolate
+    if isolate is None:
+        isolate = plugin.backend.isolate or context.timeout is not None
+    if location.here and not (isolate and os.name == "posix"):
+        return location, LocalRuntime(plugin.backend, cores)
+    from hal.runtime.remote import RemoteRuntime
+    from hal.worker.process import Launch
+
+    driver = plugin.backend.driver
+    launch = Launch(plugin.name, location.interpreter, driver, cores, context.verbose)
+    return location, RemoteRuntime(launch, context.load_timeout, context.timeout)
+
+
+def runtime_facts(plugin: Plugin, context: Context) -> Mapping[str, Any]:
+    """What the runtime that a session with this context would use says of itself."""
+    location, runtime = connect(plugin, context, None)
+    with contextlib.closing(runtime):
+        return probe(plugin, location, runtime)

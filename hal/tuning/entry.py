@@ -1,0 +1,122 @@
+"""The stored form of a tuning result. It is data from elsewhere, so it can hold only so much."""
+
+import json
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+)
+
+from hal import cpu
+from hal.context import Context
+from hal.errors import ContextError
+
+FORMAT = 1
+MAX_BYTES = 4 << 20
+TUNABLE = ("threads", "bind_mode", "cpu_fp16", "fast_math", "streams", "max_batch")
+PRECISION = ("cpu_fp16", "fast_math")
+
+# Those that change which kernels a runtime picks. The rest vary among otherwise equal machines.
+_INSTRUCTIONS = re.compile(
+    r"x86_64|AMD64|aarch64|arm64|sse4_[12]|avx.*|amx.*|fma|f16c|asimd.*|sve.*|sme.*|i8mm|bf16|fphp"
+)
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Hardware(_Record):
+    instructions: list[str]
+    cores: int
+
+    @classmethod
+    def here(cls) -> "Hardware":
+        instructions = sorted(filter(_INSTRUCTIONS.fullmatch, cpu.features()))
+        return cls(instructions=instructions, cores=cpu.plan(Context()).threads)
+
+
+class Derived(_Record):
+    file: Annotated[str, StringConstraints(pattern=r"^\w[\w.-]{0,200}\.onnx$")]
+    """A name with no folder: it lies beside the tuned file."""
+    checksum: str
+
+
+class Entry(_Record):
+    model: str
+    """The model's content, less the tuning embedded in it."""
+    model_name: str = ""
+    hardware: Hardware
+    goal: Literal["latency", "throughput"]
+    backend: str
+    runtime_version: str
+    context: dict[str, Any] = {}
+    # No text, so that an entry can never name an interpreter, a library or a place to write.
+    options: dict[str, StrictBool | StrictInt | StrictFloat] = {}
+    derived: Derived | None = None
+    lossy: bool = False
+    candidate: str = ""
+    speedup: float = 1.0
+    budget: dict[str, float] = Field(default_factory=dict)
+    accuracy: str = ""
+
+    @field_validator("context")
+    @classmethod
+    def _only_tunable(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        for name in fields.keys() - TUNABLE:
+            raise ValueError(f"tuning can't set {name!r}")
+        try:
+            checked = Context(**fields).given()
+        except ContextError as error:
+            raise ValueError(str(error)) from None
+        return {name: str(v) if name == "bind_mode" else v for name, v in checked.items()}
+
+    @property
+    def lowers_precision(self) -> bool:
+        return self.lossy or any(self.context.get(name) for name in PRECISION)
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.model, self.hardware, self.goal, self.backend, self.runtime_version
+
+
+class _Document(_Record):
+    format: Literal[1]
+    entries: list[Entry]
+
+
+def parse(content: bytes) -> list[Entry]:
+    """Raises ValueError, with the cause."""
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
+    try:
+        document = json.loads(content.decode("utf-8-sig"))
+        version = document.get("format") if isinstance(document, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            raise ValueError(f"it has format {version}, from a later hal: upgrade hal")
+        return _Document.model_validate(document).entries
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"])) or "the top level"
+        raise ValueError(f"at {where}: {problem['msg'].removeprefix('Value error, ')}") from None
+    except RecursionError:
+        raise ValueError("it nests too deeply") from None
+
+
+def serialise(entries: list[Entry]) -> bytes:
+    document = {"format": FORMAT, "entries": [entry.model_dump(mode="json") for entry in entries]}
+    content = json.dumps(document, indent=2).encode() + b"\n"
+    if len(content) > MAX_BYTES:
+        raise ContextError(
+            f"{len(entries)} entries are over {MAX_BYTES >> 20} MiB: use another file"
+        )
+    return content

@@ -1,0 +1,105 @@
+"""What a trial process does. A worker loads this file as it would a driver.
+
+The session runs here just as it would in an application, so its timings have no worker's overhead
+in them unless the backend needs one.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hal import cpu, errors, npz, registry
+from hal.cache import Cache
+from hal.context import Context
+from hal.loading import cache_for, open_plan
+from hal.model import read_model
+from hal.plan import Plan
+from hal.runtime.connect import connect
+from hal.session import Session
+from hal.tensors import Feeds
+from hal.tuning.offers import Derivation
+from hal.tuning.samples import Spool
+
+_sessions: list[Session] = []
+_timed: list[Feeds] = []
+_memo: dict[Any, Any] = {}
+
+
+def _no_recipe() -> Session:
+    raise errors.RunError("a trial's session can't be pickled")
+
+
+def load(
+    model: str,
+    derived: str | None,
+    backend: str,
+    context: str,
+    tuned: dict[str, Any],
+    timed: list[str],
+) -> None:
+    """Open the session. `tuned` is laid under the `context`, as an entry is."""
+    given = Context.from_json(context)
+    cache, formats = cache_for(given, in_memory=False), registry.plugin(backend).backend.formats
+    original = read_model(model, cache, formats)
+    runs = read_model(derived, cache) if derived else original
+    plan = Plan.tuned(original, runs, backend, given, source="tuner", **tuned)
+    # A candidate whose own options have no effect is no candidate. The caller's may have none.
+    own = {name: source for name, source in plan.sources.items() if source == "tuner"}
+    plan = dataclasses.replace(plan, context=plan.context.replace(strict=True), sources=own)
+    _sessions.append(Session(open_plan(plan), _no_recipe))
+    _timed.extend(Spool(timed, _sessions[0].inputs))
+
+
+def outputs(paths: list[str], together: bool) -> list[dict[str, Any]]:
+    session = _sessions[0]
+    samples = Spool(paths, session.inputs)
+    results = session.map(samples) if together else map(session.run, samples)
+    return [dict(npz.flattened(result)) for result in results]
+
+
+def seconds_each(first: int, count: int, warm_up: int, together: bool) -> float:
+    session = _sessions[0]
+    run: Callable[[Any], Any] = session.map if together else functools.partial(map, session.run)
+    start = first % len(_timed)
+    for size in (warm_up, count):
+        began = time.perf_counter()
+        for _ in run(itertools.islice(itertools.cycle(_timed), start, start + size)):
+            pass
+    return (time.perf_counter() - began) / count
+
+
+def derive(
+    hook: str,
+    backend: str,
+    model: str,
+    context: str,
+    parameters: dict[str, Any],
+    samples: list[str],
+    keep_float: list[str],
+    target: str,
+) -> Any:
+    """Call `hal_derive` or `hal_rank_layers`."""
+    if "model" not in _memo:
+        _memo["model"] = read_model(model, Cache(None))
+    source = _memo["model"]
+    spool = Spool(samples, source.description.inputs)
+    memo = _memo.setdefault(backend, {})
+    plugin, given = registry.plugin(backend), Context.from_json(context)
+    share = cpu.plan(given)
+    with contextlib.closing(connect(plugin, given.without("timeout"), None)[1]) as runtime:
+        job = Derivation(
+            source,
+            parameters,
+            spool,
+            frozenset(keep_float),
+            Path(target),
+            share.threads,
+            runtime.call,
+            memo,
+        )
+        return getattr(plugin.hook, hook)(job=job)

@@ -1,0 +1,118 @@
+"""Picking, at load, the stored entry that suits this model, machine and caller."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from hal import registry
+from hal.backend import REFERENCE
+from hal.cache import Cache
+from hal.context import Context
+from hal.errors import ContextError, Error, ModelError
+from hal.model import Model
+from hal.plan import Plan
+from hal.runtime.connect import runtime_facts
+from hal.tuning.embedding import embedded_entries
+from hal.tuning.entry import PRECISION, Entry, Hardware
+from hal.tuning.tuned_file import read_derived, read_entries
+
+
+def _other_hardware(entry: Entry) -> str:
+    here, there = Hardware.here(), entry.hardware
+    if here.cores != there.cores:
+        return f"it was tuned for {there.cores} cores, and {here.cores} are usable here"
+    different = sorted(set(here.instructions) ^ set(there.instructions))
+    return f"it was tuned on a CPU that differs in {', '.join(different)}" if different else ""
+
+
+def _other_precision(entry: Entry, context: Context) -> str:
+    for name, value in context.given().items():
+        if name not in PRECISION:
+            continue
+        wants_fp32 = name == "fast_math" and not value
+        if value != entry.context.get(name, False) or (wants_fp32 and entry.lowers_precision):
+            return f"its precision conflicts with {name}={value}"
+    return ""
+
+
+def _other_runtime(entry: Entry, context: Context) -> str:
+    try:
+        facts = runtime_facts(registry.plugin(entry.backend), context)
+    except Error as error:
+        return f"it needs {entry.backend}: {error}"
+    if facts["version"] != entry.runtime_version:
+        return f"it is for {entry.backend} {entry.runtime_version}, and this is {facts['version']}"
+    present = {name for device in facts["devices"] for name in (device, device.partition(":")[0])}
+    device = next((choice for choice in context.devices if choice in present), context.devices[0])
+    return "" if device == "cpu" else f"it is for the CPU, not the {device}"
+
+
+def _pick(
+    entries: Sequence[Entry], model: Model, backend: str | None, context: Context, lossy_ok: bool
+) -> Entry | str:
+    """The first entry that suits, or why the one that came nearest doesn't."""
+    objections: list[Callable[[Entry], str]] = [
+        lambda e: "" if e.model == model.identity else "no entry is for this model",
+        _other_hardware,
+        lambda e: "" if e.goal == context.tuning_goal else f"it was tuned for {e.goal}",
+        lambda e: "" if backend in (None, e.backend) else f"it chose {e.backend}, not {backend}",
+        lambda e: _other_precision(e, context),
+        lambda e: (
+            "it lowers precision: set embedded_tuning='all' to accept that"
+            if e.lowers_precision and not lossy_ok
+            else ""
+        ),
+        lambda e: _other_runtime(e, context),
+    ]
+    nearest = (-1, "it has no entries")
+    for entry in entries:
+        for rank, objection in enumerate(objections):
+            if reason := objection(entry):
+                nearest = max(nearest, (rank, reason))
+                break
+        else:
+            return entry
+    return nearest[1]
+
+
+def _plan(entry: Entry, model: Model, runs: Model, context: Context, source: str) -> Plan:
+    return Plan.tuned(
+        model,
+        runs,
+        entry.backend,
+        context,
+        fields=entry.context,
+        options=entry.options,
+        lossy=entry.lowers_precision,
+        source=source,
+    )
+
+
+def _applied(entry: Entry) -> tuple[bool, str]:
+    return True, f"{entry.candidate}, {entry.speedup:.2f}x when tuned; {entry.accuracy}"
+
+
+def select(model: Model, backend: str | None, context: Context, cache: Cache) -> Plan:
+    plan, said = None, {}
+    if path := context.tuned_file:
+        entries = read_entries(path, missing_ok=context.tuning_mode == "update")
+        found = _pick(entries, model, backend, context, lossy_ok=True)
+        said["tuned_file"] = (False, found) if isinstance(found, str) else _applied(found)
+        if isinstance(found, Entry):
+            runs = read_derived(path, found.derived, cache) if found.derived else model
+            try:
+                plan = _plan(found, model, runs, context, "tuned file")
+            except ContextError as error:
+                raise ContextError(f"{path} is damaged: {error}") from None
+    if model.description.tuning is not None and context.embedded_tuning != "off":
+        found = "the tuned file comes first"
+        if plan is None:
+            lossy_ok = context.embedded_tuning == "all"
+            found = _pick(embedded_entries(model), model, backend, context, lossy_ok)
+        said["embedded_tuning"] = (False, found) if isinstance(found, str) else _applied(found)
+        if isinstance(found, Entry):
+            try:
+                plan = _plan(found, model, model, context, "model")
+            except ContextError as error:
+                raise ModelError(f"the tuning in {model.name} is damaged: {error}") from None
+    plan = plan or Plan.untuned(model, backend or REFERENCE, context)
+    return dataclasses.replace(plan, tuning=said)

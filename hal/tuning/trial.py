@@ -1,0 +1,51 @@
+"""A process of this interpreter for one piece of risky work, so that a crash costs only that."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from hal import errors
+from hal.runtime.interpreter import Interpreter
+from hal.worker.process import DriverFailure, Launch, Worker
+
+
+class OutOfTime(Exception):
+    """The time limit has passed, which is no fault of the candidate at hand."""
+
+
+class Trial:
+    def __init__(self, name: str, guest: Path, verbose: bool = False) -> None:
+        self._worker = Worker(Launch(name, Interpreter.current(), guest, verbose=verbose))
+
+    @property
+    def alive(self) -> bool:
+        return self._worker.alive
+
+    def call(
+        self,
+        function: str,
+        *,
+        patience: float = math.inf,
+        deadline: float = math.inf,
+        **arguments: Any,
+    ) -> Any:
+        """Call a function of the guest. Past `patience` seconds it counts as hung."""
+        left = deadline - time.monotonic()
+        if left <= 0:
+            raise OutOfTime
+        timeout = None if math.isinf(min(patience, left)) else min(patience, left)
+        try:
+            return self._worker.request(["call", function, arguments], timeout, "patience")
+        except errors.RunTimeoutError:
+            if left < patience:
+                raise OutOfTime from None
+            raise errors.RunTimeoutError(f"it gave no answer in {patience:.1f} s") from None
+        except DriverFailure as failure:
+            known = getattr(errors, failure.kinds[0], None)
+            if known and "Error" in failure.kinds:
+                raise known(str(failure)) from None
+            raise errors.RunError(f"{failure.kinds[0]}: {failure}") from None
+
+    def close(self) -> None:
+        self._worker.stop()

@@ -1,0 +1,242 @@
+"""`hal.tune`: search, and record the winner."""
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hal import registry
+from hal.backend import REFERENCE
+from hal.cache import Cache
+from hal.context import Context
+from hal.errors import ContextError, Error, InputError, UnsupportedError
+from hal.loading import checked_context, reload
+from hal.model import Model, ModelSource, read_model
+from hal.progress import Progress, silent
+from hal.runtime.connect import runtime_facts
+from hal.tuning import tuned_file
+from hal.tuning.arena import Arena, Contender
+from hal.tuning.budget import Budget, Metric
+from hal.tuning.candidate import Attempt
+from hal.tuning.entry import TUNABLE, Entry, Hardware
+from hal.tuning.offers import Recipe, Variant
+from hal.tuning.samples import Samples, gather
+from hal.tuning.search import Search
+
+
+@dataclass(frozen=True)
+class _Level:
+    seconds: float
+    calibrated: int
+    judged: int
+
+
+_LEVELS = {
+    "rapid": _Level(55, 16, 200),
+    "normal": _Level(290, 32, 400),
+    "exhaustive": _Level(math.inf, 128, 2000),
+}
+_FEWEST_CALIBRATED = 2
+_LOSSLESS_SAMPLES = 32
+
+
+@dataclass(frozen=True)
+class Tuning:
+    file: Path
+    entry: Entry
+    """What was written: the `backend`, `candidate`, `speedup` and `accuracy`, among the rest."""
+    attempts: list[Attempt]
+    """Every candidate, each with its `speedup`, `accuracy` and `verdict`."""
+
+
+def tune(
+    model: ModelSource,
+    samples: Any,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    backend: str | None = None,
+    context: Context | None = None,
+    min_agreement: float | None = None,
+    min_cosine: float | None = None,
+    max_error: float | None = None,
+    metric: Metric | None = None,
+    max_drop: float | None = None,
+    time_limit: float | None = None,
+    progress: Progress = silent,
+) -> Tuning:
+    """Find the quickest way to run a model here, and record it in the tuned file `output`.
+
+    `samples` is an `.npz` whose first axis counts them, a folder of `.npz` files, or an iterable
+    of inputs. With no budget, only results equal to fp32 within rounding qualify. `metric` scores
+    one sample from its position and its outputs. `backend` keeps the search to one backend, and
+    whatever `context` sets is left as it is.
+    """
+    context = checked_context(context)
+    if output is not None:
+        context = context.replace(tuned_file=output)
+    budget = Budget(
+        min_agreement=min_agreement, min_cosine=min_cosine, max_error=max_error, max_drop=max_drop
+    )
+    if (metric is None) != (max_drop is None):
+        raise ContextError("metric and max_drop go together")
+    if time_limit is not None and not time_limit > 0:
+        raise ContextError(f"bad value {time_limit} for time_limit: it must be over 0")
+    if budget.limits and context.given().get("fast_math") is False:
+        raise ContextError("fast_math=False asks for true fp32, so it can't go with a budget")
+    plugin = registry.plugin(backend or REFERENCE)
+    source = read_model(model, Cache(None), plugin.backend.formats)
+    job = Job(source, backend and plugin.name, context, budget, metric, progress)
+    return job.run(samples, time_limit, only_if_missing=False)
+
+
+@dataclass
+class Job:
+    model: Model
+    backend: str | None
+    context: Context
+    budget: Budget
+    metric: Metric | None = None
+    progress: Progress = silent
+
+    def run(self, samples: Any, time_limit: float | None, only_if_missing: bool) -> Tuning:
+        deadline = time.monotonic() + (time_limit or _LEVELS[self.context.tuning_level].seconds)
+        path = self._checked_path()
+        self.progress("Asking the backends")
+        facts, skipped = self._runtimes()
+        with tempfile.TemporaryDirectory(prefix="hal-tune-") as name:
+            folder = Path(name)
+            self.progress("Reading the samples")
+            calibration, judged = self._split(samples, next(iter(facts)), folder)
+            offers = self._offers(facts, judged.one_shape, skipped)
+            arena = Arena(
+                self._on_disk(folder),
+                self._trial_context(folder),
+                folder,
+                self.budget,
+                self.metric,
+                judged,
+            )
+            search = Search(arena, offers, calibration, self.progress)
+            winner = search.run(deadline)
+            self.model.check_unchanged()
+            entry = self._entry(winner, facts, path)
+            # The entries that this search could have found again.
+            outdated = [(*entry.key[:3], name, found["version"]) for name, found in facts.items()]
+
+            def change(entries: list[Entry]) -> list[Entry]:
+                if not only_if_missing:
+                    return [entry, *(other for other in entries if other.key not in outdated)]
+                present = any(e.key == entry.key and not e.lowers_precision for e in entries)
+                return entries if present else [*entries, entry]
+
+            tuned_file.update(path, change, winner.candidate.derived)
+        return Tuning(path, entry, [*search.attempts, *skipped])
+
+    def _checked_path(self) -> Path:
+        """Before the search, so that none of it is wasted."""
+        path = self.context.tuned_file
+        if path is None:
+            raise ContextError("name the tuned file to write")
+        tuned_file.read_entries(path, missing_ok=True)
+        if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise ContextError(f"can't write {path}: {path.parent} is missing or read-only")
+        return path
+
+    def _runtimes(self) -> tuple[dict[str, Mapping[str, Any]], list[Attempt]]:
+        """What each usable backend says of itself, the default first, and why not the rest."""
+        names = sorted(registry.names(), key=lambda name: name != REFERENCE)
+        facts, skipped = {}, []
+        for name in [self.backend] if self.backend else names:
+            try:
+                plugin = registry.plugin(name)
+                if self.model.format not in plugin.backend.formats:
+                    raise UnsupportedError(f"{name} doesn't take .{self.model.format} models")
+                facts[name] = runtime_facts(plugin, self.context)
+            except Error as error:
+                skipped.append(Attempt(name, verdict=f"unavailable: {error}"))
+                if self.backend:
+                    raise
+        if not facts:
+            raise UnsupportedError("; ".join(attempt.verdict for attempt in skipped))
+        return facts, skipped
+
+    def _offers(
+        self, facts: Mapping[str, Mapping[str, Any]], one_shape: bool, skipped: list[Attempt]
+    ) -> dict[str, Sequence[Variant | Recipe]]:
+        offers: dict[str, Sequence[Variant | Recipe]] = {}
+        for name, runtime in facts.items():
+            try:
+                offers[name] = (
+                    registry.plugin(name).hook.hal_tuning_candidates(
+                        model=self.model,
+                        runtime=runtime,
+                        level=self.context.tuning_level,
+                        one_shape=one_shape,
+                    )
+                    or ()
+                )
+            except Exception as error:  # A broken plugin harms no other.
+                if offers:
+                    skipped.append(Attempt(name, verdict=f"not tried: {error}"))
+                else:
+                    offers[name] = ()
+        return offers
+
+    def _split(self, source: Any, backend: str, folder: Path) -> tuple[list[str], Samples]:
+        """The samples to calibrate on, and the others, to judge by."""
+        specs = self.model.description.inputs
+        if not self.model.description.outputs:  # Only its runtime can describe this format.
+            with reload(self.model, backend, self._trial_context(folder)) as session:
+                specs = session.inputs
+        if not self.budget.limits:
+            return [], gather(source, specs, _LOSSLESS_SAMPLES, folder)
+        level, fewest = _LEVELS[self.context.tuning_level], self.budget.fewest_samples
+        samples = gather(source, specs, level.calibrated + max(level.judged, 3 * fewest), folder)
+        count = len(samples.paths)
+        if count < fewest + _FEWEST_CALIBRATED:
+            raise InputError(
+                f"this budget needs at least {fewest + _FEWEST_CALIBRATED} different samples, and "
+                f"there are {count}: {_FEWEST_CALIBRATED} to calibrate on and {fewest} to judge by"
+            )
+        cut = max(_FEWEST_CALIBRATED, min(level.calibrated, count // 4, count - fewest))
+        judged = Samples(samples.paths[cut:], samples.positions[cut:], samples.one_shape)
+        return samples.paths[:cut], judged
+
+    def _on_disk(self, folder: Path) -> Path:
+        if self.model.path:
+            return self.model.path
+        path = folder / f"model.{self.model.format}"
+        path.write_bytes(self.model.read())
+        return path
+
+    def _trial_context(self, folder: Path) -> Context:
+        # Every candidate is judged here, and the losers shouldn't fill the user's cache.
+        return self.context.without("tuned_file", "tuning_mode", "strict").replace(
+            verify=False, cache=True, cache_dir=folder / "cache"
+        )
+
+    def _entry(
+        self, winner: Contender, facts: Mapping[str, Mapping[str, Any]], path: Path
+    ) -> Entry:
+        candidate = winner.candidate
+        fixed = {name: value for name, value in self.context.given().items() if name in TUNABLE}
+        return Entry(
+            model=self.model.identity,
+            model_name=ascii(self.model.path.name)[1:-1] if self.model.path else "",
+            hardware=Hardware.here(),
+            goal=self.context.tuning_goal,
+            backend=candidate.backend,
+            runtime_version=facts[candidate.backend]["version"],
+            context={**candidate.fields, **fixed},
+            options=dict(candidate.options),
+            derived=tuned_file.name_derived(path, candidate.derived) if candidate.derived else None,
+            lossy=not winner.exact,
+            candidate=candidate.name,
+            speedup=round(winner.attempt.speedup or 1, 3),
+            budget=self.budget.limits,
+            accuracy=winner.attempt.accuracy,
+        )

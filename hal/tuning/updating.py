@@ -1,0 +1,77 @@
+"""`tuning_mode="update"`: a session that tunes what its file lacks, on the first real inputs."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from hal.context import Context
+from hal.errors import Error, InputError
+from hal.loading import cache_for, open_plan
+from hal.model import Model
+from hal.scheduling.batching import Outputs
+from hal.session import Parts, Session, closed
+from hal.tuning.budget import Budget
+from hal.tuning.selection import select
+from hal.verification import is_constant
+
+
+class UpdatingSession(Session):
+    def __init__(
+        self,
+        parts: Parts,
+        recipe: Callable[[], Session],
+        model: Model,
+        backend: str | None,
+        context: Context,
+    ) -> None:
+        super().__init__(parts, recipe)
+        self._asked = (model, backend, context)
+        self._pending = True
+
+    def run(self, inputs: Any, *, outputs: Iterable[str] | None = None) -> Outputs:
+        if self._pending:
+            with self._lock:
+                # Untuned first, so that bad inputs raise as usual and nothing is tuned on them.
+                results = super().run(inputs, outputs=outputs)
+                if not is_constant(self._check(inputs)):
+                    self._tune_once(inputs)
+                return results
+        return super().run(inputs, outputs=outputs)
+
+    def submit(self, inputs: Any, *, outputs: Iterable[str] | None = None) -> Future[Outputs]:
+        self._tune_once(inputs)
+        return super().submit(inputs, outputs=outputs)
+
+    def map(
+        self, requests: Iterable[Any], *, outputs: Iterable[str] | None = None
+    ) -> Iterator[Outputs]:
+        requests = iter(requests)
+        first = list(itertools.islice(requests, 1))
+        for inputs in first:
+            self._tune_once(inputs)
+        return super().map(itertools.chain(first, requests), outputs=outputs)
+
+    def _tune_once(self, inputs: Any) -> None:
+        from hal.tuning.tuner import Job
+
+        model, backend, context = self._asked
+        with self._lock:
+            if not self._pending or self._compute is closed:
+                return
+            try:
+                Job(model, backend, context, Budget()).run([inputs], None, only_if_missing=True)
+                plan = select(model, backend, context, cache_for(context, model.path is None))
+                parts = open_plan(plan)
+            except InputError:
+                return  # The request itself will fail, and a later one can be tuned on.
+            except Error as error:
+                self._pending = False
+                self._parts.request.unsupported("tuned_file", f"it couldn't be updated: {error}")
+                self._parts.request.object_to_unsupported("tuned_file")
+                return
+            untuned, idle = self._parts, self._scheduler is None
+            self._adopt(parts)
+            if idle:
+                untuned.close()
+            self._pending = False

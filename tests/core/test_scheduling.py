@@ -1,0 +1,180 @@
+import itertools
+import threading
+
+import numpy as np
+import pytest
+
+import graphs
+import hal
+from hal.cache import Cache
+from hal.model import read_model
+from hal.runtime.local import LocalNetwork
+from hal.scheduling.rows import why_rows_interact
+
+REQUESTS = [graphs.random(1 + seed % 3, 8, seed=seed) for seed in range(50)]
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The thread and the batch size of each run that reaches a runtime."""
+    seen, run = [], LocalNetwork.run
+
+    def recorded(network, feeds):
+        seen.append((threading.get_ident(), len(next(iter(feeds.values())))))
+        return run(network, feeds)
+
+    monkeypatch.setattr(LocalNetwork, "run", recorded)
+    return seen
+
+
+def assert_right(results, requests=REQUESTS):
+    for result, x in zip(results, requests, strict=True):
+        np.testing.assert_allclose(result["y"], graphs.mlp_result(x), atol=1e-5)
+
+
+@pytest.mark.parametrize(("streams", "max_batch"), [(1, 1), (1, 8), (3, 1), (3, 8)])
+def test_results_come_in_order(runs, streams, max_batch):
+    with hal.load(
+        graphs.mlp(), context=hal.Context(streams=streams, max_batch=max_batch)
+    ) as session:
+        assert_right(list(session.map(REQUESTS)))
+        assert (max(rows for _, rows in runs) > 3) == (max_batch > 1)
+        assert_right([future.result() for future in [session.submit(x) for x in REQUESTS]])
+        assert max(rows for _, rows in runs) <= 3 * max_batch
+
+
+def test_streams_run_at_the_same_time(monkeypatch):
+    all_running, run = threading.Barrier(3), LocalNetwork.run
+
+    def meeting(network, feeds):
+        all_running.wait(60)
+        return run(network, feeds)
+
+    monkeypatch.setattr(LocalNetwork, "run", meeting)
+    with hal.load(graphs.mlp(), context=hal.Context(streams=3)) as session:
+        assert_right(list(session.map(REQUESTS[:6])), REQUESTS[:6])
+
+
+def test_a_buffer_can_be_reused_at_once():
+    def refilled(buffer):
+        for x in REQUESTS:
+            buffer[:] = x[:1]
+            yield buffer
+
+    firsts = [x[:1] for x in REQUESTS]
+    with hal.load(graphs.mlp(), context=hal.Context(max_batch=8)) as session:
+        assert_right(list(session.map(refilled(np.empty((1, 8), "f")))), firsts)
+        futures = [session.submit(x) for x in refilled(np.empty((1, 8), "f"))]
+        assert_right([future.result() for future in futures], firsts)
+
+
+@pytest.mark.parametrize("streams", [1, 2])
+def test_map_reads_only_a_little_ahead(streams):
+    counter = itertools.count()
+    with hal.load(graphs.mlp(), context=hal.Context(streams=streams, max_batch=4)) as session:
+        next(session.map(REQUESTS[0] for _ in counter))
+    assert next(counter) <= 4 * (2 * streams + 1)
+
+
+def test_submit_waits_when_the_queue_is_full(monkeypatch):
+    release, run, futures = threading.Event(), LocalNetwork.run, []
+    monkeypatch.setattr(LocalNetwork, "run", lambda *call: release.wait(60) and run(*call))
+    with hal.load(graphs.mlp()) as session:
+        feeder = threading.Thread(target=lambda: futures.extend(map(session.submit, REQUESTS)))
+        feeder.start()
+        feeder.join(0.5)
+        assert len(futures) <= 5
+        release.set()
+        feeder.join()
+        assert_right([future.result() for future in futures])
+    with pytest.raises(hal.RunError, match="closed"):
+        session.submit(REQUESTS[0])
+
+
+@pytest.mark.parametrize("streams", [1, 2])
+def test_one_bad_request_fails_alone(streams):
+    lookup = graphs.model(
+        "(int64[n] i) => (float[n] y) { y = Gather(table, i) }", table=np.float32([5, 6])
+    )
+    requests = [[0], [99], [1], [0.5], [1, 0]]
+    with hal.load(lookup, context=hal.Context(streams=streams, max_batch=8)) as session:
+        results, futures = session.map(requests), [session.submit(x) for x in requests]
+        for future, expected in zip(futures, [[5], None, [6], None, [6, 5]], strict=True):
+            if expected:
+                assert next(results)["y"].tolist() == future.result()["y"].tolist() == expected
+                continue
+            assert isinstance(future.exception(), hal.InputError)
+            with pytest.raises(hal.InputError):
+                next(results)
+
+
+def body(nodes, **weights):
+    return graphs.model(f"(float[n, 4] x) => (float[n, k] y) {{ {nodes} }}", **weights)
+
+
+W, ZERO, ONE = graphs.random(4, 4), np.array([0]), np.array([1])
+INDEPENDENT = {
+    "softmax": body("y = Softmax(x)"),
+    "centred": body("m = ReduceMean(x, a) \n y = Sub(x, m)", a=ONE),
+    "transposed twice": body("t = Transpose(x) \n p = MatMul(w, t) \n y = Transpose(p)", w=W),
+    "rows merged and parted": body(
+        "f = Reshape(x, s) \n p = Softmax(f) \n y = Reshape(p, t)", s=[-1, 2], t=[-1, 4]
+    ),
+    "sliced and joined": body("s = Slice(x, z, o, o) \n y = Concat<axis=1>(x, s)", z=ZERO, o=ONE),
+}
+COUPLED = {
+    "softmax over the batch": body("y = Softmax<axis=0>(x)"),
+    "attention over the batch": body("t = Transpose(x) \n g = MatMul(x, t) \n y = MatMul(g, x)"),
+    "running sum": body("y = CumSum(x, a)", a=0),
+    "scrambled": body("t = Transpose(x) \n y = Reshape(t, s)", s=[-1, 4]),
+    "first row for all": body("f = Slice(x, z, o, z) \n y = Add(x, f)", z=ZERO, o=ONE),
+    # No ordinary input would show this one.
+    "only when a value is huge": body(
+        "m = ReduceMax(x) \n d = Sub(m, big) \n r = Relu(d) \n y = Add(x, r)", big=np.float32(1e6)
+    ),
+    "one row in all": body("y = ReduceSum(x, a)", a=ZERO),
+}
+
+
+@pytest.mark.parametrize("name", [*INDEPENDENT, *COUPLED])
+def test_which_models_have_independent_rows(name):
+    model = read_model((INDEPENDENT | COUPLED)[name], Cache(None))
+    assert bool(why_rows_interact(model, {"x": (4,)}, False)) == (name in COUPLED)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenetv3-small", "distilbert-sst2"])
+def test_real_models_have_independent_rows(exported, name):
+    model = read_model(exported(name), Cache(None))
+    shapes = {
+        s.name: tuple(n if isinstance(n, int) else 9 for n in s.shape[1:])
+        for s in model.description.inputs
+    }
+    assert why_rows_interact(model, shapes, False) == ""
+
+
+BY_BATCH_SIZE = body("s = Shape<end=1>(x) \n c = Cast<to=1>(s) \n y = Div(x, c)")
+SHARED_SCALES = body("q, s, z = DynamicQuantizeLinear(x) \n y = DequantizeLinear(q, s, z)")
+FIXED_BATCH = graphs.model("(float[1, 4] x) => (float[1, 4] y) { y = Relu(x) }")
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (COUPLED["softmax over the batch"], "'Softmax_0' .* may mix the rows"),
+        (BY_BATCH_SIZE, "another result in a batch"),
+        (SHARED_SCALES, "shares its scales"),
+        (FIXED_BATCH, "no free batch axis"),
+    ],
+    ids=range(4),
+)
+def test_requests_that_would_affect_each_other_run_alone(model, reason):
+    requests = [graphs.random(1, 4, seed=seed) for seed in range(6)]
+
+    def mapped():
+        with hal.load(model, context=hal.Context(max_batch=4)) as session:
+            return list(session.map(requests)), [session.run(x) for x in requests], session.report
+
+    with pytest.warns(hal.OptionWarning, match=reason):
+        together, alone, report = mapped()
+    np.testing.assert_equal(together, alone)
+    assert (report["max_batch"].status, report["max_batch"].value) == ("unsupported", 1)

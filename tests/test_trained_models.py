@@ -1,0 +1,63 @@
+"""Trained models give the same answers on every runtime, through the API and the command line."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import graphs
+import hal
+import workloads
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+BACKENDS = ["onnxruntime", "armnn", "mindspore-lite", "openvino"]
+
+
+def test_the_demo_reads_the_digits_on_every_backend():
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "demo.py"], text=True)
+    labels = (EXAMPLES / "digits-labels.txt").read_text().strip()
+    right = [line.split()[0] for line in printed.splitlines() if labels in line]
+    assert set(BACKENDS) <= set(right)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", ["resnet18", "mobilenetv3-small"])
+def test_image_classifiers_on_the_command_line(exported, data, tmp_path, name, backend):
+    count = 2 if backend == "armnn" else 16  # Its only backend on x86 is a slow reference.
+    pixels = np.concatenate([inputs["pixels"] for inputs, _ in workloads.photos(data, count)])
+    np.save(tmp_path / "in.npy", pixels)
+    arguments = ["run", exported(name), "in.npy", "-b", backend, "-o", "out.npz"]
+    subprocess.run([sys.executable, "-m", "hal", *arguments], cwd=tmp_path, check=True)
+    logits = np.load(tmp_path / "out.npz")["logits"]
+    (expected,) = onnxruntime.InferenceSession(exported(name)).run(None, {"pixels": pixels})
+    assert logits.argmax(axis=1).tolist() == expected.argmax(axis=1).tolist()
+    np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
+
+
+def test_minilm_from_the_hugging_face_cache_at_several_sizes():
+    path, tokenizer = workloads.minilm_path(), workloads.tokenizer(workloads.MINILM, 128)
+    raw = onnxruntime.InferenceSession(path)
+    batches = [
+        ["Yes."],
+        ["A short one.", "Then a rather longer sentence, to pad to."],
+        ["So " * 200] * 3,
+    ]
+    for backend in ("onnxruntime", "mindspore-lite"):
+        with hal.load(path, backend) as session:
+            for texts in batches:
+                inputs = workloads.encode(tokenizer, texts)
+                (states,) = session.run(inputs).values()
+                np.testing.assert_allclose(states, raw.run(None, inputs)[0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_same_mistakes_give_the_same_errors(backend):
+    with pytest.raises(hal.BackendUnavailableError, match="no gpu here"):
+        hal.load(EXAMPLES / "digits.onnx", backend, hal.Context(devices=["gpu"]))
+    model = graphs.model("(float[n] x) => (float[n] y) { [odd] y = acme.Sparkle(x) }")
+    model.opset_import.add(domain="acme", version=1)
+    with pytest.raises(hal.UnsupportedError, match=r"Sparkle.*'odd'"):
+        hal.load(model, backend)

@@ -1,0 +1,273 @@
+"""Tuned files and embedded tuning, written by hand so that no test depends on a timing."""
+
+import json
+import pickle
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import graphs
+import hal
+from hal.cache import Cache
+from hal.cli import main
+from hal.model import read_model
+from hal.tuning import tuned_file
+from hal.tuning.entry import Entry, Hardware
+
+X = graphs.random(1, 8)
+
+
+@pytest.fixture(autouse=True)
+def _folder_with_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(graphs.mlp(), "m.onnx")
+    (tmp_path / "tuned").mkdir()
+
+
+def entry(**changes):
+    """In format 1, which every later release has to read."""
+    return {
+        "model": read_model("m.onnx", Cache(None)).identity,
+        "model_name": "m.onnx",
+        "hardware": Hardware.here().model_dump(),
+        "goal": "latency",
+        "backend": "onnxruntime",
+        "runtime_version": onnxruntime.__version__,
+        "context": {"threads": 3},
+        "options": {"spinning": False},
+        "derived": None,
+        "lossy": False,
+        "candidate": "onnxruntime, threads=3",
+        "speedup": 1.5,
+        "budget": {},
+        "accuracy": "equal to fp32 within rounding on 16 samples",
+    } | changes
+
+
+def write(*entries):
+    with open("tuned/t.json", "w") as file:
+        json.dump({"format": 1, "entries": entries}, file)
+
+
+def with_derived(tmp_path):
+    """An entry whose derived model has other weights, so that its results give it away."""
+    onnx.save(graphs.mlp(seed=7), "other.onnx")
+    derived = tuned_file.name_derived(tmp_path / "tuned/t.json", tmp_path / "other.onnx")
+    shutil.copy("other.onnx", f"tuned/{derived.file}")
+    return entry(derived=derived.model_dump(), lossy=True)
+
+
+def load(backend=None, file="tuned/t.json", **fields):
+    return hal.load("m.onnx", backend, hal.Context(tuned_file=file, **fields))
+
+
+def test_the_entry_for_this_machine_applies_under_what_the_caller_set():
+    elsewhere = {"instructions": ["aarch64"], "cores": 96}
+    write(entry(hardware=elsewhere, context={"threads": 96}), entry())
+    with load() as session:
+        assert session.report["tuned_file"].status == "emulated"
+        for name, value in (("threads", 3), ("onnxruntime.spinning", False)):
+            assert (session.report[name].value, session.report[name].source) == (
+                value,
+                "tuned file",
+            )
+    with load(threads=1, options={"onnxruntime": {"spinning": True}}) as session:
+        for name, value in (("threads", 1), ("onnxruntime.spinning", True)):
+            assert (session.report[name].value, session.report[name].source) == (value, "caller")
+
+
+def test_the_entry_chooses_the_backend_unless_the_caller_does():
+    version = next(info.version for info in hal.backends() if info.name == "openvino")
+    write(entry(backend="openvino", runtime_version=version, context={}, options={}))
+    with load() as session:
+        assert session.backend == "openvino"
+    with pytest.warns(hal.OptionWarning, match="it chose openvino, not onnxruntime"):
+        load("onnxruntime").close()
+
+
+@pytest.mark.parametrize(
+    ("changes", "fields", "reason"),
+    [
+        ({"model": "0" * 32}, {}, "no entry is for this model"),
+        ({"hardware": {"instructions": [], "cores": 999}}, {}, "for 999 cores"),
+        ({"runtime_version": "0.1"}, {}, "is for onnxruntime 0.1"),
+        ({"backend": "absent"}, {}, "it needs absent"),
+        ({}, {"tuning_goal": "throughput"}, "tuned for latency"),
+        ({"lossy": True}, {"fast_math": False}, "conflicts with fast_math=False"),
+        ({"context": {"cpu_fp16": True}}, {"cpu_fp16": False}, "conflicts with cpu_fp16=False"),
+    ],
+)
+def test_with_no_matching_entry_it_runs_untuned_and_warns_once(changes, fields, reason):
+    write(entry(**changes))
+    with pytest.warns(hal.OptionWarning, match=reason) as caught:
+        session = load(**fields)
+    with session:
+        assert (len(caught), session.report["threads"].source) == (1, "default")
+        assert reason in session.report["tuned_file"].reason
+        np.testing.assert_allclose(session.run(X)["y"], graphs.mlp_result(X), atol=1e-5)
+
+
+def test_a_derived_model_runs_also_after_its_folder_is_moved(tmp_path):
+    write(with_derived(tmp_path))
+    shutil.move("tuned", "moved")
+    with load(file="moved/t.json") as session, pickle.loads(pickle.dumps(session)) as copy:
+        for each in (session, copy):
+            np.testing.assert_allclose(each.run(X)["y"], graphs.mlp_result(X, 7), atol=1e-5)
+
+
+def test_a_derived_model_that_changed_or_is_missing_is_an_error(tmp_path):
+    write(with_derived(tmp_path))
+    (derived,) = (tmp_path / "tuned").glob("*.onnx")
+    onnx.save(graphs.mlp(seed=8), derived)
+    with pytest.raises(hal.ContextError, match="has changed"):
+        load()
+    derived.unlink()
+    with pytest.raises(hal.ContextError, match="needs the derived model"):
+        load()
+    derived.symlink_to(tmp_path / "other.onnx")
+    with pytest.raises(hal.ContextError, match="a link to somewhere else"):
+        load()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"context": {"cache_dir": "/anywhere"}},
+        {"context": {"verify": False}},
+        {"context": {"threads": 0}},
+        {"options": {"python": "/bin/sh"}},
+        {"options": {"unheard_of": 1}},
+        {"derived": {"file": "../other.onnx", "checksum": ""}},
+    ],
+    ids=str,
+)
+def test_an_entry_can_set_only_what_tuning_does(changes):
+    write(entry(**changes))
+    with pytest.raises(hal.ContextError, match="damaged"):
+        load()
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b'{"format": 1, "entr', b"[]", b'{"format": 2}', b"[" * 10**5], ids=range(5)
+)
+def test_a_damaged_file_is_an_error_and_is_never_overwritten(tmp_path, content):
+    (tmp_path / "tuned/t.json").write_bytes(content)
+    with pytest.raises(hal.ContextError, match="damaged"):
+        load(tuning_mode="update")
+    with pytest.raises(hal.ContextError, match="damaged"):
+        hal.tune("m.onnx", X, "tuned/t.json")
+    assert (tmp_path / "tuned/t.json").read_bytes() == content
+
+
+@settings(
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(
+    st.sampled_from(sorted(Entry.model_fields)),
+    st.recursive(
+        st.none() | st.integers() | st.floats() | st.text(max_size=4),
+        lambda inner: st.dictionaries(st.sampled_from(["threads", "spinning", "file"]), inner),
+        max_leaves=3,
+    ),
+)
+@pytest.mark.filterwarnings("ignore::hal.OptionWarning")
+def test_any_entry_gives_the_right_answer_or_a_context_error(field, value):
+    write(entry(**{field: value}))
+    try:
+        session = load()
+    except hal.ContextError:
+        return
+    with session:
+        np.testing.assert_allclose(session.run(X)["y"], graphs.mlp_result(X), atol=1e-5)
+
+
+def test_writers_at_the_same_time_keep_each_others_entries(tmp_path):
+    path, entries = tmp_path / "tuned/t.json", [Entry(**entry(model=str(n))) for n in range(16)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda new: tuned_file.update(path, lambda old: [*old, new]), entries))
+    assert sorted(int(e.model) for e in tuned_file.read_entries(path)) == list(range(16))
+
+
+def test_a_derived_model_goes_with_the_last_entry_that_uses_it(tmp_path):
+    path = tmp_path / "tuned/t.json"
+    for backed_up in (True, False):
+        write(with_derived(tmp_path))
+        (tmp_path / "tuned/backup.json").write_bytes(path.read_bytes() if backed_up else b"")
+        tuned_file.update(path, lambda entries: [])
+        assert any((tmp_path / "tuned").glob("*.onnx")) == backed_up
+
+
+def embed(line):
+    return CliRunner().invoke(main, ["embed", *line.split()], catch_exceptions=False)
+
+
+def test_embedded_tuning_applies_on_load_and_comes_out_again(tmp_path):
+    original = (tmp_path / "m.onnx").read_bytes()
+    write(entry(), entry(model="another"))
+    assert embed("m.onnx tuned/t.json").exit_code == embed("m.onnx tuned/t.json").exit_code == 0
+    assert json.loads(embed("m.onnx --json").stdout) == [entry()]
+    plain = onnxruntime.InferenceSession("m.onnx").run(None, {"x": X})[0]
+    np.testing.assert_allclose(plain, graphs.mlp_result(X), atol=1e-5)
+
+    for source in ("m.onnx", onnx.load("m.onnx")):
+        with hal.load(source) as session:
+            assert (session.report["threads"].value, session.report["threads"].source) == (
+                3,
+                "model",
+            )
+    with hal.load("m.onnx", context=hal.Context(embedded_tuning="off")) as session:
+        assert session.report["threads"].source == "default"
+    with load() as session:
+        assert session.report["threads"].source == "tuned file"
+
+    assert embed("m.onnx --extract out.json --remove").exit_code == 0
+    assert json.loads((tmp_path / "out.json").read_text())["entries"] == [entry()]
+    assert (tmp_path / "m.onnx").read_bytes() == original
+
+
+@pytest.mark.parametrize(
+    "changes", [{"lossy": True}, {"context": {"threads": 3, "fast_math": True}}]
+)
+@pytest.mark.filterwarnings("ignore:.*fast_math:hal.OptionWarning")
+def test_lossy_embedded_tuning_applies_only_when_the_caller_opts_in(changes):
+    write(entry(**changes))
+    embed("m.onnx tuned/t.json")
+    with hal.load("m.onnx") as session:
+        assert session.report["threads"].source == "default"
+        assert "embedded_tuning='all'" in session.report["embedded_tuning"].reason
+    with hal.load("m.onnx", context=hal.Context(embedded_tuning="all")) as session:
+        assert session.report["threads"].source == "model"
+
+
+def test_an_entry_with_a_derived_model_cannot_be_embedded(tmp_path):
+    original = (tmp_path / "m.onnx").read_bytes()
+    write(with_derived(tmp_path))
+    result = embed("m.onnx tuned/t.json")
+    assert (result.exit_code, "runs a derived model" in result.stderr) == (1, True)
+    assert (tmp_path / "m.onnx").read_bytes() == original
+
+
+def test_embedding_leaves_the_target_of_a_link_alone(tmp_path):
+    original = (tmp_path / "m.onnx").read_bytes()
+    (tmp_path / "link.onnx").symlink_to("m.onnx")
+    write(entry())
+    assert embed("link.onnx tuned/t.json").exit_code == 0
+    assert (tmp_path / "m.onnx").read_bytes() == original
+
+
+def test_damaged_embedded_tuning_names_the_key_and_the_fix():
+    model = graphs.mlp()
+    onnx.helper.set_model_props(model, {"hal.tuning": "{"})
+    with pytest.raises(hal.ModelError, match=r"'hal\.tuning'.*hal embed --remove"):
+        hal.load(model)
