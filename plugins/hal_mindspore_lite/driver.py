@@ -43,6 +43,11 @@ def probe() -> dict[str, Any]:
 
 
 def _build(path: str, mindir: bool, threads: int, cores: list[int]) -> Any:
+    if any("\ud800" <= character <= "\udfff" for character in path):  # It takes only UTF-8.
+        with tempfile.TemporaryDirectory() as folder:
+            link = os.path.join(folder, "model.mindir" if mindir else "model.ms")
+            os.symlink(os.path.abspath(path), link)
+            return _build(link, mindir, threads, cores)
     context = lite.Context()
     context.cpu.precision_mode = "enforce_fp32"
     context.cpu.thread_num = threads

@@ -38,6 +38,13 @@ def test_its_own_formats(load, tmp_path, kind, extension):
         load(path)
 
 
+def test_a_cache_folder_whose_name_is_not_utf8(load, tmp_path):
+    x, folder = random(2, 8), tmp_path / os.fsdecode(b"caf\xe9 1")
+    y = load(mlp(), cache_dir=folder).run(x)["y"]
+    np.testing.assert_allclose(y, mlp_result(x), atol=1e-5)
+    assert list(folder.rglob("*.ms"))
+
+
 def test_odd_arrays_and_owned_outputs(load):
     session, x = load(mlp()), random(6, 8)
     first = session.run(np.asfortranarray(x))["y"]
