@@ -1,5 +1,7 @@
 """The suite catches each kind of fault, and for the right reason."""
 
+from pathlib import Path
+
 import psutil
 import pytest
 
@@ -95,3 +97,12 @@ def test_a_permitted_difference_is_counted_apart_only_when_listed(faulty):
     found = results(faulty("FairExcuse"), "test_training_dropout", "test_training_dropout_mask")
     assert [result.outcome for result in found] == ["permitted"] * 2 + ["wrong"] * 2
     assert "list test_training_dropout_mask in known_differences" in found[-1].reason
+
+
+def test_the_right_answer_passes_where_the_reference_gives_another_permitted_one(
+    install, monkeypatch
+):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples" / "reference-plugin")
+    install("example", {"reference": "hal_reference"})
+    (result,) = results("reference", "test_cast_FLOAT_to_INT4")
+    assert result.outcome == "pass", result

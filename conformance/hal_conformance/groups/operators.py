@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import onnx
 
 import hal
-from hal.backend import Backend
+from hal import registry
+from hal.backend import REFERENCE, Backend
 from hal_conformance.case import Case, Permitted, Target, Wrong, expect
 from hal_conformance.comparison import Tolerance, outputs_difference, rounding_of
 from hal_conformance.node_cases import NodeCase, node_cases
@@ -42,8 +43,10 @@ def check(case: NodeCase, constant: bool, target: Target) -> None:
     everything = [*case.read(constant=False)[1].values(), *expected]
     tolerance = Tolerance(case.rtol, case.atol, rounding_of(everything))
     excuse = target.backend.known_differences.get(case.name)
+    # Where ONNX permits two answers, verification may find the other in the reference.
+    two_answers = excuse or case.name in registry.plugin(REFERENCE).backend.known_differences
     permitted = False
-    for verify in (False, True) if target.verify else (False,):
+    for verify in (False, True) if target.verify and not two_answers else (False,):
         with target.load(model, verify=verify) as session:
             # A random operator can match by luck, which mustn't make its entry look stale.
             for _ in range(_DRAWS if excuse else 1):
