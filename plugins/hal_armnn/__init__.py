@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hal.plugin import Backend, Interpreter, Preparation, Progress, Request, Settings, hookimpl
+from hal.plugin import (
+    Backend,
+    Interpreter,
+    Preparation,
+    Progress,
+    Request,
+    Settings,
+    UnsupportedError,
+    hookimpl,
+)
 from hal_armnn import installer
 from hal_armnn.options import ArmNNOptions, configure
 from hal_armnn.promised import OPERATORS
@@ -42,6 +52,12 @@ def hal_interpreter(folder: Path) -> Interpreter:
 @hookimpl
 def hal_configure(request: Request) -> Settings:
     return configure(request)
+
+
+@hookimpl
+def hal_tuning_candidates(runtime: Mapping[str, Any]) -> None:
+    if "CpuAcc" not in runtime["compute"]:
+        raise UnsupportedError("CpuRef, its only backend here, is a slow reference")
 
 
 @hookimpl

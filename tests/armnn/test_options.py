@@ -4,6 +4,7 @@ import pytest
 import hal
 from graphs import mlp, mlp_result, model, random
 from hal.plugin import Request
+from hal_armnn import hal_tuning_candidates
 from hal_armnn.options import ArmNNOptions, configure
 
 FP16 = hal.Context(cpu_fp16=True, verify=False)
@@ -59,6 +60,12 @@ def test_cpuacc_takes_up_to_64_threads(asked, given, status):
 def test_cpuacc_without_fp16_instructions_stays_in_fp32_and_says_so():
     settings, report = configured(ARM, cpu_fp16=True)
     assert (settings.prepare["fp16"], report["cpu_fp16"].status) == (False, "unsupported")
+
+
+def test_only_cpuacc_is_worth_tuning():
+    assert hal_tuning_candidates(ARM) is None
+    with pytest.raises(hal.UnsupportedError, match="slow reference"):
+        hal_tuning_candidates(X86)
 
 
 def test_there_is_no_gpu():

@@ -37,11 +37,11 @@ def _places(mode: str, size: int, count: int, scale: float, region: list[float])
     centres = (steps + 0.5) / scale - 0.5
     if mode == "tf_crop_and_resize":
         start, end = region
-        along: Array = steps / (count - 1) if count > 1 else steps + 0.5
+        along = steps / (count - 1) if count > 1 else steps + 0.5
         return np.asarray((start + along * (end - start)) * (size - 1))
     if mode == "align_corners" and not math.isclose(size * scale, count, rel_tol=1e-6):
         raise Refused("runtimes disagree on align_corners when the scale gives no whole size")
-    places: dict[str, Array] = {
+    places = {
         "half_pixel": centres,
         "half_pixel_symmetric": centres + size / 2 * (1 - count / (size * scale)),
         "pytorch_half_pixel": centres * (count > 1),
@@ -50,13 +50,13 @@ def _places(mode: str, size: int, count: int, scale: float, region: list[float])
     }
     if mode not in places:
         raise Refused(f"the coordinate mode {mode!r} is no longer part of ONNX")
-    return places[mode]
+    return np.asarray(places[mode])
 
 
 def _cubic(distance: Array, a: float) -> Array:
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
-    return np.select([distance <= 1, distance < 2], [near, far])
+    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
 def _taps(node: Node, places: Array, size: int, scale: float) -> tuple[Array, Array]:
