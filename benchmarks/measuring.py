@@ -15,7 +15,7 @@ SETTLING_SECONDS = 0.05
 
 
 def timer(run, requests):
-    """A contender that runs these requests, after one to warm up, and gives the seconds for each."""
+    """A contender that runs these requests, after a warm-up, and gives the seconds for each."""
 
     def seconds_each():
         run(requests[0])

@@ -10,6 +10,8 @@ from hal.tensors import Array
 
 FP32_TOLERANCE = 1e-3
 FP16_TOLERANCE = 2e-2
+# Runtimes round int8 activations differently, and each tipped step carries on through the model.
+QUANTISED_TOLERANCE = 1e-1
 # An output that should be zero has no scale, and rounding still leaves something there.
 _SMALLEST_SCALE = 1e-3
 # Rounding may tip a near tie in an ArgMax or a comparison, but only now and then.
@@ -45,7 +47,9 @@ def disagreement(actual: Any, expected: Any, tolerance: float) -> str | None:
     actual, expected = np.asarray(actual), np.asarray(expected)
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
-    if dtype_kind(expected.dtype) not in ("float", "complex"):
+    kind = dtype_kind(expected.dtype)
+    quantised = kind == "int" and expected.itemsize <= 2 and tolerance >= QUANTISED_TOLERANCE
+    if kind not in ("float", "complex") and not quantised:
         unequal = np.count_nonzero(actual != expected)
         if unequal > _TIPPED_SHARE * expected.size:
             return f"differs in {unequal} of {expected.size} values"

@@ -9,7 +9,7 @@ import numpy as np
 from hal import files, forking
 from hal.backend import REFERENCE
 from hal.cache import Entry
-from hal.difference import FP16_TOLERANCE, FP32_TOLERANCE, disagreement
+from hal.difference import FP16_TOLERANCE, FP32_TOLERANCE, QUANTISED_TOLERANCE, disagreement
 from hal.errors import Error, InputError, MismatchError, RunError
 from hal.request import Request
 from hal.tensors import Feeds
@@ -76,6 +76,8 @@ class Verifier:
             for name in ("cpu_fp16", "fast_math")
         )
         self._tolerance = FP16_TOLERANCE if reduced else FP32_TOLERANCE
+        if request.model.description.quantises:
+            self._tolerance = QUANTISED_TOLERANCE
         # One prepared network can be opened in ways that compute differently.
         how = [request.device, context.cpu_fp16, context.fast_math, request.options.given()]
         self._note = f"verified-{files.digest_json(how)}"

@@ -21,6 +21,13 @@ class Description:
     """The tuning embedded in the model."""
     digest_without_tuning: str | None = None
 
+    @property
+    def quantises(self) -> bool:
+        """Whether it rounds activations to integers."""
+        return any(
+            name.endswith("QuantizeLinear") or name.startswith("QLinear") for name in self.operators
+        )
+
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {
             "inputs": [spec.to_json() for spec in self.inputs],

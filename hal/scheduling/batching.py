@@ -8,7 +8,7 @@ import numpy as np
 
 from hal import files
 from hal.cache import Entry
-from hal.difference import FP16_TOLERANCE, FP32_TOLERANCE, disagreement
+from hal.difference import FP32_TOLERANCE, QUANTISED_TOLERANCE, disagreement
 from hal.errors import Error, ModelError
 from hal.request import Request
 from hal.tensors import Feeds, Shapes
@@ -46,7 +46,9 @@ class Batcher:
         self.size = request.context.max_batch
         operators = request.model.description.operators
         self._shares_scales = "DynamicQuantizeLinear" in operators
-        self._tolerance = FP16_TOLERANCE * 5 if lossy else FP32_TOLERANCE
+        rough = lossy or request.model.description.quantises
+        reduced = request.context.cpu_fp16 or request.context.fast_math
+        self._tolerance = QUANTISED_TOLERANCE if rough or reduced else FP32_TOLERANCE
         self._proved = False
         self._compared: set[Hashable] = set()
         if self.size == 1:

@@ -8,10 +8,12 @@ from typing import Any
 from hal.plugin import (
     Backend,
     BackendOptions,
+    Model,
     Preparation,
     Request,
     Settings,
     UnsupportedError,
+    Variant,
     hookimpl,
 )
 
@@ -106,3 +108,9 @@ def hal_prepare(job: Preparation) -> dict[str, Any]:
 @hookimpl
 def hal_open(folder: Path, prepared: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     return {"path": str(folder / "model.onnx"), **prepared, **settings}
+
+
+@hookimpl
+def hal_tuning_candidates(model: Model, one_shape: bool) -> list[Variant]:
+    dynamic = any(spec.static_shape is None for spec in model.description.inputs)
+    return [Variant("static shapes", {"static_shapes": True})] if dynamic and one_shape else []

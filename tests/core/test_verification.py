@@ -4,7 +4,7 @@ import pytest
 import graphs
 import hal
 from hal import loading
-from hal.difference import disagreement
+from hal.difference import FP32_TOLERANCE, QUANTISED_TOLERANCE, disagreement
 
 
 @pytest.fixture
@@ -97,3 +97,10 @@ def test_without_a_reference_the_report_says_so_and_warns_only_if_asked(fake):
 )
 def test_what_counts_as_a_difference(actual, expected, agree):
     assert (disagreement(np.array(actual), np.array(expected), 1e-3) is None) == agree
+
+
+def test_only_a_quantised_model_may_be_a_step_off():
+    actual, expected = np.uint8([201, 7]), np.uint8([200, 7])
+    assert disagreement(actual, expected, FP32_TOLERANCE) == "differs in 1 of 2 values"
+    assert disagreement(actual, expected, QUANTISED_TOLERANCE) is None
+    assert disagreement(actual[::-1], expected, QUANTISED_TOLERANCE)
