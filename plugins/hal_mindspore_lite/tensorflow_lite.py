@@ -12,6 +12,8 @@ _WRONG_KERNELS = {
     "COS": "it is inaccurate, and far off for large angles",
     "POW": "it is wrong for some exponents",
     "REDUCE_MAX": "it is wrong where all values are negative",
+    "SPLIT": "it is wrong for some sizes",
+    "SPLIT_V": "it is wrong for some sizes",
     "TRANSPOSE": "it can be dropped before a reshape",
     "SQUARED_DIFFERENCE": "it gets fused into a layer normalisation that skips rows",
 }

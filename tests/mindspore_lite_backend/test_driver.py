@@ -53,6 +53,19 @@ def test_odd_arrays_and_owned_outputs(load):
     np.testing.assert_allclose(second, mlp_result(-x), atol=1e-5)
 
 
+def test_a_reshaped_input_with_two_users_survives_resizing(agrees):
+    twice = model("(float[n, 4, 8, 8] x) => (float[n, 4, 8, 8] y) { a = Abs(x) y = Add(x, a) }")
+    agrees(twice, *(random(batch, 4, 8, 8, seed=batch) for batch in (1, 30, 2, 90)))
+
+
+def test_split_at_any_batch_size(agrees):
+    halves = model(
+        "(float[n, 32, 8] x) => (float[n, 16, 8] y, float[n, 16, 8] z)"
+        "{ y, z = Split<axis=1, num_outputs=2>(x) }"
+    )
+    agrees(halves, *(random(batch, 32, 8, seed=batch) for batch in (1, 30, 2, 90)))
+
+
 def test_a_failed_resize_harms_no_later_run(load):
     session = load(model("(float[n] a, float[m] b) => (float[k] y) { y = Add(a, b) }"))
     good = {"a": random(3), "b": random(3, seed=1)}

@@ -56,6 +56,7 @@ def _declare_inputs(w: Writer, graph: ir.Graph) -> dict[str, str | None]:
     names = {}
     for value in graph.inputs:
         name = w.names[value] = w.fresh_name()
+        w.input_types[name] = computed_as(value)
         shape = [
             f"{name}_{axis}" if size is None else size for axis, size in enumerate(dims(value))
         ]

@@ -1,5 +1,6 @@
 """Operators that move data, or make and read shapes."""
 
+import itertools
 import math
 
 import numpy as np
@@ -121,11 +122,13 @@ def _split_sizes(node: ir.Node) -> list[int]:
     "Split", ANY, constants(1), unless(lambda node: all(_split_sizes(node)), "it needs fixed sizes")
 )
 def _split(w: Writer, node: ir.Node) -> list[str]:
-    x, parts = operand(node), _split_sizes(node)
-    if len(parts) == 1:
-        return [w.name(x)]
-    results = w.many(len(parts), "Split", w.number(x), axis=axis_of(node, 0), split=parts)
-    return [w.like(x, result) for result in results]
+    """As slices, because the Split kernel is wrong for some sizes."""
+    x, axis = operand(node), axis_of(node, 0)
+    whole, cuts = w.number(x), [0, *itertools.accumulate(_split_sizes(node))]
+    return [
+        w.like(x, w.op("Slice", whole, [start], [end], [axis], [1]))
+        for start, end in itertools.pairwise(cuts)
+    ]
 
 
 def _pads(node: ir.Node) -> list[int]:

@@ -17,6 +17,7 @@ _INTEGERS = ("INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UI
 COMPUTED_AS = {FLOAT: FLOAT, ir.DataType.FLOAT16: FLOAT, BOOL: BOOL}
 COMPUTED_AS |= {ir.DataType[name]: INT32 for name in _INTEGERS}
 INT32_RANGE = np.iinfo(np.int32)
+_VIEWS = {"Reshape", "Slice", "Squeeze", "Unsqueeze"}
 
 Operand = str | ir.Value | Array | float | list[int] | None
 """A tensor written before, a value of the source graph, a constant, or an input left out."""
@@ -50,6 +51,7 @@ class Writer:
             opset_imports=[helper.make_opsetid("", 13)],
         )
         self.names: dict[ir.Value, str] = {}
+        self.input_types: dict[str, ir.DataType] = {}
         self.hazards = Hazards(graph)
         self.alarms: dict[str, tuple[str, str]] = {}
         self._numbers = itertools.count()
@@ -74,6 +76,10 @@ class Writer:
 
     def many(self, count: int, op: str, *operands: Operand, **attributes: Any) -> list[str]:
         inputs = [self.name(operand) for operand in operands]
+        if op in _VIEWS and inputs[0] in self.input_types:
+            # A view of an input keeps the caller's buffer, and the next resize frees it.
+            same = "And" if self.input_types[inputs[0]] == BOOL else "Max"
+            inputs[0] = self.op(same, inputs[0], inputs[0])
         outputs = [self.fresh_name() for _ in range(count)]
         node = helper.make_node(op, inputs, outputs, f"{op}_{outputs[0]}", **attributes)
         self.model.graph.node.append(node)
