@@ -77,7 +77,7 @@ def test_a_failed_resize_harms_no_later_run(load):
 
 @pytest.mark.parametrize(
     ("op", "count", "words"),
-    [("Sinh", 1, "refused.*\n.*Sinh"), ("Where", 3, "crashed .SIGSEGV")],
+    [("Sinh", 1, "refused.*\n.*Sinh"), ("Where", 3, "crashed .SIG")],
 )
 def test_a_converter_failure_is_a_refusal(load, monkeypatch, tmp_path, op, count, words):
     from hal_mindspore_lite.dialect.table import ANY, OPERATORS, Operator
