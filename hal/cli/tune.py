@@ -28,6 +28,9 @@ def _limit(name: str) -> click.Option:
 @click.option("-o", "--output", type=FILE, help="The tuned file to write or add to.")
 @click.option("-b", "--backend", metavar="NAME", help="Search this backend only.")
 @click.option("--time-limit", type=float, help="In seconds.  [default: as the level has it]")
+@click.option(
+    "--embeddable", is_flag=True, help="Try no derived model, so `hal embed` can take it."
+)
 @json_flag
 def tune(
     model: Path,
@@ -38,6 +41,7 @@ def tune(
     min_agreement: float | None,
     min_cosine: float | None,
     max_error: float | None,
+    embeddable: bool,
     as_json: bool,
     context: hal.Context,
 ) -> None:
@@ -56,6 +60,7 @@ def tune(
             min_cosine=min_cosine,
             max_error=max_error,
             time_limit=time_limit,
+            embeddable=embeddable,
             progress=progress,
         )
     entry = tuning.entry

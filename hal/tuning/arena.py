@@ -21,6 +21,7 @@ GUEST = Path(__file__).with_name("guest.py")
 LEAST_GAIN = 1.03
 _TIMED_SAMPLES = 32
 _SLICE_SECONDS = 0.1
+_SETTLING_SECONDS = 0.05  # Threads spin on after a run, which would slow the next contender.
 _ROUNDS = 11
 _CHUNK = 8
 _SAMPLES_TO_SHOW_EXACTNESS = 16
@@ -132,6 +133,7 @@ class Arena:
             first = len(ratios) * count
             turns = [(challenger, champion), (champion, None)]
             for contender, rival in turns[:: -1 if len(ratios) % 2 else 1]:
+                time.sleep(_SETTLING_SECONDS)
                 self._time(contender, first, count, rival, grace=10)
             ratios.append(champion.seconds / challenger.seconds)
         return statistics.median(ratios), won

@@ -54,7 +54,7 @@ def embed(model: Model, tuned_file: Path, target: Path) -> list[Entry]:
         if entry.derived:
             raise UnsupportedError(
                 f"the entry {entry.candidate!r} runs a derived model, {entry.derived.file}, which "
-                "can't go inside this one: ship the tuned file's folder with the model instead"
+                "can't go inside this one: ship the tuned file's folder, or tune with --embeddable"
             )
     keys = [entry.key for entry in entries]
     entries += [entry for entry in embedded_entries(model) if entry.key not in keys]

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from hal import cpu
-from hal.errors import Error
+from hal.errors import Error, RunTimeoutError, UnsupportedError, WorkerError
 from hal.progress import Progress
 from hal.tuning.arena import GUEST, Arena, Contender
 from hal.tuning.budget import check_applies
 from hal.tuning.candidate import Attempt, Candidate
+from hal.tuning.entry import PRECISION
 from hal.tuning.offers import Recipe, Variant
 from hal.tuning.trial import OutOfTime, Trial
 
@@ -22,7 +23,9 @@ Offers = Mapping[str, Sequence[Variant | Recipe]]
 """By backend, with the baseline's first."""
 
 _BATCHES = {"rapid": (8, 32), "normal": (8, 32, 128), "exhaustive": (4, 8, 16, 32, 64, 128, 256)}
+_FAILURES = {UnsupportedError: "unsupported", WorkerError: "crashed", RunTimeoutError: "too slow"}
 _FINAL_ROUNDS = 7
+_WITHIN_REACH = 0.7
 
 
 class _Result(enum.Enum):
@@ -59,7 +62,7 @@ class Search:
             check_applies(
                 self._arena.budget, next(self._arena.references(self._baseline, slice(1)))
             )
-            self._arena.deadline = deadline - 2 - 4 * _FINAL_ROUNDS * self._baseline.seconds
+            self._arena.deadline = deadline - 4 - 4 * _FINAL_ROUNDS * self._baseline.seconds
             try:
                 self._explore()
             except OutOfTime:
@@ -81,9 +84,11 @@ class Search:
         ]
         if self._arena.budget.limits:
             self._try_recipes([pair for pair in recipes if pair[1].lossy])
+        if self._speedup(self._fresh(self._baseline.candidate.backend)) > self._reach():
+            self._try_recipes([pair for pair in recipes if not pair[1].lossy])
+        self._try_variants(self._champion.candidate)
         for backend in self._offers:
             self._try_backend(backend)
-        self._try_recipes([pair for pair in recipes if not pair[1].lossy])
         if throughput:
             self._turn_scheduling_knobs()
         self._turn_other_knobs()
@@ -153,11 +158,32 @@ class Search:
 
     def _try_backend(self, backend: str) -> None:
         plain = self._fresh(backend)
-        if self._challenge(plain) is _Result.FAILED or not self._arena.budget.limits:
+        if self._challenge(plain) is _Result.FAILED:
             return
-        for name in ("fast_math", "cpu_fp16"):
+        if self._speedup(plain) > self._reach():
+            self._try_variants(plain)
+        for name in PRECISION if self._arena.budget.limits else ():
             if name not in self._fixed:
                 self._challenge(plain.changed(name, name, {name: True}, lossy=True))
+
+    def _speedup(self, candidate: Candidate) -> float:
+        return max(
+            (a.speedup or 0 for a in self.attempts if a.candidate == candidate.name), default=0
+        )
+
+    def _reach(self) -> float:
+        """The speed from which a lossless change might still beat the champion."""
+        share = 0 if self._level == "exhaustive" else _WITHIN_REACH
+        return share * (self._champion.attempt.speedup or 1)
+
+    def _try_variants(self, best: Candidate) -> None:
+        fixed = self._arena.context.options.get(best.backend, {})
+        for offer in self._offers[best.backend]:
+            if isinstance(offer, Recipe) or (offer.lossy and not self._arena.budget.limits):
+                continue
+            candidate = best.changed(offer.name, offer.name, None, offer.options, offer.lossy)
+            if fixed.keys().isdisjoint(offer.options) and self._challenge(candidate) is _Result.WON:
+                best = candidate
 
     def _try_recipes(self, recipes: Sequence[tuple[str, Recipe]]) -> None:
         families: dict[tuple[str, str], list[Recipe]] = {}
@@ -271,16 +297,8 @@ class Search:
         self._climb("streams", sorted({*_halvings(threads), threads} - {1}))
 
     def _turn_other_knobs(self) -> None:
+        self._try_variants(self._champion.candidate)
         self._climb("threads", list(_halvings(cpu.plan(self._arena.context).threads)))
-        backend = self._champion.candidate.backend
-        fixed = self._arena.context.options.get(backend, {})
-        for offer in self._offers[backend]:
-            allowed = isinstance(offer, Variant) and (self._arena.budget.limits or not offer.lossy)
-            if isinstance(offer, Variant) and allowed and fixed.keys().isdisjoint(offer.options):
-                best = self._champion.candidate
-                self._challenge(
-                    best.changed(offer.name, offer.name, None, offer.options, offer.lossy)
-                )
         if cpu.CAN_BIND:
             self._climb("bind_mode", ["higher_cpu"])
 
@@ -295,6 +313,6 @@ def _same(one: Candidate, other: Candidate) -> bool:
 
 
 def _failure(error: Error) -> str:
-    kind = type(error).__name__.removesuffix("Error").lower()
-    kind = {"unsupported": kind, "worker": "crashed", "runtimeout": "too slow"}.get(kind, "failed")
-    return f"{kind}: {' '.join(str(error).split('Its last words')[0].split())[:200]}"
+    cause = " ".join(str(error).partition("Its last words")[0].split())[:200]
+    kind = _FAILURES.get(type(error), "failed")
+    return cause if cause.startswith(kind) else f"{kind}: {cause}"

@@ -66,6 +66,7 @@ def tune(
     metric: Metric | None = None,
     max_drop: float | None = None,
     time_limit: float | None = None,
+    embeddable: bool = False,
     progress: Progress = silent,
 ) -> Tuning:
     """Find the quickest way to run a model here, and record it in the tuned file `output`.
@@ -73,7 +74,7 @@ def tune(
     `samples` is an `.npz` whose first axis counts them, a folder of `.npz` files, or an iterable
     of inputs. With no budget, only results equal to fp32 within rounding qualify. `metric` scores
     one sample from its position and its outputs. `backend` keeps the search to one backend, and
-    whatever `context` sets is left as it is.
+    whatever `context` sets is left as it is. `embeddable` leaves out derived models.
     """
     context = checked_context(context)
     if output is not None:
@@ -89,7 +90,7 @@ def tune(
         raise ContextError("fast_math=False asks for true fp32, so it can't go with a budget")
     plugin = registry.plugin(backend or REFERENCE)
     source = read_model(model, Cache(None), plugin.backend.formats)
-    job = Job(source, backend and plugin.name, context, budget, metric, progress)
+    job = Job(source, backend and plugin.name, context, budget, metric, embeddable, progress)
     return job.run(samples, time_limit, only_if_missing=False)
 
 
@@ -100,6 +101,7 @@ class Job:
     context: Context
     budget: Budget
     metric: Metric | None = None
+    embeddable: bool = False
     progress: Progress = silent
 
     def run(self, samples: Any, time_limit: float | None, only_if_missing: bool) -> Tuning:
@@ -170,15 +172,14 @@ class Job:
         offers: dict[str, Sequence[Variant | Recipe]] = {}
         for name, runtime in facts.items():
             try:
-                offers[name] = (
-                    registry.plugin(name).hook.hal_tuning_candidates(
-                        model=self.model,
-                        runtime=runtime,
-                        level=self.context.tuning_level,
-                        one_shape=one_shape,
-                    )
-                    or ()
+                offered = registry.plugin(name).hook.hal_tuning_candidates(
+                    model=self.model,
+                    runtime=runtime,
+                    level=self.context.tuning_level,
+                    one_shape=one_shape,
                 )
+                wanted = Variant if self.embeddable else (Variant, Recipe)
+                offers[name] = [offer for offer in offered or () if isinstance(offer, wanted)]
             except Exception as error:  # A broken plugin harms no other.
                 if offers:
                     skipped.append(Attempt(name, verdict=f"not tried: {error}"))

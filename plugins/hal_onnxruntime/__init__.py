@@ -37,6 +37,9 @@ class OnnxRuntimeOptions(BackendOptions):
     spinning: bool = True
     """Let idle threads spin for more work. Quicker, unless others need the cores."""
 
+    fuse_norms: bool = True
+    """Fuse a residual sum into the layer normalisation after it. Slower on some CPUs."""
+
 
 def _known_differences() -> dict[str, str]:
     casts = [
@@ -69,6 +72,7 @@ def hal_configure(request: Request) -> Settings:
     context = request.context
     request.applied("threads")
     request.applied("spinning")
+    request.applied("fuse_norms")
     entries = {"intra_op.allow_spinning": str(int(request.options.spinning))}
     if request.cores and 1 < request.threads <= len(request.cores):
         # One-based, and without the calling thread, which hal keeps on the cores itself.
@@ -84,12 +88,13 @@ def hal_configure(request: Request) -> Settings:
     if timeout:
         request.applied("timeout", "without a worker it acts only between nodes")
     return Settings(
+        prepare={"fuse_norms": request.options.fuse_norms},
         open={
             "threads": request.threads,
             "entries": entries,
             "verbose": context.verbose,
             "timeout": timeout,
-        }
+        },
     )
 
 
@@ -102,7 +107,7 @@ def _may_be_miscomputed(model: Model) -> bool:
 
 def _load(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
     """See that the runtime takes the model, and keep the quickest form of it to open."""
-    source = source_of(job.model, adapted)
+    source = source_of(job.model, adapted, **job.settings)
     if job.kept and job.model.size <= LARGEST_COPIED:
         if job.call("optimise", source=source, target=str(job.folder / _OPTIMISED)):
             return {"form": _OPTIMISED}
@@ -111,7 +116,7 @@ def _load(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
     job.call("try_loading", source=source)
     if adapted:
         (job.folder / _ADAPTED).write_bytes(adapted)
-    return {"form": _ADAPTED if adapted else None}
+    return {"form": _ADAPTED if adapted else None, **job.settings}
 
 
 def _adapted(job: Preparation, refused: bool) -> bytes | None:
@@ -140,7 +145,8 @@ def hal_open(
     if form == _OPTIMISED:
         return {"source": {"model": str(folder / form)}, "optimised": True, **settings}
     adapted = (folder / form).read_bytes() if form else None
-    return {"source": source_of(model, adapted), "optimised": False, **settings}
+    source = source_of(model, adapted, prepared["fuse_norms"])
+    return {"source": source, "optimised": False, **settings}
 
 
 @hookimpl
@@ -152,9 +158,9 @@ def hal_tuning_candidates(model: Model, level: str) -> list[Variant | Recipe]:
 
 @hookimpl
 def hal_derive(job: Derivation) -> None:
-    from hal_onnxruntime.tuning.int8 import quantise
+    from hal_onnxruntime.tuning import float_model, int8
 
-    quantise(job)
+    (int8.quantise if job.parameters else float_model.save_fused)(job)
 
 
 @hookimpl

@@ -21,7 +21,7 @@ ort.disable_telemetry_events()  # The most that can be done if the application i
 
 Source = dict[str, Any]
 """`model` is a path or bytes. `folder` has the external data. Its files are either `copied` into
-memory, by location, or `mapped`. `avoided` names an optimiser to do without."""
+memory, by location, or `mapped`. `avoided` names the optimisers to do without."""
 Run = Callable[..., list[Any]]
 
 _VERBOSE, _FATAL = 1, 4
@@ -301,10 +301,8 @@ def open_network(
 
     try:
         run = _runner(session(optimise=not optimised))
-    except RuntimeError:
-        run = _runner(
-            session(optimise=False)
-        )  # Its optimiser fails on some models that it can run.
+    except RuntimeError:  # Its optimiser fails on some models that it can run.
+        run = _runner(session(optimise=False))
     if timeout:
         run = functools.partial(_until_timeout, run, timeout)
     if mapped := source.get("mapped"):

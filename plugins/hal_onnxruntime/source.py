@@ -8,12 +8,13 @@ LARGEST_COPIED = 1 << 30
 """Past this many bytes, a second copy of the weights, on disk or in memory, costs too much."""
 
 
-def source_of(model: Model, adapted: bytes | None) -> dict[str, Any]:
+def source_of(model: Model, adapted: bytes | None, fuse_norms: bool = True) -> dict[str, Any]:
     """The driver's `Source` for the model, or for a changed copy that shares its external data."""
     specs = (*model.description.inputs, *model.description.outputs)
     empty = any(0 in (spec.shape or ()) for spec in specs)
     # It takes an Expand from a size of one to a size of zero for one that does nothing.
-    return _files(model, adapted) | ({"avoided": "ExpandElimination"} if empty else {})
+    avoided = ["ExpandElimination"] * empty + ["SkipLayerNormFusion"] * (not fuse_norms)
+    return _files(model, adapted) | {"avoided": ";".join(avoided)}
 
 
 def _files(model: Model, adapted: bytes | None) -> dict[str, Any]:

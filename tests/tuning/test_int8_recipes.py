@@ -95,3 +95,28 @@ def test_every_static_recipe_keeps_a_convolutional_network_close(tmp_path, opset
     first, *others = map(kitchen.error, names if opset == 21 else names[:1])
     assert first < 0.05
     assert max(others, default=0) < 0.25
+
+
+ATTENTION = """(float[n, 2, 5, 4] x) => (float[n, 2, 5, 4] y) {
+    s = Shape(x) \n lead = Slice(s, start, two) \n rows = Slice(s, two, one)
+    columns = Slice(s, one, end) \n flat = Concat<axis=0>(one, rows, columns)
+    back = Concat<axis=0>(lead, columns, rows) \n a = Reshape(x, flat)
+    b = Transpose<perm=[0, 2, 1]>(a) \n keys = Reshape(b, back) \n scores = MatMul(x, keys)
+    seen = Greater(scores, far) \n mask = Where(seen, zero, hidden) \n masked = Add(scores, mask)
+    p = Softmax(masked) \n lost = IsNaN(p) \n weights = Where(lost, zero, p)
+    y = MatMul(weights, x) }"""
+
+
+@pytest.mark.parametrize(("hidden", "guards_left"), [(-3e38, 0), (-np.inf, 1)])
+def test_fusing_attention_keeps_its_results_even_for_rows_masked_whole(
+    tmp_path, hidden, guards_left
+):
+    ends = {"start": [-(2**63)], "two": [-2], "one": [-1], "end": [2**63 - 1]}
+    numbers = {"zero": np.float32(0), "far": np.float32(4), "hidden": np.float32(hidden)}
+    model = graphs.model(ATTENTION, **ends, **numbers)
+    kitchen = Kitchen(model, list(graphs.random(20, 3, 2, 5, 4)), tmp_path)
+    job = kitchen.job("fusions")
+    PLUGIN.hook.hal_derive(job=job)
+    operators = [node.op_type for node in onnx.load(job.target).graph.node]
+    assert (operators.count("Reshape"), operators.count("IsNaN")) == (0, guards_left)
+    np.testing.assert_allclose(kitchen.results(job.target), kitchen.expected, atol=1e-5)

@@ -11,11 +11,10 @@ from typing import Any
 from hal.plugin import Model, Recipe, Variant, cpu_features
 
 _FULL_RANGE = {"avx512_vnni", "avx_vnni", "amx_int8", "aarch64", "arm64"}
-_QUANTISED = {"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}
 _LEVELS = ("rapid", "normal", "exhaustive")
 
 
-def _family(kind: str, level: str) -> Iterator[Recipe]:
+def _family(kind: str, level: str, portable: bool) -> Iterator[Recipe]:
     # Without these instructions, sums of 8-bit products saturate unless weights have only 7 bits.
     reduce_range = cpu_features().isdisjoint(_FULL_RANGE)
     best: dict[str, Any] = {
@@ -39,16 +38,20 @@ def _family(kind: str, level: str) -> Iterator[Recipe]:
         applies = kind == "static" or "ranges" not in change
         if applies and _LEVELS.index(least_level) <= _LEVELS.index(level):
             name = f"{kind} int8 ({label})" if label else f"{kind} int8"
-            yield Recipe(name, best | change, family=kind, portable=kind == "static")
+            yield Recipe(name, best | change, family=kind, portable=portable)
 
 
 def candidates(model: Model, level: str) -> Iterator[Variant | Recipe]:
     operators = [op_type for _, op_type in model.description.nodes]
     convolutions = operators.count("Conv")
     products = operators.count("MatMul") + operators.count("Gemm")
-    if convolutions + products and _QUANTISED.isdisjoint(operators):
+    if convolutions + products and not model.description.quantises:
         # Dynamic int8 makes convolutions slower, so it covers matrix products only.
         kinds = ["dynamic", "static"] if products > convolutions else ["static", "dynamic"]
-        for kind in kinds if products * 4 > convolutions or level == "exhaustive" else kinds[:1]:
-            yield from _family(kind, level)
+        for kind in kinds if products and level != "rapid" else kinds[:1]:
+            yield from _family(kind, level, portable=kind == kinds[0] == "static")
+    if {"Softmax", "IsNaN"} <= set(operators) or (convolutions and "ReduceMean" in operators):
+        yield Recipe("fusions", {}, lossy=False)
+    if not {"LayerNormalization", "Sqrt"}.isdisjoint(operators):
+        yield Variant("norms unfused", {"fuse_norms": False})
     yield Variant("no spinning", {"spinning": False})

@@ -13,6 +13,7 @@ from hal.plugin import Derivation, UnsupportedError
 from hal_onnxruntime import driver
 from hal_onnxruntime.adapt import adapt
 from hal_onnxruntime.source import source_of
+from hal_onnxruntime.tuning.fusions import fuse
 
 _WEIGHTS = "float-weights.bin"
 
@@ -41,7 +42,16 @@ def float_model(job: Derivation, least_opset: int) -> ir.Model:
     model.ir_version = max(model.ir_version, 7)
     passes.RemoveInitializersFromInputsPass()(model)
     passes.NameFixPass()(model)
+    model.meta["fusions"] = fuse(model.graph)
+    passes.RemoveUnusedNodesPass()(model)
     return model
+
+
+def save_fused(job: Derivation) -> None:
+    model = float_model(job, least_opset=0)
+    if not model.meta["fusions"]:
+        raise UnsupportedError("there is nothing to fuse")
+    onnx.save(finished(model), job.target)
 
 
 def finished(model: ir.Model) -> onnx.ModelProto:
