@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 _HEADER = struct.Struct("<QQ")  # The sizes of the JSON text and of the sender's shared memory.
+_REPEAT = _HEADER.pack(0, 0)
 _ALIGNMENT = 64
 _SMALLEST_REGION = 1 << 16
 _SHRINK_ABOVE = 1 << 26
@@ -57,8 +58,22 @@ class _Region:
             self.remap(size)
 
 
+def _arrays_in(message: list[Any]) -> Any:
+    """The last item's values, if it is a list or a dict of nothing but plain arrays."""
+    last = message[-1]
+    arrays = last.values() if type(last) is dict else last if type(last) is list else [None]
+    for array in arrays:
+        if type(array) is not np.ndarray or array.dtype.hasobject:
+            return None
+    return arrays
+
+
 class Channel:
-    """Carries JSON values, bytes, arrays, and dicts with any keys."""
+    """Carries lists of JSON values, bytes, arrays, and dicts with any keys.
+
+    Runs mostly repeat the last message with other numbers in its arrays. Those are copied to where
+    the last ones were and sent with no text, which spares both ends nearly all their work.
+    """
 
     def __init__(self, read_pipe: int, write_pipe: int, incoming: int, outgoing: int) -> None:
         self._read_pipe = read_pipe
@@ -67,23 +82,46 @@ class Channel:
         self._outgoing = _Region(outgoing)
         self._arrays: list[tuple[int, Any]] = []
         self._end = 0
+        self._sent_form: Any = None
+        self._sent_views: list[Any] = []
+        self._received: list[Any] = []
 
-    def send(self, message: object) -> None:
-        arrays = self._arrays = []
+    def send(self, message: list[Any]) -> None:
+        arrays, form = _arrays_in(message), None
+        if arrays:
+            names = list(message[-1]) if type(message[-1]) is dict else None
+            form = message[:-1], names, [(array.shape, array.dtype) for array in arrays]
+            if form == self._sent_form:
+                for view, array in zip(self._sent_views, arrays):
+                    view[...] = array
+                os.write(self._write_pipe, _REPEAT)
+                return
+        self._sent_form = None
+        self._send_in_full(message)
+        self._sent_form = form
+
+    def _send_in_full(self, message: list[Any]) -> None:
+        placed = self._arrays = []
         self._end = 0
         text = json.dumps(self._pack(message)).encode()
         self._arrays = []
         region = self._outgoing
         region.fit(self._end + 1)
-        for offset, array in arrays:
-            np.ndarray(array.shape, array.dtype, region.memory, offset)[...] = array
+        self._sent_views = [np.ndarray(a.shape, a.dtype, region.memory, at) for at, a in placed]
+        for view, (_, array) in zip(self._sent_views, placed):
+            view[...] = array
         data = memoryview(_HEADER.pack(len(text), region.size) + text)
         while data:
             data = data[os.write(self._write_pipe, data) :]
 
-    def receive(self, copy: bool) -> Any:
+    def receive(self, copy: bool) -> list[Any]:
         """The next message. Without `copy`, its arrays last only until the one after it."""
-        data = bytearray()
+        data = self._read(_FIRST_READ)
+        if data != _REPEAT:
+            self._received = self._read_in_full(bytearray(data))
+        return _rebuilt(self._received, copy)  # type: ignore[no-any-return]
+
+    def _read_in_full(self, data: bytearray) -> list[Any]:
         while len(data) < _HEADER.size:
             data += self._read(_FIRST_READ)
         length, size = _HEADER.unpack_from(data)
@@ -91,7 +129,7 @@ class Channel:
             data += self._read(1 << 16)
         if size != self._incoming.size:
             self._incoming.remap(size)
-        return self._unpack(json.loads(data[_HEADER.size :].decode()), copy)
+        return list(self._unpack(json.loads(data[_HEADER.size :].decode())))
 
     def _read(self, most: int) -> bytes:
         data = os.read(self._read_pipe, most)
@@ -118,14 +156,14 @@ class Channel:
             return {"bytes": self._place(np.frombuffer(value, np.uint8))}
         return value
 
-    def _unpack(self, value: Any, copy: bool) -> Any:
+    def _unpack(self, value: Any) -> Any:
         if isinstance(value, list):
-            return [self._unpack(item, copy) for item in value]
+            return [self._unpack(item) for item in value]
         if not isinstance(value, dict):
             return value
         ((kind, content),) = value.items()
         if kind == "pairs":
-            return {key: self._unpack(item, copy) for key, item in content}
+            return {key: self._unpack(item) for key, item in content}
         if kind == "strings":
             return np.array(content[1], dtype=object).reshape(content[0])
         shape, name, offset = content
@@ -133,6 +171,13 @@ class Channel:
         if dtype.hasobject:
             raise ValueError("pointers can't cross between processes")
         array: Any = np.ndarray(shape, dtype, self._incoming.memory, offset)
-        if kind == "bytes":
-            return array.tobytes()
-        return array.copy() if copy else array
+        return array.tobytes() if kind == "bytes" else array
+
+
+def _rebuilt(value: Any, copy: bool) -> Any:
+    """In containers of its own, as the message is kept for a repeat."""
+    if type(value) is list:
+        return [_rebuilt(item, copy) for item in value]
+    if type(value) is dict:
+        return {key: _rebuilt(item, copy) for key, item in value.items()}
+    return value.copy() if copy and type(value) is np.ndarray else value

@@ -73,11 +73,12 @@ class Server:
 
 
 def serve(channel: Channel, server: Server) -> None:
+    log = os.dup(2)
     while True:
         request, *arguments = channel.receive(copy=False)
         # The log then holds only what this request printed, and never grows.
-        with contextlib.suppress(OSError):
-            os.ftruncate(2, 0)
+        if os.lseek(log, 0, os.SEEK_END):
+            os.ftruncate(log, 0)
         try:
             channel.send([None, getattr(server, request)(*arguments)])
         except Exception as error:

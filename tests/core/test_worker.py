@@ -163,5 +163,8 @@ def test_the_channel_carries_every_kind_of_value():
     assert received_plain == plain
     for received, sent in zip(received_arrays, arrays, strict=True):
         np.testing.assert_array_equal(received, sent, strict=True)
+    for numbers in ([1, 2], [3, 4], [5], [6]):
+        channel.send(["run", {"x": np.array(numbers)}])
+        assert channel.receive(copy=False)[1].pop("x").tolist() == numbers
     for descriptor in (read, write, memory):
         os.close(descriptor)

@@ -50,7 +50,7 @@ def candidates(model: Model, level: str) -> Iterator[Variant | Recipe]:
         kinds = ["dynamic", "static"] if products > convolutions else ["static", "dynamic"]
         for kind in kinds if products and level != "rapid" else kinds[:1]:
             yield from _family(kind, level, portable=kind == kinds[0] == "static")
-    if {"Softmax", "IsNaN"} <= set(operators) or (convolutions and "ReduceMean" in operators):
+    if {"Softmax", "IsNaN"} <= set(operators):
         yield Recipe("fusions", {}, lossy=False)
     if not {"LayerNormalization", "Sqrt"}.isdisjoint(operators):
         yield Variant("norms unfused", {"fuse_norms": False})

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.plugin.graph import attribute, constant, dimensions, integers, operand
+from hal.plugin.graph import attribute, constant, dimensions, integers
 
 _END, _START = 2**63 - 1, -(2**63)
 
@@ -53,7 +53,12 @@ def _swapped_last_axes(graph: ir.Graph, node: ir.Node) -> ir.Value | None:
     if _pieces(node.inputs[1], keys) != [leading, columns, rows]:
         return None
     *others, second_last, last = range(len(sizes))
-    return _insert(graph, node, "Transpose", keys, perm=[*others, last, second_last])
+    perm = {"perm": [*others, last, second_last]}
+    transpose = ir.node("Transpose", [keys], perm, name=f"{node.name}/transpose")
+    (result,) = transpose.outputs
+    result.name, result.type = f"{transpose.name}/output", keys.type
+    graph.insert_before(node, transpose)
+    return result
 
 
 def _is_finite_mask(value: ir.Value | None) -> bool:
@@ -73,28 +78,7 @@ def _unguarded_softmax(graph: ir.Graph, node: ir.Node) -> ir.Value | None:
     return weights if _made_by(scores, "MatMul") else None
 
 
-def _global_pool(graph: ir.Graph, node: ir.Node) -> ir.Value | None:
-    """As a pool, a mean over an image stays in the blocked layout that convolutions use."""
-    image, axes = node.inputs[0], attribute(node, "axes") or integers(operand(node, 1)) or ()
-    if image is None or len(dimensions(image) or ()) != 4 or image.dtype != ir.DataType.FLOAT:
-        return None
-    if sorted(axis % 4 for axis in axes) != [2, 3] or not attribute(node, "keepdims", 1):
-        return None
-    return _insert(graph, node, "GlobalAveragePool", image)
-
-
-def _insert(
-    graph: ir.Graph, old: ir.Node, op_type: str, value: ir.Value, **attributes: Any
-) -> ir.Value:
-    node = ir.node(op_type, [value], attributes, name=f"{old.name}/{op_type}")
-    (result,) = node.outputs
-    result.name, result.type, result.shape = f"{node.name}/output", value.type, old.outputs[0].shape
-    graph.insert_before(old, node)
-    return result
-
-
 _REWRITES: dict[str, Callable[[ir.Graph, ir.Node], ir.Value | None]] = {
-    "ReduceMean": _global_pool,
     "Reshape": _swapped_last_axes,
     "Where": _unguarded_softmax,
 }

@@ -14,7 +14,8 @@ from hal_onnxruntime.tuning.float_model import finished, float_model
 from hal_onnxruntime.tuning.layers import Layer, find_layers
 
 # Between two int8 convolutions, these stay in int8 too, or the conversions would undo the gain.
-_GLUE = {"Add", "AveragePool", "Clip", "Concat", "GlobalAveragePool", "MaxPool", "Relu", "Resize"}
+_GLUE = {"Add", "AveragePool", "Clip", "Concat", "MaxPool", "Relu", "Resize"}
+_SLIGHT_SHARE = 0.01
 _OPSET_FOR_DYNAMIC, _OPSET_FOR_STATIC = 11, 13
 
 
@@ -33,12 +34,16 @@ class Quantisation:
         self.intakes = self._remembered(
             "intakes", lambda: calibration.intakes(job, self.model, layers)
         )
-        self.layers = [
-            layer
-            for layer in layers
-            if layer.name not in job.keep_float and self.intakes[layer.name].rows
-        ]
+        self.costs = {x.name: x.multiply_adds(self.intakes[x.name].size) for x in layers}
+        self.layers = [x for x in layers if x.name not in job.keep_float and self._worth_it(x)]
         self._factors = conditioning.smooth(graph, self.layers, self.intakes, recipe["smoothing"])
+
+    def _worth_it(self, layer: Layer) -> bool:
+        rows = self.intakes[layer.name].rows
+        # A classifier's head sees one row of each sample, too few to fix a range, and costs little.
+        head = rows <= len(self.job.samples) and not layer.is_convolution
+        slight = self.costs[layer.name] < _SLIGHT_SHARE * sum(self.costs.values())
+        return rows > 0 and not (self.static and head and slight)
 
     def _remembered(self, what: object, make: Callable[[], Any]) -> Any:
         key = (what, self.static)

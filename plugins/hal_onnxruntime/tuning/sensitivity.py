@@ -78,7 +78,7 @@ def rank_layers(job: Derivation) -> list[tuple[str, float]]:
     work = Quantisation(job)
     layers = work.layers
     spans = work.ranges(list(dict.fromkeys(x.source for x in layers))) if work.static else {}
-    costs = np.array([layer.multiply_adds(work.intakes[layer.name].size) for layer in layers])
+    costs = np.array([work.costs[layer.name] for layer in layers])
     switches = [_add_switch(work, layer, spans.get(layer.source.name or "")) for layer in layers]
     run = runner(job, work.model, list(work.model.graph.outputs))
     all_off = dict.fromkeys(switches, np.array(False))
