@@ -27,7 +27,7 @@ runtimes: $(READY)
 	$(BIN)/hal install mindspore-lite
 
 conformance: runtimes
-	$(BIN)/hal conformance $(BACKENDS)
+	$(BIN)/hal conformance $(BACKENDS) --markdown docs/operators.md
 
 # PyTorch takes several gigabytes, so it has an environment of its own.
 models: .venv-export/.ready
@@ -39,6 +39,7 @@ bench: runtimes models
 bench-tuned: runtimes models
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/tuned.py build/models $(DATA) --chart docs/tuned.svg
+	$(BIN)/python benchmarks/tuning_cost.py build/models $(DATA)
 
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \

@@ -1,6 +1,6 @@
 """Checking a caller's inputs against the model, once for every backend."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -122,6 +122,18 @@ def _value(spec: TensorSpec, value: Any, sizes: dict[str, tuple[int, str]]) -> A
     if spec.kind == "sequence" and isinstance(value, list | tuple):
         return [item if isinstance(item, dict) else _tensor(spec, item) for item in value]
     raise _wrong(spec, f"a {type(value).__name__}")
+
+
+def finite_only(run: Callable[[Feeds], Sequence[Any]]) -> Callable[[Feeds], Sequence[Any]]:
+    """For a model that tuning quantised, which would round NaN to an ordinary number."""
+
+    def checked(feeds: Feeds) -> Sequence[Any]:
+        for name, array in feeds.items():
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise InputError(f"input {name!r} holds NaN or infinity, which int8 would hide")
+        return run(feeds)
+
+    return checked
 
 
 class InputChecker:

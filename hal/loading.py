@@ -13,6 +13,7 @@ from hal.cache import Cache
 from hal.context import Context
 from hal.engine import Engine, Factory, Single
 from hal.errors import BackendUnavailableError, ContextError, UnsupportedError
+from hal.inputs import finite_only
 from hal.model import Description, Model, ModelSource, read_model
 from hal.plan import Plan
 from hal.request import Request, Settings
@@ -116,13 +117,14 @@ def open_plan(plan: Plan) -> Parts:
         verifier = start_verifying(request, engine.entry, reference, plan.lossy)
         batcher = Batcher(request, engine.entry, plan.lossy, plan.measured_batch)
         streams = _stream_plans(plan, request)
+        derived_int8 = model is not plan.model and model.description.quantises
         request.account_for_the_rest()
         request.object_to_unsupported()
         accounting.report_other_backends(request)
         return Parts(
             request=request,
             description=_description(plan, engine),
-            compute=engine.run,
+            compute=finite_only(engine.run) if derived_int8 else engine.run,
             verifier=verifier,
             batcher=batcher,
             streams=[functools.partial(open_plan, stream) for stream in streams],

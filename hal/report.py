@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hal.errors import printable
+
 
 class Status(enum.StrEnum):
     APPLIED = "applied"
@@ -51,8 +53,9 @@ class Report(Mapping[str, Outcome]):
         return len(self._outcomes)
 
     def __repr__(self) -> str:
-        return "\n".join(
+        lines = "\n".join(
             f"{name} = {outcome.value} ({outcome.source}): {outcome.status}"
             + (f", {outcome.reason}" if outcome.reason else "")
             for name, outcome in self.items()
         )
+        return printable(lines)

@@ -1,5 +1,6 @@
 """Trained models give the same answers on every runtime, through the API and the command line."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -61,3 +62,22 @@ def test_the_same_mistakes_give_the_same_errors(backend):
     model.opset_import.add(domain="acme", version=1)
     with pytest.raises(hal.UnsupportedError, match=r"Sparkle.*'odd'"):
         hal.load(model, backend)
+
+
+MASKS = """
+import os, sys, numpy, psutil, hal
+for fields in ({}, {"threads": 2, "bind_mode": "higher_cpu"}):
+    with hal.load(sys.argv[1], sys.argv[2], hal.Context(**fields)) as session:
+        session.run(numpy.load(sys.argv[3])["image"])
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            for thread in process.threads():
+                print(*os.sched_getaffinity(thread.id))
+"""
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_under_taskset_no_thread_may_run_on_another_core(backend):
+    core = str(min(os.sched_getaffinity(0)))
+    arguments = [EXAMPLES / "digits.onnx", backend, EXAMPLES / "digits.npz"]
+    command = ["taskset", "-c", core, sys.executable, "-c", MASKS, *arguments]
+    assert set(subprocess.check_output(command, text=True).split()) == {core}

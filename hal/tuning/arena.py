@@ -79,6 +79,9 @@ class Arena:
         contender = Contender(candidate, attempt, trial)
         # One that is slow to start mustn't use up the time of all the others.
         patience = min(self.context.load_timeout, max(10, (self.deadline - time.monotonic()) / 3))
+        # The defaults give the results that the rest are judged by, so only they need verifying.
+        plain = candidate == Candidate(candidate.backend) and rival is None
+        context = self.context if plain else self.context.replace(verify=False)
         try:
             self.call(
                 trial,
@@ -87,7 +90,7 @@ class Arena:
                 model=str(self.model),
                 derived=candidate.derived and str(candidate.derived),
                 backend=candidate.backend,
-                context=self.context.to_json(),
+                context=context.to_json(),
                 tuned={
                     "fields": dict(candidate.fields),
                     "options": dict(candidate.options),

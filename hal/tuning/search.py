@@ -37,11 +37,17 @@ class _Result(enum.Enum):
 
 class Search:
     def __init__(
-        self, arena: Arena, offers: Offers, calibration: list[str], progress: Progress
+        self,
+        arena: Arena,
+        offers: Offers,
+        recipes: Sequence[tuple[str, Recipe]],
+        calibration: list[str],
+        progress: Progress,
     ) -> None:
         self.attempts: list[Attempt] = []
         self._arena = arena
         self._offers = offers
+        self._recipes = recipes
         self._calibration = calibration
         self._progress = progress
         self._level = arena.context.tuning_level
@@ -76,16 +82,10 @@ class Search:
         throughput = self._arena.context.tuning_goal == "throughput"
         if throughput:
             self._turn_scheduling_knobs()  # First, since it changes which of the rest is best.
-        recipes = [
-            (backend, offer)
-            for backend, offers in self._offers.items()
-            for offer in offers
-            if isinstance(offer, Recipe)
-        ]
         if self._arena.budget.limits:
-            self._try_recipes([pair for pair in recipes if pair[1].lossy])
+            self._try_recipes(lossy=True)
         if self._speedup(self._fresh(self._baseline.candidate.backend)) > self._reach():
-            self._try_recipes([pair for pair in recipes if not pair[1].lossy])
+            self._try_recipes(lossy=False)
         self._try_variants(self._champion.candidate)
         for backend in self._offers:
             self._try_backend(backend)
@@ -185,10 +185,11 @@ class Search:
             if fixed.keys().isdisjoint(offer.options) and self._challenge(candidate) is _Result.WON:
                 best = candidate
 
-    def _try_recipes(self, recipes: Sequence[tuple[str, Recipe]]) -> None:
+    def _try_recipes(self, lossy: bool) -> None:
         families: dict[tuple[str, str], list[Recipe]] = {}
-        for backend, recipe in recipes:
-            families.setdefault((backend, recipe.family or recipe.name), []).append(recipe)
+        for backend, recipe in self._recipes:
+            if recipe.lossy == lossy:
+                families.setdefault((backend, recipe.family or recipe.name), []).append(recipe)
         for (backend, _), family in families.items():
             self._try_family(backend, family)
         if self._deriver:
@@ -196,9 +197,7 @@ class Search:
 
     def _try_family(self, owner: str, family: Sequence[Recipe]) -> None:
         """The first recipe that is within budget, or else the first with some layers in float."""
-        runners = [owner]
-        if family[0].portable:
-            runners += [backend for backend in self._offers if backend != owner]
+        runners = [name for name in self._offers if family[0].portable or name == owner]
         missed = False
         for recipe in family:
             result = self._try_derived(owner, recipe, (), runners)

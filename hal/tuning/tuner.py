@@ -22,7 +22,7 @@ from hal.tuning import tuned_file
 from hal.tuning.arena import Arena, Contender
 from hal.tuning.budget import Budget, Metric
 from hal.tuning.candidate import Attempt
-from hal.tuning.entry import TUNABLE, Entry, Hardware
+from hal.tuning.entry import PRECISION, TUNABLE, Entry, Hardware
 from hal.tuning.offers import Recipe, Variant
 from hal.tuning.samples import Samples, gather
 from hal.tuning.search import Search
@@ -107,6 +107,12 @@ class Job:
     def run(self, samples: Any, time_limit: float | None, only_if_missing: bool) -> Tuning:
         deadline = time.monotonic() + (time_limit or _LEVELS[self.context.tuning_level].seconds)
         path = self._checked_path()
+        for name in PRECISION:
+            if getattr(self.context, name):
+                raise ContextError(
+                    f"tuning compares with fp32, so {name} can't be set: under a budget, "
+                    "the search tries it by itself"
+                )
         self.progress("Asking the backends")
         facts, skipped = self._runtimes()
         with tempfile.TemporaryDirectory(prefix="hal-tune-") as name:
@@ -122,7 +128,7 @@ class Job:
                 self.metric,
                 judged,
             )
-            search = Search(arena, offers, calibration, self.progress)
+            search = Search(arena, offers, self._recipes(offers), calibration, self.progress)
             winner = search.run(deadline)
             self.model.check_unchanged()
             entry = self._entry(winner, facts, path)
@@ -187,6 +193,17 @@ class Job:
                     offers[name] = ()
         return offers
 
+    def _recipes(
+        self, offers: Mapping[str, Sequence[Variant | Recipe]]
+    ) -> list[tuple[str, Recipe]]:
+        """Each with the backend that carries it out, which need not be one that is searched."""
+        found = [(name, x) for name in offers for x in offers[name] if isinstance(x, Recipe)]
+        if REFERENCE not in offers and self.model.format == "onnx":
+            facts = {REFERENCE: runtime_facts(registry.plugin(REFERENCE), self.context)}
+            lent = self._offers(facts, False, [])[REFERENCE]
+            found += [(REFERENCE, x) for x in lent if isinstance(x, Recipe) and x.portable]
+        return found
+
     def _split(self, source: Any, backend: str, folder: Path) -> tuple[list[str], Samples]:
         """The samples to calibrate on, and the others, to judge by."""
         specs = self.model.description.inputs
@@ -215,9 +232,9 @@ class Job:
         return path
 
     def _trial_context(self, folder: Path) -> Context:
-        # Every candidate is judged here, and the losers shouldn't fill the user's cache.
+        # The losers shouldn't fill the user's cache.
         return self.context.without("tuned_file", "tuning_mode", "strict").replace(
-            verify=False, cache=True, cache_dir=folder / "cache"
+            cache=True, cache_dir=folder / "cache"
         )
 
     def _entry(

@@ -11,7 +11,6 @@ from hal.plugin import BackendUnavailableError, Progress
 
 SUITE = "trixie"
 KEYRING = Path(f"/usr/share/keyrings/debian-archive-{SUITE}-automatic.gpg")
-STANDARD_MIRROR = "http://mirror.invalid/debian"
 
 _CODENAMES = {"bullseye", "bookworm", "trixie", "forky", "duke", "sid"}
 # How to reach a mirror carries over. Hooks don't, nor does anything that weakens a signature.
@@ -58,7 +57,9 @@ def _sources(*flags: str) -> list[dict[str, str]]:
 
 
 def mirrors() -> list[str]:
-    """The Debian mirrors among the machine's sources, or else Debian's standard one."""
+    """The Debian mirror that the user names, or else those among the machine's sources."""
+    if named := os.environ.get("HAL_DEBIAN_MIRROR"):
+        return [named]
     labels = {source.get("Repo-URI"): source.get("Label") for source in _sources()}
 
     def is_debian(source: Mapping[str, str]) -> bool:
@@ -73,7 +74,11 @@ def mirrors() -> list[str]:
         for source in _sources("--no-release-info")
         if source.get("Component") == "main" and is_debian(source)
     ]
-    return list(dict.fromkeys(found)) or [STANDARD_MIRROR]
+    if not found:
+        raise BackendUnavailableError(
+            "apt's sources name no Debian mirror: set HAL_DEBIAN_MIRROR to the address of one"
+        )
+    return list(dict.fromkeys(found))
 
 
 def _configuration(state: Path, architecture: str) -> str:

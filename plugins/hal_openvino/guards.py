@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.plugin.graph import narrow
-
 _IN_INT32 = {"Add", "CumSum", "Mul", "Sub"}
 _IN_FLOAT32 = {"Div", "Einsum", "MatMul", "Mod", "Pow"}  # And the reductions.
 _WIDE = (ir.DataType.INT64, ir.DataType.UINT64, ir.DataType.UINT32)
@@ -26,7 +24,6 @@ def guard(model: ir.Model) -> list[tuple[str, int, int]]:
 
     Gives the node and the range allowed for each added output.
     """
-    narrow(model, {ir.DataType.DOUBLE: ir.DataType.FLOAT})
     graph: Any = model.graph
     tape, limits, data = ir.tape.Tape(graph), [], set(graph.inputs)
     for node in list(graph):

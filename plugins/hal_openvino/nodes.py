@@ -12,7 +12,6 @@ from hal.plugin.graph import (
     constant,
     non_negative,
     operand,
-    origin,
     static_shape,
 )
 
@@ -21,7 +20,7 @@ _AVOIDED = """Bernoulli BitCast BitShift BlackmanWindow CausalConvWithState CumP
 DequantizePacked DynamicQuantizeLinear Expm1 GeGLU GroupedMatMul HammingWindow HannWindow
 ImageDecoder IsInf IsNaN LinearAttention Log1p LogCumSumExp LogSoftmax MaxRoiPool MelWeightMatrix
 Pack SoftmaxCrossEntropyLoss SwiGLU TfIdfVectorizer ThresholdedRelu Unpack"""
-_TYPES = "FLOAT FLOAT16 DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
+_TYPES = "FLOAT FLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
 _WIDE = ("int64", "uint32", "uint64")
 
 
@@ -40,14 +39,14 @@ def _rounds_up_badly(node: ir.Node) -> bool:
 _MISCOMPUTED: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _rounds_up_badly),
     **dict.fromkeys(
-        ("NonMaxSuppression", "ReduceMax", "ReduceMin"), lambda n: "mended" not in n.meta
+        ("NonMaxSuppression", "ReduceMax", "ReduceMin"),
+        lambda n: "mended" not in n.meta,
     ),
     "Attention": lambda node: (
         _differs(left_window_size=-1, right_window_size=-1)(node)
         or (attribute(node, "is_causal") and operand(node, 4) is not None)
     ),
     "LSTM": lambda node: operand(node, 7),
-    "Log": lambda node: origin(node).op_type == "Log1p" and node.inputs[0].dtype.name == "DOUBLE",
     "MeanVarianceNormalization": _differs(epsilon=float(np.float32(1e-9))),
     "Pad": lambda node: (
         attribute(node, "mode") == "constant"

@@ -90,9 +90,12 @@ def test_the_mirror_is_the_machines_own(machine):
     assert apt.mirrors() == ["http://mirror.invalid/pub/"]
 
 
-def test_a_machine_that_names_no_debian_mirror_gets_the_standard_one(machine):
+def test_a_machine_that_names_no_debian_mirror_is_asked_for_one(machine, monkeypatch):
     machine("deb http://mirror.invalid/ubuntu noble main\n")
-    assert apt.mirrors() == [apt.STANDARD_MIRROR]
+    with pytest.raises(hal.BackendUnavailableError, match="set HAL_DEBIAN_MIRROR"):
+        apt.mirrors()
+    monkeypatch.setenv("HAL_DEBIAN_MIRROR", "http://mirror.invalid/debian")
+    assert apt.mirrors() == ["http://mirror.invalid/debian"]
 
 
 def test_requests_go_through_the_machines_proxy(machine, tmp_path):

@@ -183,3 +183,11 @@ def test_verification_catches_what_the_runtime_miscomputes(load, monkeypatch):
     x = -1 - random(30, 19) ** 2
     with pytest.raises(hal.MismatchError, match="miscomputes"):
         load(graph("y = ReduceMax(x, first)", x), verify=True).run(x)
+
+
+def test_integers_too_large_to_rank_exactly_are_an_error(load):
+    x = np.int64([3, 2**24 - 1, 2**24 - 2, 0])
+    session = load(graph("y, i = TopK(x, three)", x, "int64"))
+    assert session.run(x)["y"].tolist() == [2**24 - 1, 2**24 - 2, 3]
+    with pytest.raises(hal.UnsupportedError, match="can't rank"):
+        session.run(x + 2**29)

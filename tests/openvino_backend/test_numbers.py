@@ -50,11 +50,9 @@ def test_a_constant_beyond_int32_is_refused(run):
         run("(int64[1] x) => (int64[1] y) { y = Add(x, k) }", [1], k=2**40)
 
 
-def test_float64_keeps_its_dtype_and_must_fit(run):
-    text = "(double[n] x) => (double[n] y) { y = Neg(x) }"
-    np.testing.assert_array_equal(run(text, [np.inf, 2]), np.array([-np.inf, -2]), strict=True)
-    with pytest.raises(hal.InputError, match="doesn't fit float32"):
-        run(text, [1e300])
+def test_float64_is_refused_rather_than_computed_in_float32(run):
+    with pytest.raises(hal.UnsupportedError, match="double"):
+        run("(double[n] x) => (double[n] y) { y = Neg(x) }", [1 + 1e-12])
 
 
 @pytest.mark.parametrize("index", [3, -4])

@@ -131,3 +131,32 @@ def test_tune_and_bench_on_the_command_line(tmp_path, monkeypatch):
     for row in rows:
         assert 0 < row["p50_ms"] <= row["p90_ms"] <= row["p99_ms"]
         assert row["peak_bytes"] > 10**7
+
+
+def test_a_named_backend_borrows_the_portable_recipes(tmp_path):
+    text = "(float[n, 2, 5, 5] x) => (float[n, 4, 3, 3] y) { y = Conv(x, w) }"
+    model = graphs.model(text, w=graphs.random(4, 2, 3, 3))
+    steps = []
+
+    def until_int8_runs(step, *position):
+        steps.append(step)
+        if step == "Trying openvino, static int8":
+            raise KeyboardInterrupt
+
+    samples = graphs.random(12, 2, 5, 5)
+    with pytest.raises(KeyboardInterrupt):
+        hal.tune(
+            model,
+            samples,
+            tmp_path / "t.json",
+            backend="openvino",
+            max_error=1,
+            progress=until_int8_runs,
+        )
+    assert not any("onnxruntime" in step for step in steps)
+    assert not any(tmp_path.iterdir())
+
+
+def test_lower_precision_cannot_be_what_tuning_compares_with(tmp_path):
+    with pytest.raises(hal.ContextError, match="compares with fp32"):
+        hal.tune(graphs.mlp(), [], tmp_path / "t.json", context=hal.Context(cpu_fp16=True))

@@ -56,9 +56,9 @@ def write(*entries):
         json.dump({"format": 1, "entries": entries}, file)
 
 
-def with_derived(tmp_path):
+def with_derived(tmp_path, model=None):
     """An entry whose derived model has other weights, so that its results give it away."""
-    onnx.save(graphs.mlp(seed=7), "other.onnx")
+    onnx.save(model or graphs.mlp(seed=7), "other.onnx")
     derived = tuned_file.name_derived(tmp_path / "tuned/t.json", tmp_path / "other.onnx")
     shutil.copy("other.onnx", f"tuned/{derived.file}")
     return entry(derived=derived.model_dump(), lossy=True)
@@ -120,6 +120,17 @@ def test_a_derived_model_runs_also_after_its_folder_is_moved(tmp_path):
     with load(file="moved/t.json") as session, pickle.loads(pickle.dumps(session)) as copy:
         for each in (session, copy):
             np.testing.assert_allclose(each.run(X)["y"], graphs.mlp_result(X, 7), atol=1e-5)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_int8_never_turns_a_nan_into_an_answer(tmp_path, value):
+    text = """(float[batch, 8] x) => (float[batch, 8] y) {
+        q = QuantizeLinear(x, step) \n y = DequantizeLinear(q, step) }"""
+    write(with_derived(tmp_path, graphs.model(text, step=np.float32(1))))
+    with load() as session:
+        assert session.run(np.full((1, 8), 2.2))["y"].tolist() == [[2] * 8]
+        with pytest.raises(hal.InputError, match="NaN or infinity"):
+            session.run(np.full((1, 8), value))
 
 
 def test_a_derived_model_that_changed_or_is_missing_is_an_error(tmp_path):

@@ -8,7 +8,7 @@ from hal_mindspore_lite.dialect.arithmetic import only_nan, sqrt
 from hal_mindspore_lite.dialect.layout import flipped
 from hal_mindspore_lite.dialect.operands import axis_of, dims, is_float, listed, operand, rank
 from hal_mindspore_lite.dialect.table import ANY, FLOATS, NUMBERS, constants, operator, unless
-from hal_mindspore_lite.dialect.writer import Operand, Writer
+from hal_mindspore_lite.dialect.writer import FLOAT, Operand, Writer
 
 
 def _axes(node: ir.Node) -> list[int]:
@@ -98,6 +98,9 @@ def _arg_extreme(w: Writer, node: ir.Node) -> str:
 def _top_k(w: Writer, node: ir.Node) -> list[str]:
     descending = bool(attribute(node, "largest", 1))
     x, axis = _ranked(w, node, descending), axis_of(node, -1)
+    if not is_float(operand(node)):
+        rounded = w.op("Greater", w.op("Abs", w.cast(x, FLOAT)), 2.0**24 - 1)
+        w.alarm(w.cast(rounded, FLOAT), f"node {node.name!r} can't rank integers of 2**24 or more")
     values, indices = w.many(2, "TopK", x, listed(node, 1), axis=axis, largest=1, sorted=1)
     return [values if descending else _order_reversed(w, values, operand(node)), indices]
 

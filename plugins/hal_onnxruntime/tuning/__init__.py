@@ -20,6 +20,7 @@ def _family(kind: str, level: str, portable: bool) -> Iterator[Recipe]:
     best: dict[str, Any] = {
         "ranges": "least_error" if kind == "static" else None,
         "smoothing": 0.5,
+        "least_gain": 4,
         "reduce_range": reduce_range,
         "per_channel": True,
         "correction": True,
@@ -28,7 +29,8 @@ def _family(kind: str, level: str, portable: bool) -> Iterator[Recipe]:
         ("rapid", "", {}),
         ("normal", "min-max ranges", {"ranges": "extremes"}),
         ("exhaustive", "averaged ranges", {"ranges": "average"}),
-        ("normal" if kind == "dynamic" else "exhaustive", "more smoothing", {"smoothing": 0.75}),
+        ("rapid" if kind == "dynamic" else "exhaustive", "smoothed throughout", {"least_gain": 0}),
+        ("exhaustive", "more smoothing", {"smoothing": 0.75, "least_gain": 0}),
         ("exhaustive", "no smoothing", {"smoothing": 0}),
         ("exhaustive", f"{7 + reduce_range}-bit weights", {"reduce_range": not reduce_range}),
         ("exhaustive", "no bias correction", {"correction": False}),

@@ -22,6 +22,12 @@ def _smoothing_factors(readers: Sequence[Layer], peaks: Array, strength: float) 
     return np.asarray(activations**strength / np.maximum(weights, _FAINTEST) ** (1 - strength))
 
 
+def _noise(readers: Sequence[Layer], peaks: Array, factors: Array) -> float:
+    """In proportion to the squared error that rounding the input causes in the outputs."""
+    reach = sum(np.square(layer.weights).sum(axis=0, dtype=np.float64) for layer in readers)
+    return float((peaks / factors).max() ** 2 * (reach * factors**2).sum())
+
+
 def _divided(graph: ir.Graph, readers: Sequence[Layer], factors: Array) -> ir.Value:
     """The readers' input over the factors, at no cost if a normalisation can absorb them."""
     source, name = readers[0].source, f"{readers[0].name}/smoothing"
@@ -41,12 +47,17 @@ def _divided(graph: ir.Graph, readers: Sequence[Layer], factors: Array) -> ir.Va
 
 
 def smooth(
-    graph: ir.Graph, layers: Sequence[Layer], intakes: Mapping[str, Intake], strength: float
+    graph: ir.Graph,
+    layers: Sequence[Layer],
+    intakes: Mapping[str, Intake],
+    strength: float,
+    least_gain: float,
 ) -> dict[str, Array]:
     """Move the range of outlying channels from a product's input into its weights.
 
     An input has one scale for all its channels, so a few large ones leave the rest no precision.
-    This is the method of SmoothQuant (Xiao et al., 2022). It gives each layer's factors.
+    This is the method of SmoothQuant (Xiao et al., 2022). It can cost a multiplication on each
+    run, so it is done only where it divides the noise by `least_gain`. It gives the factors used.
     """
     groups: dict[ir.Value, list[Layer]] = {}
     for layer in layers:
@@ -54,7 +65,10 @@ def smooth(
             groups.setdefault(layer.source, []).append(layer)
     applied = {}
     for readers in groups.values():
-        factors = _smoothing_factors(readers, intakes[readers[0].name].peaks, strength)
+        peaks = intakes[readers[0].name].peaks
+        factors = _smoothing_factors(readers, peaks, strength)
+        if _noise(readers, peaks, np.ones(1)) < least_gain * _noise(readers, peaks, factors):
+            continue
         source = _divided(graph, readers, factors)
         for layer in readers:
             layer.node.replace_input_with(0, source)

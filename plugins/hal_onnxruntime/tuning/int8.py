@@ -36,7 +36,9 @@ class Quantisation:
         )
         self.costs = {x.name: x.multiply_adds(self.intakes[x.name].size) for x in layers}
         self.layers = [x for x in layers if x.name not in job.keep_float and self._worth_it(x)]
-        self._factors = conditioning.smooth(graph, self.layers, self.intakes, recipe["smoothing"])
+        self._factors = conditioning.smooth(
+            graph, self.layers, self.intakes, recipe["smoothing"], recipe["least_gain"]
+        )
 
     def _worth_it(self, layer: Layer) -> bool:
         rows = self.intakes[layer.name].rows
