@@ -71,11 +71,11 @@ def _patches(layer: Layer, array: Array, generator: np.random.Generator) -> Arra
     dilations = layer.node.attributes.get_ints("dilations", [1] * len(kernel))
     spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
     padded = np.pad(array, [(0, 0), (0, 0), *((span // 2,) * 2 for span in spans)])
-    windows: Array = sliding_window_view(padded, spans, axis=tuple(range(2, array.ndim)))  # type: ignore[call-overload, unused-ignore]
+    windows: Any = sliding_window_view(padded, spans, axis=tuple(range(2, array.ndim)))  # type: ignore[call-overload, unused-ignore]
     places = (len(array), *windows.shape[2 : array.ndim])
     count = min(_ROWS_PER_SAMPLE, math.prod(places))
     image, *at = np.unravel_index(generator.choice(math.prod(places), count, False), places)
-    chosen = windows[(image, slice(None), *at)][(..., *(slice(None, None, d) for d in dilations))]
+    chosen: Array = windows[(image, slice(None), *at)][(..., *(slice(None, None, d) for d in dilations))]
     return chosen.reshape(count, -1)
 
 

@@ -14,7 +14,7 @@ def add_constant(graph: ir.Graph, name: str, array: Array) -> ir.Value:
     while name in graph.initializers:
         name += "_"
     tensor = ir.tensor(np.ascontiguousarray(array, np.float32), name=name)
-    value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+    value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
     graph.register_initializer(value)
     return value
 
@@ -92,7 +92,8 @@ class Layer:
 
     def multiply_adds(self, source_size: float) -> float:
         strides = math.prod(self.node.attributes.get_ints("strides", ()))
-        return source_size / (self.weights.shape[1] * self.groups) / strides * self.weights.size
+        channels: int = self.weights.shape[1] * self.groups
+        return source_size / channels / strides * self.weights.size
 
 
 def _is_layer(node: ir.Node) -> bool:
