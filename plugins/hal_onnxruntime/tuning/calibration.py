@@ -75,7 +75,9 @@ def _patches(layer: Layer, array: Array, generator: np.random.Generator) -> Arra
     places = (len(array), *windows.shape[2 : array.ndim])
     count = min(_ROWS_PER_SAMPLE, math.prod(places))
     image, *at = np.unravel_index(generator.choice(math.prod(places), count, False), places)
-    chosen: Array = windows[(image, slice(None), *at)][(..., *(slice(None, None, d) for d in dilations))]
+    chosen: Array = windows[(image, slice(None), *at)][
+        (..., *(slice(None, None, d) for d in dilations))
+    ]
     return chosen.reshape(count, -1)
 
 
