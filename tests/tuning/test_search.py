@@ -160,3 +160,17 @@ def test_a_named_backend_borrows_the_portable_recipes(tmp_path):
 def test_lower_precision_cannot_be_what_tuning_compares_with(tmp_path):
     with pytest.raises(hal.ContextError, match="compares with fp32"):
         hal.tune(graphs.mlp(), [], tmp_path / "t.json", context=hal.Context(cpu_fp16=True))
+
+
+def test_a_recipe_that_misses_the_budget_keeps_its_worst_layers_in_float(tune, monkeypatch):
+    monkeypatch.setenv("FAKE_RECIPE", "1")
+    tuning = tune(
+        metric=lambda _, outputs: -abs(outputs["y"][0]),
+        max_drop=0.3,
+        samples=[[1.0, n] for n in range(20)],
+    )
+    assert verdicts(tuning)["rough"] == "not within the budget"
+    assert tuning.entry.candidate == "fake, rough, 3 of its layers in float"
+    assert [path.name for path in tuning.file.parent.glob("t-*.onnx")] == [
+        tuning.entry.derived.file
+    ]

@@ -1,13 +1,15 @@
 """A backend for testing the core. Whatever the model, its one output is its first input doubled."""
 
+import json
 import os
 import sys
 import time
 from pathlib import Path
 
-from hal.plugin import Backend, BackendOptions, Interpreter, Settings, Variant, hookimpl
+from hal.plugin import Backend, BackendOptions, Interpreter, Recipe, Settings, Variant, hookimpl
 
 preparations = []
+HARM = {"a": 0.6, "b": 0.2, "c": 0.1, "d": 0.05, "e": 0.03, "f": 0.02}
 
 
 class FakeOptions(BackendOptions):
@@ -54,19 +56,38 @@ def hal_configure(request):
 def hal_prepare(job):
     preparations.append(job.folder)
     (job.folder / "factor").write_text("2")
+    if job.model.path and (recipe := job.model.proto().doc_string):
+        return json.loads(recipe)
+    return None
 
 
 @hookimpl
-def hal_open(folder, settings):
-    return {"factor_file": str(folder / "factor"), **settings}
+def hal_open(folder, prepared, settings):
+    return {"factor_file": str(folder / "factor"), **settings, **prepared}
 
 
 @hookimpl
 def hal_tuning_candidates():
     """A backend that is slow unless it is told to hurry, with some ways of going wrong."""
+    if "FAKE_RECIPE" in os.environ:
+        return [Recipe("rough", {})]
     return [
         Variant("reckless", {"hurry": True, "crash": True}),
         Variant("sloppy", {"hurry": True, "error": 0.01}, lossy=True),
         Variant("broken", {"hurry": True, "nan": True}, lossy=True),
         Variant("hurried", {"hurry": True}),
     ]
+
+
+@hookimpl
+def hal_derive(job):
+    """A quick model, whose error is the harm of the layers that it doesn't keep in float."""
+    model = job.model.proto()
+    error = sum(harm for layer, harm in HARM.items() if layer not in job.keep_float)
+    model.doc_string = json.dumps({"hurry": True, "error": error})
+    job.target.write_bytes(model.SerializeToString())
+
+
+@hookimpl
+def hal_rank_layers():
+    return list(HARM.items())
