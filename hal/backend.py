@@ -44,6 +44,9 @@ class Backend:
     static_shapes: bool = False
     """The runtime has no dynamic shapes, so hal prepares a network for each set of them."""
 
+    int8_kernels: bool = False
+    """It runs quantised ONNX models quickly, so tuning tries other plugins' recipes on it."""
+
     operators: frozenset[str] = frozenset()
     """ONNX operators that it promises for ordinary float32 use. Conformance holds it to them."""
 

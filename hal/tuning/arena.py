@@ -24,6 +24,7 @@ _SLICE_SECONDS = 0.1
 _SETTLING_SECONDS = 0.05  # Threads spin on after a run, which would slow the next contender.
 _ROUNDS = 11
 _CHUNK = 8
+_BEYOND_DOUBT = 0.95
 _SAMPLES_TO_SHOW_EXACTNESS = 16
 
 
@@ -64,6 +65,8 @@ class Arena:
     metric: Metric | None
     judged: Samples
     """The samples that calibration never sees."""
+    enough: int
+    """How many of them to judge by, unless the verdict is then still in doubt."""
     deadline: float = math.inf
 
     @property
@@ -163,13 +166,16 @@ class Arena:
         judge, total = Judge(self.budget, self.metric), len(self.judged.paths)
         chunk = contender.burst * math.ceil(_CHUNK / contender.burst)
         for start in range(0, total, chunk):
-            span = slice(start, start + chunk)
+            span, began = slice(start, start + chunk), time.monotonic()
             expected = list(self.references(baseline, span))
             actual = self._outputs(contender, span, self._together)
             for row in zip(self.judged.positions[span], actual, expected, strict=True):
                 judge.add(*row)
             contender.exact = judge.exact and not judge.fault and not contender.candidate.lossy
             contender.attempt.accuracy = judge.summary(contender.exact)
-            if judge.hopeless or (contender.exact and judge.count >= _SAMPLES_TO_SHOW_EXACTNESS):
+            settled = judge.count >= self.enough and judge.chance >= _BEYOND_DOUBT
+            exact = contender.exact and judge.count >= _SAMPLES_TO_SHOW_EXACTNESS
+            late = time.monotonic() + 2 * (time.monotonic() - began) > self.deadline
+            if judge.hopeless or settled or exact or late:
                 break
         return contender.exact or judge.chance >= SURE

@@ -29,7 +29,7 @@ class Recipe:
     """Recipes of one family are equally quick, so the first that meets the budget ends it."""
     lossy: bool = True
     portable: bool = False
-    """The model is standard ONNX that other backends may run well, so they try it too."""
+    """The model is standard quantised ONNX, so backends with `int8_kernels` try it too."""
 
 
 @dataclass(frozen=True)

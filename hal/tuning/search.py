@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hal import cpu
+from hal import cpu, registry
 from hal.errors import Error, RunTimeoutError, UnsupportedError, WorkerError
 from hal.progress import Progress
 from hal.tuning.arena import GUEST, Arena, Contender
@@ -197,7 +197,13 @@ class Search:
 
     def _try_family(self, owner: str, family: Sequence[Recipe]) -> None:
         """The first recipe that is within budget, or else the first with some layers in float."""
-        runners = [name for name in self._offers if family[0].portable or name == owner]
+        runners = [
+            name
+            for name in self._offers
+            if name == owner or (family[0].portable and registry.plugin(name).backend.int8_kernels)
+        ]
+        if not runners:
+            return
         missed = False
         for recipe in family:
             result = self._try_derived(owner, recipe, (), runners)
@@ -247,7 +253,9 @@ class Search:
             candidate = self._fresh(backend).changed("recipe", trait, lossy=recipe.lossy)
             result = self._challenge(dataclasses.replace(candidate, derived=derived))
             results.add(result)
-            if result in (_Result.SLOW, _Result.FAILED):
+            if result is _Result.INACCURATE:
+                break  # The fault is the model's, so the time is better spent on the next one.
+            if result is not _Result.WON:
                 runners.remove(backend)
         if self._champion.candidate.derived != derived:
             derived.unlink(missing_ok=True)

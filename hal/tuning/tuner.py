@@ -127,6 +127,7 @@ class Job:
                 self.budget,
                 self.metric,
                 judged,
+                _LEVELS[self.context.tuning_level].judged,
             )
             search = Search(arena, offers, self._recipes(offers), calibration, self.progress)
             winner = search.run(deadline)
@@ -213,7 +214,7 @@ class Job:
         if not self.budget.limits:
             return [], gather(source, specs, _LOSSLESS_SAMPLES, folder)
         level, fewest = _LEVELS[self.context.tuning_level], self.budget.fewest_samples
-        samples = gather(source, specs, level.calibrated + max(level.judged, 3 * fewest), folder)
+        samples = gather(source, specs, level.calibrated + 3 * max(level.judged, fewest), folder)
         count = len(samples.paths)
         if count < fewest + _FEWEST_CALIBRATED:
             raise InputError(

@@ -62,6 +62,7 @@ def hal_describe() -> Backend:
         module="onnxruntime",
         options=OnnxRuntimeOptions,
         thread_safe=True,
+        int8_kernels=True,
         operators=frozenset(_PROMISED.split()),
         known_differences=_known_differences(),
     )

@@ -41,6 +41,7 @@ def hal_describe() -> Backend:
         options=OpenVinoOptions,
         isolate=True,  # It hangs after a fork, and its threads serve the whole process.
         thread_safe=True,
+        int8_kernels=True,
         operators=frozenset(_PROMISED.split()),
         known_differences=dict.fromkeys(_TIES, "it divides by a reciprocal, which tips a tie")
         | {f"test_bernoulli_{name}": "it is random" for name in _RANDOM.split()},
