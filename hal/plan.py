@@ -56,5 +56,5 @@ class Plan:
             chosen.replace(**context.given() | {"options": merged}),
             _set_by(chosen, source) | _set_by(context, "caller"),
             lossy,
-            chosen.max_batch,
+            chosen.max_batch if lossy else 1,
         )

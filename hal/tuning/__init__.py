@@ -1,5 +1,6 @@
 """Finding the quickest way to run a model within an accuracy budget, and using it later.
 
-`tuner` is the entry, and `search` tries candidates, each in a `trial` process. What wins is an
-`entry` of a `tuned_file` or is `embedded` in the model, and `selection` picks one at load.
+`tuner` is the way in. `search` and `recipes` send candidates into a `tournament`, whose `arena`
+times and judges each in a `trial` process. The winner becomes an `entry` of a `tuned_file`, which
+`embedding` can put in the model, and `selection` picks an entry at load.
 """

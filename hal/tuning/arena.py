@@ -1,10 +1,11 @@
 """Where candidates are loaded, raced against each other and judged against the budget."""
 
+import contextlib
 import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from hal import npz
 from hal.context import Context
 from hal.tuning.budget import SURE, Budget, Judge, Metric, Outputs
 from hal.tuning.candidate import Attempt, Candidate
+from hal.tuning.entry import TUNABLE
 from hal.tuning.samples import Samples
 from hal.tuning.trial import Trial
 
-GUEST = Path(__file__).with_name("guest.py")
+_GUEST = Path(__file__).with_name("guest.py")
 LEAST_GAIN = 1.03
 _TIMED_SAMPLES = 32
 _SLICE_SECONDS = 0.1
@@ -33,15 +35,11 @@ class Contender:
     candidate: Candidate
     attempt: Attempt
     trial: Trial
+    burst: int
+    """The requests that it takes to keep all its streams busy."""
     seconds: float = 0.0
     """For each request, when it was last timed."""
     exact: bool = True
-
-    @property
-    def burst(self) -> int:
-        """The requests that it takes to keep all its streams busy."""
-        fields = self.candidate.fields
-        return int(fields.get("streams", 1) * fields.get("max_batch", 1))
 
 
 def _verdict(ratios: Sequence[float]) -> bool | None:
@@ -68,18 +66,31 @@ class Arena:
     enough: int
     """How many of them to judge by, unless the verdict is then still in doubt."""
     deadline: float = math.inf
+    trials: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    """Closing it ends every process that is still running."""
 
     @property
     def _together(self) -> bool:
         return self.context.tuning_goal == "throughput"
+
+    def fields(self, candidate: Candidate) -> dict[str, Any]:
+        """What its entry would set: its own choices and the caller's."""
+        fixed = {name: value for name, value in self.context.given().items() if name in TUNABLE}
+        return {**candidate.fields, **fixed}
+
+    def start_trial(self, name: str) -> Trial:
+        trial = Trial(name, _GUEST, self.context.verbose)
+        self.trials.callback(trial.close)
+        return trial
 
     def call(self, trial: Trial, function: str, **arguments: Any) -> Any:
         return trial.call(function, deadline=self.deadline, **arguments)
 
     def enter(self, candidate: Candidate, attempt: Attempt, rival: Contender | None) -> Contender:
         """Load a candidate and run it a little, giving up on one far slower than its rival."""
-        trial = Trial(candidate.backend, GUEST, self.context.verbose)
-        contender = Contender(candidate, attempt, trial)
+        trial, fields = self.start_trial(candidate.backend), self.fields(candidate)
+        burst = fields.get("streams", 1) * fields.get("max_batch", 1)
+        contender = Contender(candidate, attempt, trial, burst)
         # One that is slow to start mustn't use up the time of all the others.
         patience = min(self.context.load_timeout, max(10, (self.deadline - time.monotonic()) / 3))
         # The defaults give the results that the rest are judged by, so only they need verifying.
@@ -95,7 +106,7 @@ class Arena:
                 backend=candidate.backend,
                 context=context.to_json(),
                 tuned={
-                    "fields": dict(candidate.fields),
+                    "fields": fields,
                     "options": dict(candidate.options),
                     "lossy": candidate.lossy,
                 },
@@ -168,7 +179,7 @@ class Arena:
         for start in range(0, total, chunk):
             span, began = slice(start, start + chunk), time.monotonic()
             expected = list(self.references(baseline, span))
-            actual = self._outputs(contender, span, self._together)
+            actual = self._outputs(contender, span, together=contender.burst > 1)
             for row in zip(self.judged.positions[span], actual, expected, strict=True):
                 judge.add(*row)
             contender.exact = judge.exact and not judge.fault and not contender.candidate.lossy

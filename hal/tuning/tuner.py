@@ -22,10 +22,12 @@ from hal.tuning import tuned_file
 from hal.tuning.arena import Arena, Contender
 from hal.tuning.budget import Budget, Metric
 from hal.tuning.candidate import Attempt
-from hal.tuning.entry import PRECISION, TUNABLE, Entry, Hardware
+from hal.tuning.entry import PRECISION, Entry, Hardware
 from hal.tuning.offers import Recipe, Variant
+from hal.tuning.recipes import Recipes
 from hal.tuning.samples import Samples, gather
 from hal.tuning.search import Search
+from hal.tuning.tournament import Tournament
 
 
 @dataclass(frozen=True)
@@ -129,10 +131,12 @@ class Job:
                 judged,
                 _LEVELS[self.context.tuning_level].judged,
             )
-            search = Search(arena, offers, self._recipes(offers), calibration, self.progress)
-            winner = search.run(deadline)
+            with arena.trials:
+                tournament = Tournament(arena, next(iter(offers)), deadline, self.progress)
+                recipes = Recipes(self._recipes(offers), list(offers), calibration)
+                winner = Search(tournament, offers, recipes).run()
             self.model.check_unchanged()
-            entry = self._entry(winner, facts, path)
+            entry = self._entry(winner, arena, facts[winner.candidate.backend]["version"], path)
             # The entries that this search could have found again.
             outdated = [(*entry.key[:3], name, found["version"]) for name, found in facts.items()]
 
@@ -143,7 +147,7 @@ class Job:
                 return entries if present else [*entries, entry]
 
             tuned_file.update(path, change, winner.candidate.derived)
-        return Tuning(path, entry, [*search.attempts, *skipped])
+        return Tuning(path, entry, [*tournament.attempts, *skipped])
 
     def _checked_path(self) -> Path:
         """Before the search, so that none of it is wasted."""
@@ -238,19 +242,16 @@ class Job:
             cache=True, cache_dir=folder / "cache"
         )
 
-    def _entry(
-        self, winner: Contender, facts: Mapping[str, Mapping[str, Any]], path: Path
-    ) -> Entry:
+    def _entry(self, winner: Contender, arena: Arena, version: str, path: Path) -> Entry:
         candidate = winner.candidate
-        fixed = {name: value for name, value in self.context.given().items() if name in TUNABLE}
         return Entry(
             model=self.model.identity,
             model_name=ascii(self.model.path.name)[1:-1] if self.model.path else "",
             hardware=Hardware.here(),
             goal=self.context.tuning_goal,
             backend=candidate.backend,
-            runtime_version=facts[candidate.backend]["version"],
-            context={**candidate.fields, **fixed},
+            runtime_version=version,
+            context=arena.fields(candidate),
             options=dict(candidate.options),
             derived=tuned_file.name_derived(path, candidate.derived) if candidate.derived else None,
             lossy=not winner.exact,
