@@ -3,6 +3,8 @@ VENV ?= .venv
 DATA ?= ../shared/data
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# These count the threads that work, which takes idle cores.
+QUIET_TESTS := tests/conformance/test_real_backends.py
 BACKENDS := onnxruntime openvino armnn mindspore-lite
 
 .PHONY: demo test lint runtimes models conformance bench bench-tuned lock
@@ -14,7 +16,8 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: lint runtimes
-	HAL_TEST_DATA=$(abspath $(DATA)) $(BIN)/pytest -n auto --maxprocesses 4 -q
+	$(BIN)/pytest -q $(QUIET_TESTS)
+	HAL_TEST_DATA=$(abspath $(DATA)) $(BIN)/pytest -q -n auto --maxprocesses 4 --ignore $(QUIET_TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -80,6 +80,8 @@ class Case:
     quick: bool = False
     alone: bool = False
     """It watches or harms processes, so it gets a new one and shares no worker."""
+    exclusive: bool = False
+    """No other case runs meanwhile. Some runtimes' threads stand aside when the cores are busy."""
 
     @property
     def id(self) -> str:

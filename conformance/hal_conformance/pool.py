@@ -165,8 +165,9 @@ class Pool:
 
     def run_all(self, cases: Sequence[Case], jobs: int) -> Iterator[Result]:
         """The results come in the order of the cases."""
+        first = {case.id: self.run(case) for case in cases if case.exclusive}
         self._threads = ThreadPoolExecutor(jobs)
-        return self._threads.map(self.run, cases)
+        return self._threads.map(lambda case: first.get(case.id) or self.run(case), cases)
 
     def close(self) -> None:
         """Safe while cases run, as after Ctrl-C."""

@@ -41,7 +41,7 @@ def one(trial: Trial) -> None:
     _threads_work(trial, 1)
 
 
-@option("threads", alone=True, quick=True)
+@option("threads", alone=True, exclusive=True, quick=True)
 def two(trial: Trial) -> None:
     if len(cpu.allowed_cores()) < 2:
         raise hal.UnsupportedError("this process may use only one core")
