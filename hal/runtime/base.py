@@ -15,9 +15,6 @@ class Network(Protocol):
 
     def run(self, feeds: Feeds) -> Sequence[Any]: ...
 
-    def ask(self, method: str, **arguments: Any) -> Any:
-        """Call another method of the driver's network."""
-
     def close(self) -> None: ...
 
 

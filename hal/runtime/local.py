@@ -66,10 +66,6 @@ class LocalNetwork:
         except Exception as error:
             raise translated(self._runtime.backend.name, error, WHILE_RUNNING) from error
 
-    def ask(self, method: str, **arguments: Any) -> Any:
-        with self._lock:
-            return getattr(self._reopen(), method)(**arguments)
-
     def _reopen(self) -> Any:
         with self._lock:
             if self._closed:

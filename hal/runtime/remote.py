@@ -129,8 +129,5 @@ class RemoteNetwork:
     def run(self, feeds: Feeds) -> Sequence[Any]:
         return self._runtime.use(self, ["run", self.key, feeds])  # type: ignore[no-any-return]
 
-    def ask(self, method: str, **arguments: Any) -> Any:
-        return self._runtime.use(self, ["ask", self.key, method, arguments])
-
     def close(self) -> None:
         self._runtime.forget(self.key)

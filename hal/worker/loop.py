@@ -63,9 +63,6 @@ class Server:
     def run(self, key: int, feeds: dict[str, Any]) -> Any:
         return self._networks[key].run(feeds)
 
-    def ask(self, key: int, method: str, arguments: dict[str, Any]) -> Any:
-        return getattr(self._networks[key], method)(**arguments)
-
     def close(self, key: int) -> None:
         network = self._networks.pop(key)
         if hasattr(network, "close"):
