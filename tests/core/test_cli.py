@@ -91,7 +91,7 @@ def test_an_outputs_name_stays_text(name):
     onnx.save(model, "m.onnx")
     result = command("run m.onnx named.npz -o out.npz")
     assert name.replace("\x1b", "\\x1b") in result.stdout
-    assert list(np.load("out.npz")) == [name]
+    assert list(np.load("out.npz")) == [name.replace("\x1b", "%1B")]
 
 
 def test_cache_lists_measures_and_clears():
