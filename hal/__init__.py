@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hal.errors import (
     BackendUnavailableError,
+    BackendWarning,
     ContextError,
     Error,
     InputError,
@@ -18,9 +19,12 @@ from hal.errors import (
 )
 
 if TYPE_CHECKING:
+    from hal.comparing import Comparison, compare
     from hal.context import BindMode, Context
     from hal.loading import load
+    from hal.profiling import Profile
     from hal.report import Outcome, Placement, Report, Status
+    from hal.run_options import RunOptions
     from hal.runtime.catalogue import BackendInfo, backends
     from hal.session import Session
     from hal.tensors import TensorSpec
@@ -30,15 +34,19 @@ if TYPE_CHECKING:
 _HOMES = {
     "BackendInfo": "hal.runtime.catalogue",
     "BindMode": "hal.context",
+    "Comparison": "hal.comparing",
     "Context": "hal.context",
     "Outcome": "hal.report",
     "Placement": "hal.report",
+    "Profile": "hal.profiling",
     "Report": "hal.report",
+    "RunOptions": "hal.run_options",
     "Session": "hal.session",
     "Status": "hal.report",
     "TensorSpec": "hal.tensors",
     "Tuning": "hal.tuning.tuner",
     "backends": "hal.runtime.catalogue",
+    "compare": "hal.comparing",
     "load": "hal.loading",
     "tune": "hal.tuning.tuner",
 }
@@ -46,7 +54,9 @@ _HOMES = {
 __all__ = [
     "BackendInfo",
     "BackendUnavailableError",
+    "BackendWarning",
     "BindMode",
+    "Comparison",
     "Context",
     "ContextError",
     "Error",
@@ -56,8 +66,10 @@ __all__ = [
     "OptionWarning",
     "Outcome",
     "Placement",
+    "Profile",
     "Report",
     "RunError",
+    "RunOptions",
     "RunTimeoutError",
     "Session",
     "Status",
@@ -66,6 +78,7 @@ __all__ = [
     "UnsupportedError",
     "WorkerError",
     "backends",
+    "compare",
     "load",
     "tune",
 ]

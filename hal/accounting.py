@@ -1,6 +1,9 @@
 """Reporting the options that the core carries out itself, the same way on every backend."""
 
+from collections.abc import Sequence
+
 from hal.cache import Cache
+from hal.devices import kind_of
 from hal.plan import Plan
 from hal.report import Outcome, Status
 from hal.request import Request
@@ -10,7 +13,8 @@ from hal.runtime.locate import Location
 def report_placing(request: Request) -> None:
     context = request.context
     first = context.devices[0]
-    passed_over = "" if request.device.startswith(first) else f"there is no {first} here"
+    passed = "devices" in context.given() and first not in (request.device, kind_of(request.device))
+    passed_over = f"there is no {first} here" if passed else ""
     request.applied("devices", passed_over, [request.device])
     for name in ("bind_mode", "cores"):
         if not getattr(context, name):
@@ -22,6 +26,19 @@ def report_placing(request: Request) -> None:
             request.unsupported(name, "this system can't bind threads to cores")
     if context.strict:
         request.emulated("strict", "an unsupported option raises")
+    if context.name:
+        request.emulated("name", "warnings, dumps and traces carry it")
+
+
+def report_what_plugins_may_leave(request: Request) -> None:
+    context = request.context
+    for name in ("cpu_fp16", "gpu_fp16", "npu_frequency"):
+        elsewhere = not name.startswith(kind_of(request.device))
+        if getattr(context, name) and elsewhere and name not in request.outcomes:
+            request.unsupported(name, f"this session runs on the {request.device}")
+    if context.profiling and not request.took_effect("profiling"):
+        why = request.outcomes["profiling"].reason if "profiling" in request.outcomes else ""
+        request.emulated("profiling", f"whole networks are timed: {why or 'it times no nodes'}")
 
 
 def report_process(request: Request, location: Location) -> None:
@@ -89,9 +106,16 @@ def report_tuning(request: Request, plan: Plan) -> None:
             request.unsupported(name, lack)
 
 
-def report_other_backends(request: Request) -> None:
-    """One Context may serve several backends, so these are no cause for a warning."""
+def report_the_rest(request: Request, others: Sequence[Request]) -> None:
+    """`others` are the requests made of a fallback, whose own options join the report."""
+    for other in others:
+        other.account_for_the_rest()
+        prefix = f"{other.backend}."
+        request.outcomes |= {k: v for k, v in other.outcomes.items() if k.startswith(prefix)}
+    request.account_for_the_rest()
+    request.object_to_unsupported()
+    # One Context may serve several backends, so the rest are no cause for a warning.
     reason = f"this session runs on {request.backend}"
     for name, source in request.sources.items():
-        if "." in name:
+        if "." in name and not name.startswith("run."):
             request.outcomes.setdefault(name, Outcome(None, Status.UNSUPPORTED, reason, source))

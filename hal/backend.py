@@ -1,16 +1,32 @@
 """How a plugin describes its backend."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from hal.options import BackendOptions
+from hal.context import Context
+from hal.options import BackendOptions, Options
 
 API_VERSION = 1
 """The version of the plugin API that this release of hal speaks."""
 
 REFERENCE = "onnxruntime"
 """The default backend, and the one whose results the others are verified against."""
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Another spelling of an option on the command line, such as the runtime's own."""
+
+    spelling: str
+    """With its dashes."""
+    target: str
+    """A field of the Context, or one of the backend's own options."""
+    bare: str | None = None
+    """The value if none follows. Any other then needs `=`, and another flag's value wins."""
+    convert: Callable[[str], Any] | None = None
+    """From the flag's text to the option's value. It raises ValueError for a bad one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +51,11 @@ class Backend:
 
     options: type[BackendOptions] = BackendOptions
 
+    run_options: type[Options] = Options
+    """What `RunOptions(options=...)` takes for it. A field's alias is its native key."""
+
+    flags: tuple[Flag, ...] = ()
+
     isolate: bool = False
     """Run in a worker by default, because the runtime can crash or hang."""
 
@@ -52,3 +73,10 @@ class Backend:
 
     known_differences: Mapping[str, str] = field(default_factory=dict)
     """Conformance cases whose result differs in a way that ONNX permits, each with the reason."""
+
+    never_run: Mapping[str, str] = field(default_factory=dict)
+    """The options and paths that have never run on real hardware, each with a sentence."""
+
+    def options_in(self, context: Context) -> Any:
+        """The backend's own options, as an instance of its class."""
+        return self.options(**context.options.get(self.name, {}))

@@ -1,21 +1,37 @@
 """`Context`: how to run a model, whatever the backend."""
 
 import enum
+import numbers
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    StringConstraints,
+    ValidationInfo,
+    field_validator,
+)
 
 from hal.errors import BackendUnavailableError, ContextError, suggest
-from hal.options import Integer, Number, Options
+from hal.options import (
+    FrozenDict,
+    Integer,
+    Label,
+    Listed,
+    Location,
+    Options,
+    Seconds,
+    checked_by_plugins,
+)
 
 MAX_THREADS = 1024
 MAX_STREAMS = 256
 MAX_BATCH = 4096
-MAX_SECONDS = 2_000_000  # Just under what poll() can wait for.
 
 
 class BindMode(enum.IntEnum):
@@ -40,37 +56,21 @@ def _bind_mode(value: object) -> BindMode:
     raise ValueError(suggest(spelling, map(str, BindMode)))
 
 
-def _listed(value: object) -> object:
-    """Let one item, or several joined by commas, stand for a list."""
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",")]
-    return [value] if isinstance(value, int) else value
-
-
 def _device(value: object) -> str:
     if match := re.fullmatch(r"cpu|[gn]pu(:[0-9]{1,4})?", str(value).strip().lower()):
         return match[0]
     raise ValueError("expected cpu, gpu, gpu:N, npu or npu:N")
 
 
-class _FrozenDict(dict[str, Any]):
-    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        raise ContextError("options are immutable: use replace(options=...) for a changed copy")
-
-    __setitem__ = __delitem__ = __ior__ = _refuse
-    clear = pop = popitem = setdefault = update = _refuse
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(frozenset(self))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (dict(self),)
+def _node(value: object) -> int | str:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral | str) or value == "":
+        raise ValueError("expected a node's index, its name or an operator type")
+    return value if isinstance(value, str) else int(value)
 
 
-_Listed = BeforeValidator(_listed)
-_Seconds = Annotated[Number, Field(gt=0, le=MAX_SECONDS)]
-_Cores = Annotated[tuple[Annotated[Integer, Field(ge=0)], ...], _Listed]
-_Devices = Annotated[tuple[Annotated[str, BeforeValidator(_device)], ...], _Listed]
+_Nodes = Annotated[tuple[Annotated[int | str, PlainValidator(_node)], ...], Listed]
+_Cores = Annotated[tuple[Annotated[Integer, Field(ge=0)], ...], Listed]
+_Devices = Annotated[tuple[Annotated[str, BeforeValidator(_device)], ...], Listed]
 
 
 class Context(Options):
@@ -91,10 +91,22 @@ class Context(Options):
     cpu_fp16: bool = False
     """Compute in fp16 on the CPU. Inputs and outputs keep their types."""
 
-    fast_math: bool = False
-    """Allow the runtime's lower-precision shortcuts, such as bf16. Off means true fp32."""
+    gpu_fp16: bool = False
+    """Compute in fp16 on the GPU. Inputs and outputs keep their types."""
 
-    tuned_file: Path | None = None
+    fast_math: bool = False
+    """Allow the runtime's lower-precision shortcuts, such as TF32. Off means true fp32."""
+
+    npu_frequency: Annotated[Integer, Field(ge=1, le=4)] | None = None
+    """How fast to clock the NPU: 1 low power, 2 balanced, 3 high, 4 extreme."""
+
+    vendor: Annotated[Label, StringConstraints(to_lower=True)] | None = None
+    """Whose device to use where several could serve, such as nvidia or qualcomm."""
+
+    allocator: Literal["arena", "system"] = "arena"
+    """An arena keeps memory for speed. With system, it goes back after each run."""
+
+    tuned_file: Location | None = None
     """A file from `hal tune`. Naming it accepts the accuracy budget recorded in it."""
 
     tuning_mode: Literal["use", "update"] = "use"
@@ -112,8 +124,14 @@ class Context(Options):
     cache: bool = True
     """Keep converted networks for the next load."""
 
-    cache_dir: Path | None = None
+    cache_dir: Location | None = None
     """Where to keep them. A model given in memory is cached only when this is set."""
+
+    fallback: str | None = None
+    """A backend to run the nodes that the chosen one can't."""
+
+    force_unsupported: _Nodes | None = None
+    """Nodes to send to the fallback, by index, name or operator type."""
 
     verify: bool = True
     """Check the early runs of a converted model against the reference."""
@@ -127,20 +145,32 @@ class Context(Options):
     isolate: bool | None = None
     """Run in a worker process. By default, only when the backend or `timeout` needs one."""
 
-    timeout: _Seconds | None = None
+    timeout: Seconds | None = None
     """Seconds allowed for a run."""
 
-    load_timeout: _Seconds = 600.0
+    load_timeout: Seconds = 600.0
     """Seconds allowed for each step of a load in a worker."""
+
+    dump_dir: Location | None = None
+    """Save each request's inputs and outputs here, as files that `hal run` can replay."""
+
+    profiling: bool = False
+    """Collect the time of each node, for `session.profile()`."""
 
     verbose: bool = False
     """Show the runtime's own log."""
 
+    name: Label | None = None
+    """What logs, warnings, dumps and traces call this service."""
+
     strict: bool = False
     """Raise for an unsupported option, instead of warning."""
 
-    options: Mapping[str, Mapping[str, Any]] = _FrozenDict()
+    options: Mapping[str, Mapping[str, Any]] = FrozenDict()
     """Each backend's own settings, by backend name."""
+
+    run_options: Mapping[str, Mapping[str, Any]] = FrozenDict()
+    """Each backend's own run settings, for runs whose `RunOptions` don't say otherwise."""
 
     @field_validator("cores", "devices")
     @classmethod
@@ -149,29 +179,20 @@ class Context(Options):
             raise ValueError("expected at least one item, and none twice")
         return items
 
-    @field_validator("cache_dir", "tuned_file")
+    @field_validator("options", "run_options")
     @classmethod
-    def _anchored(cls, path: Path | None) -> Path | None:
-        if "\0" in str(path):
-            raise ValueError("a path can't hold a null character")
-        return path and Path(os.path.abspath(os.path.expanduser(path)))
+    def _checked(cls, options: Mapping[str, Mapping[str, Any]], info: ValidationInfo) -> FrozenDict:
+        return checked_by_plugins(options, str(info.field_name))
 
-    @field_validator("options")
+    @field_validator("fallback")
     @classmethod
-    def _checked_by_plugins(cls, options: Mapping[str, Mapping[str, Any]]) -> _FrozenDict:
+    def _a_backend(cls, name: str | None) -> str | None:
         from hal import registry
 
-        checked: dict[str, _FrozenDict] = {}
-        for name, fields in options.items():
-            try:
-                plugin = registry.plugin(name)
-                parsed = plugin.backend.options(**fields)
-            except (BackendUnavailableError, ContextError) as error:
-                raise ContextError(f"in the options for {name!r}: {error}") from None
-            if plugin.name in checked:
-                raise ContextError(f"the options name {plugin.name!r} twice")
-            checked[plugin.name] = _FrozenDict(parsed.given())
-        return _FrozenDict(checked)
+        try:
+            return None if name is None else registry.plugin(name).name
+        except BackendUnavailableError as error:
+            raise ValueError(str(error)) from None
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:

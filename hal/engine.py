@@ -1,19 +1,29 @@
 """From a model to open networks: one for all shapes or, where that can't be had, one for each."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hal import cpu, files, forking
 from hal.boundary import Boundary
 from hal.cache import Build, Cache, Entry
 from hal.errors import InputError, ModelError, UnsupportedError
 from hal.fingerprint import code_beside, own_code
+from hal.model import Model
 from hal.preparation import Preparation
 from hal.registry import Plugin
+from hal.report import Placement
 from hal.request import Request, Settings
-from hal.runtime.base import Runtime, closed_error
+from hal.runtime.base import Call, Compute, Runtime, closed_error
 from hal.tensors import Feeds, Shapes
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from hal.recording import Recorder
 
 OPEN_NETWORKS_PER_SESSION = 8
 
@@ -22,40 +32,46 @@ class Engine(Protocol):
     entry: Entry | None
     """Where notes about this model on this backend are kept."""
 
-    run: Callable[[Feeds], Sequence[Any]]
-    """From checked inputs to the model's outputs, in order."""
+    run: Compute
+
+    def ask(self, method: str) -> list[Any]:
+        """Join the lists that this method of each open network gives."""
+
+    def placement(self) -> Sequence[Placement]: ...
 
     def close(self) -> None: ...
 
 
+@dataclass
 class Factory:
     """Prepares one model for one backend, through the cache."""
 
-    def __init__(
-        self, plugin: Plugin, runtime: Runtime, request: Request, settings: Settings, cache: Cache
-    ) -> None:
-        self.plugin = plugin
-        self.runtime = runtime
-        self.model = request.model
-        self.settings = settings
-        self._cache = cache
-        self._version = request.runtime["version"]
-        self.loaded = False
-        """Set when `load` ends, after which the model's files may have changed."""
+    plugin: Plugin
+    runtime: Runtime
+    request: Request
+    settings: Settings
+    cache: Cache
+    recorder: Recorder | None
+    model: Model
+    """The request's, or a piece of it."""
+    label: str = "model"
+    loaded: bool = False
+    """Set when `load` ends, after which the model's files may have changed."""
 
-    def _fetch(self, what: object, build: Build) -> Entry:
-        identity = [self.model.digest, self.plugin.name, self._version, self.settings.prepare]
-        if self._cache.folder:
+    def fetch(self, what: object, build: Build) -> Entry:
+        version = self.request.runtime["version"]
+        identity = [self.model.digest, self.plugin.name, version, self.settings.prepare]
+        if self.cache.folder:
             identity += [
                 own_code(),
                 code_beside(self.plugin.backend.driver),
                 sorted(cpu.features()),
             ]
         key = files.digest_json([what, *identity])
-        return self._cache.fetch(key, build, model=self.model.name, backend=self.plugin.name)
+        return self.cache.fetch(key, build, model=self.model.name, backend=self.plugin.name)
 
     def _prepare(self, shapes: Shapes | None, folder: Path) -> dict[str, Any]:
-        kept = folder.parent == self._cache.folder
+        kept = folder.parent == self.cache.folder
         job = Preparation(
             self.plugin, self.runtime, self.model, self.settings.prepare, shapes, folder, kept
         )
@@ -72,8 +88,10 @@ class Factory:
         lowers = self.model.format == "onnx" and self.plugin.implements("hal_check_node")
         if not (dynamic and lowers):
             return self.single(None)
-        entry = self._fetch(None, self._prepare_dynamic)
-        return PerShape(self, entry) if entry.record.get("per_shape") else Single(self, entry)
+        entry = self.fetch(None, self._prepare_dynamic)
+        if entry.record.get("per_shape"):
+            return PerShape(self.model, entry, self.single, self.placement)
+        return Single(self, entry)
 
     def _prepare_dynamic(self, folder: Path) -> dict[str, Any]:
         from hal.graph import check_ahead
@@ -86,8 +104,16 @@ class Factory:
         check_ahead(self.model, self.plugin)
         return {"per_shape": True}
 
-    def single(self, shapes: Shapes | None) -> "Single":
-        return Single(self, self._fetch(shapes, lambda folder: self._prepare(shapes, folder)))
+    def single(self, shapes: Shapes | None) -> Single:
+        return Single(self, self.fetch(shapes, lambda folder: self._prepare(shapes, folder)))
+
+    def placement(self) -> list[Placement]:
+        request = self.request
+        usual = (request.device, "")
+        return [
+            Placement(name, op_type, request.backend, *request.places.get(name, usual))
+            for name, op_type in self.model.description.nodes
+        ]
 
 
 class Single:
@@ -95,6 +121,7 @@ class Single:
 
     def __init__(self, factory: Factory, entry: Entry | None) -> None:
         self.entry = entry
+        self._factory = factory
         record, folder = (entry.record, entry.folder) if entry else ({}, None)
         converted = "boundary" in record
 
@@ -114,10 +141,29 @@ class Single:
             if entry:
                 entry.release()
             raise
-        self.run: Callable[[Feeds], Sequence[Any]] = network.run
+        try:
+            factory.plugin.hook.hal_opened(
+                request=factory.request, prepared=record.get("prepared", {}), info=network.info
+            )
+        except BaseException:
+            self.close()
+            raise
+        run: Compute = network.run
+        if factory.recorder:
+            run = factory.recorder.piece(network, factory.label, factory.request)
+        self.run = run
         if converted and folder:
             boundary = Boundary(record["boundary"], folder, factory.plugin.name)
-            self.run = lambda feeds: boundary.outward(network.run(boundary.inward(feeds)))
+            self.run = lambda feeds, call=None: boundary.outward(run(boundary.inward(feeds), call))
+
+    def ask(self, method: str) -> list[Any]:
+        return list(self.network.ask(method) or ())
+
+    def placement(self) -> Sequence[Placement]:
+        model, request = self._factory.model, self._factory.request
+        if model.description.outputs:
+            return self._factory.placement()
+        return [Placement("network", model.format, request.backend, request.device)]
 
     def close(self) -> None:
         self.network.close()
@@ -126,35 +172,50 @@ class Single:
 
 
 class PerShape:
-    """A network for each set of input shapes, of which the most recently used stay open."""
+    """An engine for each set of input shapes, of which the most recently used stay open."""
 
-    def __init__(self, factory: Factory, entry: Entry) -> None:
+    def __init__(
+        self,
+        model: Model,
+        entry: Entry,
+        open_for: Callable[[Shapes], Engine],
+        expected: Callable[[], Sequence[Placement]],
+    ) -> None:
+        """`expected` gives the placement until the first run."""
         self.entry: Entry | None = entry
-        self.run: Callable[[Feeds], Sequence[Any]] = self._run
-        self._factory = factory
-        self._open: dict[tuple[tuple[int, ...], ...], Single] = {}
+        self.run: Compute = self._run
+        self._model = model
+        self._open_for = open_for
+        self._placement = expected
+        self._open: dict[tuple[tuple[int, ...], ...], Engine] = {}
         self._lock = forking.Lock()
 
-    def _run(self, feeds: Feeds) -> Sequence[Any]:
-        specs = self._factory.model.description.inputs
-        shapes = {spec.name: feeds[spec.name].shape for spec in specs}
+    def _run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+        shapes = {spec.name: feeds[spec.name].shape for spec in self._model.description.inputs}
         key = tuple(shapes.values())
         with self._lock:
             if self.entry is None:
                 raise closed_error()
-            single = self._open.pop(key) if key in self._open else self._prepare(shapes)
-            self._open[key] = single
+            engine = self._open.pop(key) if key in self._open else self._prepare(shapes)
+            self._open[key], self._placement = engine, engine.placement
             if len(self._open) > OPEN_NETWORKS_PER_SESSION:
                 self._open.pop(next(iter(self._open))).close()
-            return single.run(feeds)
+            return engine.run(feeds, call)
 
-    def _prepare(self, shapes: Shapes) -> Single:
+    def _prepare(self, shapes: Shapes) -> Engine:
         try:
-            return self._factory.single(shapes)
+            return self._open_for(shapes)
         except ModelError as error:
-            self._factory.model.check_unchanged()
+            self._model.check_unchanged()
             sizes = ", ".join(f"{name!r} {list(shape)}" for name, shape in shapes.items())
             raise InputError(f"the model can't take the shapes {sizes}: {error}") from error
+
+    def ask(self, method: str) -> list[Any]:
+        with self._lock:
+            return [item for engine in self._open.values() for item in engine.ask(method)]
+
+    def placement(self) -> Sequence[Placement]:
+        return self._placement()
 
     def close(self) -> None:
         with self._lock:

@@ -61,6 +61,10 @@ class OptionWarning(UserWarning):
     """An option that was set has no effect on this backend."""
 
 
+class BackendWarning(UserWarning):
+    """The model runs, but likely not as its user expects: on a slow reference, for one."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest one, else all of them."""
     import difflib

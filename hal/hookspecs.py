@@ -1,7 +1,7 @@
 """What a plugin can contribute. Each hook may take any subset of its arguments.
 
 Only `hal_describe` and `hal_open` are required. No hook is called during `Session.run`, except to
-prepare a network for new shapes or to reopen one.
+prepare a network for new shapes, to reopen one, or to translate run options that are new.
 """
 # mypy: disable-error-code="empty-body"
 
@@ -17,11 +17,12 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from hal.backend import Backend
+    from hal.context import Context
     from hal.graph import Rewrite
     from hal.model import Model
     from hal.preparation import Preparation
     from hal.progress import Progress
-    from hal.request import Request, Settings
+    from hal.request import Request, RunRequest, Settings
     from hal.runtime.interpreter import Interpreter
     from hal.tuning.offers import Derivation, Recipe, Variant
 
@@ -48,10 +49,31 @@ def hal_interpreter(folder: Path) -> Interpreter:
 
 
 @_hookspec
+def hal_model_config(model: Model, options: Any) -> Any:
+    """Read the configuration that the model carries in the runtime's own format."""
+
+
+@_hookspec
+def hal_choose_device(context: Context, options: Any, runtime: Mapping[str, Any]) -> str | None:
+    """The device to run on, where `vendor` or the backend's own `options` have a say.
+
+    None stands for the first of the context's devices that `runtime["devices"]` has.
+    """
+
+
+@_hookspec
 def hal_configure(request: Request) -> Settings | None:
     """Translate the Context, and tell the request what became of each option.
 
     An option that was set and that the plugin doesn't mention is reported as unsupported.
+    """
+
+
+@_hookspec
+def hal_configure_run(request: RunRequest) -> dict[str, Any] | None:
+    """Translate one set of run options, and tell the request what became of each.
+
+    The JSON returned, unless it is empty, is the second argument of the network's `run`.
     """
 
 
@@ -77,6 +99,14 @@ def hal_open(
     """Give the keyword arguments of the driver's `open_network`.
 
     `folder` and `prepared` come from `hal_prepare`, and `settings` is `Settings.open`.
+    """
+
+
+@_hookspec
+def hal_opened(request: Request, prepared: dict[str, Any], info: Mapping[str, Any]) -> None:
+    """Tell the request what only the open network knows, from its `info`: where nodes run, say.
+
+    It is called for each network, of which there may be one for each shape and each piece.
     """
 
 

@@ -1,11 +1,12 @@
 """Checking a caller's inputs against the model, once for every backend."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from hal.errors import InputError, suggest
+from hal.runtime.base import Call, Compute
 from hal.tensors import Array, Feeds, TensorSpec
 
 _REMEMBERED_SHAPES = 1024
@@ -124,14 +125,14 @@ def _value(spec: TensorSpec, value: Any, sizes: dict[str, tuple[int, str]]) -> A
     raise _wrong(spec, f"a {type(value).__name__}")
 
 
-def finite_only(run: Callable[[Feeds], Sequence[Any]]) -> Callable[[Feeds], Sequence[Any]]:
+def finite_only(run: Compute) -> Compute:
     """For a model that tuning quantised, which would round NaN to an ordinary number."""
 
-    def checked(feeds: Feeds) -> Sequence[Any]:
+    def checked(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
         for name, array in feeds.items():
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise InputError(f"input {name!r} holds NaN or infinity, which int8 would hide")
-        return run(feeds)
+        return run(feeds, call)
 
     return checked
 

@@ -1,29 +1,34 @@
 """`hal.load`: from a model and a Context to a Session."""
 
+from __future__ import annotations
+
 import contextlib
-import dataclasses
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hal import accounting, cpu, files, registry
+from hal import accounting, files, registry
 from hal.backend import REFERENCE
 from hal.cache import Cache
+from hal.calls import Calls
+from hal.configuring import configure, plan_of_a_copy
 from hal.context import Context
+from hal.dumps import Dumper
 from hal.engine import Engine, Factory, Single
-from hal.errors import BackendUnavailableError, ContextError, UnsupportedError
+from hal.errors import ContextError
 from hal.inputs import finite_only
 from hal.model import Description, Model, ModelSource, read_model
+from hal.model_config import with_model_config
 from hal.plan import Plan
-from hal.request import Request, Settings
-from hal.runtime.connect import connect
-from hal.runtime.local import LocalRuntime
-from hal.runtime.locate import probe
+from hal.request import Request
 from hal.scheduling.batching import Batcher
 from hal.session import Parts, Session
 from hal.tensors import Feeds, TensorSpec
 from hal.verification import start_verifying
+
+if TYPE_CHECKING:
+    from hal.recording import Recorder
 
 
 def load(model: ModelSource, backend: str | None = None, context: Context | None = None) -> Session:
@@ -60,13 +65,14 @@ def cache_for(context: Context, in_memory: bool) -> Cache:
 def _load(model: Model, backend: str | None, context: Context) -> Session:
     recipe = functools.partial(reload, model, backend, context)
     if context.tuned_file is None and model.description.tuning is None:
-        return Session(open_plan(Plan.untuned(model, backend or REFERENCE, context)), recipe)
+        plan = Plan.untuned(model, backend or REFERENCE, context)
+        return Session(open_plan(with_model_config(plan)), recipe)
     from hal.runtime.remote import reuse_workers
     from hal.tuning.selection import select
 
     with reuse_workers():  # The worker that is asked for its version goes on to run the model.
         plan = select(model, backend, context, cache_for(context, model.path is None))
-        parts = open_plan(plan)
+        parts = open_plan(with_model_config(plan))
     if context.tuned_file and context.tuning_mode == "update" and not plan.tuning["tuned_file"][0]:
         from hal.tuning.updating import UpdatingSession
 
@@ -74,73 +80,62 @@ def _load(model: Model, backend: str | None, context: Context) -> Session:
     return Session(parts, recipe)
 
 
-def open_plan(plan: Plan) -> Parts:
-    """Open the network, accounting for every option on the way."""
-    plugin, model, context = registry.plugin(plan.backend), plan.runs, plan.context
-    if model.format not in plugin.backend.formats:
-        formats = ", ".join(f".{name}" for name in plugin.backend.formats)
-        raise UnsupportedError(
-            f"{plugin.name} can't run {model.name}, a .{model.format} model: it takes {formats}"
-        )
+def open_plan(plan: Plan, recorder: Recorder | None = None) -> Parts:
+    """Open the network, accounting for every option on the way.
+
+    `recorder` is the session's, if this is a further network for it.
+    """
+    context = plan.context
     cache = cache_for(context, in_memory=plan.model.path is None)
-    share = cpu.plan(context)
-    cores = share.cores if cpu.CAN_BIND else None
-    location, runtime = connect(plugin, context, cores)
+    if context.profiling and recorder is None:
+        from hal.recording import Recorder
+
+        recorder = Recorder(context.name or "hal")
     with contextlib.ExitStack() as resources:
-        resources.callback(runtime.close)
-        found = probe(plugin, location, runtime)
-        request = Request(
-            backend=plugin.name,
-            model=model,
-            context=context,
-            options=plugin.backend.options(**context.options.get(plugin.name, {})),
-            runtime=found,
-            device=_device(plugin.name, context.devices, found["devices"]),
-            threads=share.threads,
-            cores=cores,
-            isolated=not isinstance(runtime, LocalRuntime),
-            sources=plan.sources,
-        )
-        accounting.report_placing(request)
-        accounting.report_process(request, location)
-        accounting.report_tuning(request, plan)
-        settings = plugin.hook.hal_configure(request=request) or Settings()
+        factory = configure(plan, cache, recorder, resources)
+        request = factory.request
+        dumper = Dumper(request, context.dump_dir) if context.dump_dir else None
         if context.strict:
             request.object_to_unsupported()  # Before the slow part.
-        factory = Factory(plugin, runtime, request, settings, cache)
-        engine = factory.engine()
+        engine, factories = _open_engine(plan, factory, resources)
         resources.callback(engine.close)
-        resources.callback(runtime.close)  # Again, to come first: it ends a run that hangs.
-        factory.loaded = True
+        for each in factories:
+            resources.callback(each.runtime.close)  # Again, to come first: it ends a hung run.
+            each.loaded = True
         accounting.report_cache(request, cache)
         reference = functools.partial(_reference, request)
         verifier = start_verifying(request, engine.entry, reference, plan.lossy)
         batcher = Batcher(request, engine.entry, plan.lossy, plan.measured_batch)
         streams = _stream_plans(plan, request)
-        derived_int8 = model is not plan.model and model.description.quantises
-        request.account_for_the_rest()
-        request.object_to_unsupported()
-        accounting.report_other_backends(request)
+        accounting.report_the_rest(request, [each.request for each in factories[1:]])
+        in_process = not all(each.request.isolated for each in factories)
+        can_isolate = in_process and context.isolate is None and os.name == "posix"
+        calls = Calls(factories, can_isolate)
+        compute = engine.run
+        if plan.runs is not plan.model and plan.runs.description.quantises:
+            compute = finite_only(compute)
         return Parts(
+            plan=plan,
             request=request,
             description=_description(plan, engine),
-            compute=finite_only(engine.run) if derived_int8 else engine.run,
+            engine=engine,
+            compute=recorder.whole_runs(compute) if recorder else compute,
+            calls=calls,
             verifier=verifier,
             batcher=batcher,
-            streams=[functools.partial(open_plan, stream) for stream in streams],
+            dumper=dumper,
+            recorder=recorder,
+            streams=streams,
+            isolated=plan_of_a_copy(plan, isolate=True) if can_isolate else None,
+            open=functools.partial(open_plan, recorder=recorder),
             close=resources.pop_all().close,
         )
 
 
-def _device(backend: str, wanted: Sequence[str], present: Sequence[str]) -> str:
-    for choice in wanted:
-        for device in present:
-            if choice in (device, device.partition(":")[0]):
-                return device
-    raise BackendUnavailableError(
-        f"{backend} has no {' or '.join(wanted)} here, only {', '.join(present)}: "
-        f"to let the CPU stand in, list it too, as in devices={[*wanted, 'cpu']}"
-    )
+def _open_engine(
+    plan: Plan, factory: Factory, resources: contextlib.ExitStack
+) -> tuple[Engine, list[Factory]]:
+    return factory.engine(), [factory]
 
 
 def _stream_plans(plan: Plan, request: Request) -> list[Plan]:
@@ -152,9 +147,7 @@ def _stream_plans(plan: Plan, request: Request) -> list[Plan]:
     for index in range(count):
         threads = len(range(index, request.threads, count)) or 1
         cores = request.cores and request.cores[index % len(request.cores) :: count]
-        context = plan.context.replace(threads=threads, cores=cores, streams=1, max_batch=1)
-        # With no sources, nothing is warned of a second time.
-        plans.append(dataclasses.replace(plan, context=context, sources={}))
+        plans.append(plan_of_a_copy(plan, threads=threads, cores=cores))
     shares = ", ".join(str(stream.context.threads) for stream in plans)
     request.emulated("streams", f"each has its own copy of the network, with {shares} threads")
     return plans
@@ -163,10 +156,10 @@ def _stream_plans(plan: Plan, request: Request) -> list[Plan]:
 def _description(plan: Plan, engine: Engine) -> Description:
     description = plan.model.description
     if description.outputs or not isinstance(engine, Single):
-        return dataclasses.replace(description, nodes=plan.runs.description.nodes)
+        return description
     info = engine.network.info
     inputs, outputs = (tuple(map(TensorSpec.from_json, info[s])) for s in ("inputs", "outputs"))
-    return Description(inputs, outputs, nodes=[("network", plan.model.format)])
+    return Description(inputs, outputs)
 
 
 def _reference(request: Request, feeds: Feeds) -> Sequence[Any]:

@@ -1,6 +1,6 @@
 """What a session will really run, once any tuning has had its say."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -28,6 +28,8 @@ class Plan:
     """The batch size at which that accuracy was measured."""
     tuning: Mapping[str, tuple[bool, str]] = field(default_factory=dict)
     """For `tuned_file` and `embedded_tuning`: whether it took effect, and how or why not."""
+    tuning_results: Sequence[Mapping[str, Any]] = ()
+    """What the runtime's own tuner found. Its source is under `BACKEND.tuning_results`."""
 
     @classmethod
     def untuned(cls, model: Model, backend: str, context: Context) -> Self:

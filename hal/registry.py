@@ -9,6 +9,7 @@ import pluggy
 
 from hal import hookspecs
 from hal.backend import API_VERSION, Backend
+from hal.context import Context
 from hal.errors import BackendUnavailableError, suggest
 
 GROUP = "hal.backends"
@@ -42,6 +43,11 @@ class Plugin:
             )
         if self.backend.name != self.name:
             raise ValueError(f"it calls itself {self.backend.name!r}, unlike its entry point")
+        for flag in self.backend.flags:
+            if flag.target not in {*Context.model_fields, *self.backend.options.model_fields}:
+                raise ValueError(
+                    f"its flag {flag.spelling} sets {flag.target!r}, which is no option"
+                )
         if not self.implements("hal_open"):
             raise TypeError("it has no hal_open hook")
 

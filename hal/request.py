@@ -1,14 +1,16 @@
 """What a plugin is asked for, and the account it gives of each option."""
 
+import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hal.context import Context
-from hal.errors import OptionWarning, UnsupportedError
+from hal.errors import BackendWarning, OptionWarning, UnsupportedError, printable
 from hal.model import Model
+from hal.options import Options
 from hal.report import Outcome, Status
 
 _AS_ASKED: Any = object()
@@ -25,8 +27,52 @@ class Settings:
     """What only `hal_open` needs."""
 
 
+class _Account:
+    """`name` is a declared option or, if `value` is given, any other key of the backend's."""
+
+    outcomes: dict[str, Outcome]
+
+    def applied(
+        self, name: str, reason: str = "", value: Any = _AS_ASKED, source: str = ""
+    ) -> None:
+        """The runtime does what this option asks."""
+        self._record(name, Status.APPLIED, reason, value, source)
+
+    def emulated(self, name: str, reason: str, value: Any = _AS_ASKED, source: str = "") -> None:
+        """hal or the plugin does it for the runtime."""
+        self._record(name, Status.EMULATED, reason, value, source)
+
+    def unsupported(self, name: str, reason: str, value: Any = _AS_ASKED, source: str = "") -> None:
+        """It can't be done. `value` is what holds instead, if that isn't the option's default."""
+        self._record(name, Status.UNSUPPORTED, reason, value, source)
+
+    def _record(self, name: str, status: Status, reason: str, value: Any, source: str) -> None:
+        key, owner, set_by = self._look_up(name)
+        if value is _AS_ASKED:
+            default = type(owner).model_fields[name].get_default(call_default_factory=True)
+            value = default if status is Status.UNSUPPORTED else self._asked(owner, name)
+        self.outcomes[key] = Outcome(value, status, reason, source or set_by)
+
+    def _look_up(self, name: str) -> tuple[str, Options, str]:
+        """The option's name in the report, the options that it is among, and who set it."""
+        raise NotImplementedError
+
+    def _asked(self, owner: Options, name: str) -> Any:
+        return getattr(owner, name)
+
+    def _account_for(self, owner: Options, silence: str) -> None:
+        """Give an outcome to each option that was set and that nobody spoke of."""
+        for name, value in owner.given().items():
+            if name in ("options", "run_options") or self._look_up(name)[0] in self.outcomes:
+                continue
+            if value == type(owner).model_fields[name].get_default(call_default_factory=True):
+                self.applied(name)
+            else:
+                self.unsupported(name, silence)
+
+
 @dataclass
-class Request:
+class Request(_Account):
     backend: str
     model: Model
     context: Context
@@ -35,49 +81,50 @@ class Request:
     runtime: Mapping[str, Any]
     """What the driver's `probe` returned."""
     device: str
-    """The first of the context's devices that the runtime has."""
+    """The first of the context's devices that the runtime has, unless the plugin chose."""
     threads: int
     cores: tuple[int, ...] | None
     """The cores that hal keeps all of the network's threads on, if any."""
     isolated: bool
     sources: Mapping[str, str]
     """Who set each option that isn't at its default, by its name in the report."""
+    tuning_results: Sequence[Mapping[str, Any]] = ()
+    """What the runtime's own tuner found earlier, in the form that the driver gave it."""
+    takes_turns: bool = False
+    """Another runtime computes between this one's runs, so idle threads shouldn't spin."""
     outcomes: dict[str, Outcome] = field(default_factory=dict)
+    places: dict[str, tuple[str, str]] = field(default_factory=dict)
 
-    def applied(self, name: str, reason: str = "", value: Any = _AS_ASKED) -> None:
-        """The runtime does what this option, of the Context or of the backend, asks."""
-        self._record(name, Status.APPLIED, reason, value)
+    def place(self, node: str, device: str, reason: str) -> None:
+        """This node of the model runs elsewhere than on `self.device`."""
+        self.places[node] = (device, reason)
 
-    def emulated(self, name: str, reason: str, value: Any = _AS_ASKED) -> None:
-        """hal or the plugin does it for the runtime."""
-        self._record(name, Status.EMULATED, reason, value)
+    def warn(self, message: str) -> None:
+        """Tell the user of something that is no option's fault."""
+        self._warn(message, BackendWarning)
 
-    def unsupported(self, name: str, reason: str, value: Any = _AS_ASKED) -> None:
-        """It can't be done. `value` is what holds instead, if that isn't the option's default."""
-        self._record(name, Status.UNSUPPORTED, reason, value)
+    def _warn(self, message: str, category: type[Warning]) -> None:
+        named = f"{self.context.name}: {message}" if self.context.name else message
+        warnings.warn(printable(named), category, stacklevel=_callers_level())
 
-    def _record(self, name: str, status: Status, reason: str, value: Any) -> None:
-        owner = self.context if name in Context.model_fields else self.options
-        if value is _AS_ASKED:
-            default = type(owner).model_fields[name].get_default(call_default_factory=True)
-            asked = self.threads if name == "threads" else getattr(owner, name)
-            value = default if status is Status.UNSUPPORTED else asked
-        key = name if owner is self.context else f"{self.backend}.{name}"
-        self.outcomes[key] = Outcome(value, status, reason, self.sources.get(key, "default"))
+    def _look_up(self, name: str) -> tuple[str, Options, str]:
+        shared = name in Context.model_fields
+        key = name if shared else f"{self.backend}.{name}"
+        return key, self.context if shared else self.options, self.sources.get(key, "default")
+
+    def _asked(self, owner: Options, name: str) -> Any:
+        return self.threads if name == "threads" else getattr(owner, name)
+
+    def took_effect(self, name: str) -> bool:
+        outcome = self.outcomes.get(name)
+        return bool(outcome and outcome.value and outcome.status is not Status.UNSUPPORTED)
 
     def account_for_the_rest(self) -> None:
-        """Give an outcome to each option that was set and that nobody spoke of."""
         silence = f"the {self.backend} backend doesn't implement it"
         if "threads" not in self.outcomes:
             self.unsupported("threads", silence)
-        for owner, prefix in ((self.context, ""), (self.options, f"{self.backend}.")):
-            for name, value in owner.given().items():
-                if name == "options" or prefix + name in self.outcomes:
-                    continue
-                if value == type(owner).model_fields[name].default:
-                    self.applied(name)
-                else:
-                    self.unsupported(name, silence)
+        self._account_for(self.context, silence)
+        self._account_for(self.options, silence)
 
     def object_to_unsupported(self, *names: str) -> None:
         """Warn once or, under `strict`, raise. Without names, it covers all the options."""
@@ -92,15 +139,46 @@ class Request:
             return
         message = f"unsupported on {self.backend}: {problems}"
         if self.context.strict:
-            raise UnsupportedError(message)
-        warnings.warn(message, OptionWarning, stacklevel=_callers_level())
+            raise UnsupportedError(printable(message))
+        self._warn(message, OptionWarning)
+
+
+@dataclass
+class RunRequest(_Account):
+    """One set of run options, for one backend. `timeout` and `tag` can be spoken of too."""
+
+    session: Request
+    settings: Settings
+    """What `hal_configure` returned."""
+    options: Any
+    """The backend's own run options, as an instance of the class that it declared."""
+    timeout: float | None
+    """Set only if it is up to the driver: in a worker, hal enforces it."""
+    tag: str | None
+    sources: Mapping[str, str]
+    """Who set each of `options`, by field."""
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+
+    def _look_up(self, name: str) -> tuple[str, Options, str]:
+        if name in ("timeout", "tag"):
+            from hal.run_options import RunOptions
+
+            return f"run.{name}", RunOptions(timeout=self.timeout, tag=self.tag), "caller"
+        key = f"run.{self.session.backend}.{type(self.options).native_name(name)}"
+        return key, self.options, self.sources.get(name, "default")
+
+    def account_for_the_rest(self) -> None:
+        self._account_for(self.options, f"the {self.session.backend} backend doesn't implement it")
 
 
 def _callers_level() -> int:
-    """The `stacklevel` of the nearest code outside hal."""
+    """The `stacklevel` of the nearest code outside hal and its plugins' hooks."""
     import inspect
 
-    frame, level = inspect.currentframe(), 0
-    while frame and frame.f_code.co_filename.startswith(_OWN_FOLDER):
-        frame, level = frame.f_back, level + 1
-    return level
+    frame, level, outermost = inspect.currentframe(), 0, 0
+    while frame:
+        level += 1
+        if frame.f_code.co_filename.startswith(_OWN_FOLDER + os.sep):
+            outermost = level
+        frame = frame.f_back
+    return outermost

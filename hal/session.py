@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from hal import forking
+from hal.calls import Calls
 from hal.context import Context
-from hal.errors import InputError, RunError, suggest
+from hal.dumps import Dumper
+from hal.engine import Engine
+from hal.errors import ContextError, InputError, RunError, suggest
 from hal.inputs import InputChecker
 from hal.model import Description
+from hal.plan import Plan
 from hal.report import Placement, Report
 from hal.request import Request
-from hal.runtime.base import closed_error
+from hal.runtime.base import Call, Compute, closed_error
 from hal.scheduling.batching import Batcher, Outputs
 from hal.tensors import Feeds, TensorSpec
 from hal.verification import Verifier
@@ -22,6 +27,9 @@ from hal.verification import Verifier
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+    from hal.profiling import Profile
+    from hal.recording import Recorder
+    from hal.run_options import RunOptions
     from hal.scheduling.scheduler import Scheduler
 
 
@@ -29,17 +37,25 @@ if TYPE_CHECKING:
 class Parts:
     """What loading hands to a session."""
 
+    plan: Plan
     request: Request
     description: Description
-    compute: Callable[[Feeds], Sequence[Any]]
+    engine: Engine
+    compute: Compute
+    calls: Calls
     verifier: Verifier | None
     batcher: Batcher
-    streams: Sequence[Callable[[], Parts]]
-    """Each opens one stream's network. With none, the session's own is the one stream."""
+    dumper: Dumper | None
+    recorder: Recorder | None
+    streams: Sequence[Plan]
+    """One for each stream's network. With none, the session's own is the one stream."""
+    isolated: Plan | None
+    """For a copy in a worker, if a run with a timeout needs one."""
+    open: Callable[[Plan], Parts]
     close: Callable[[], None]
 
 
-def closed(feeds: Feeds) -> Sequence[Any]:
+def closed(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
     raise closed_error()
 
 
@@ -61,7 +77,9 @@ class Session:
         with self._lock:
             self._resources.callback(parts.close)
             self._parts = parts
-            self._compute = parts.compute
+            self._compute: Compute = parts.compute
+            self._plain = parts.dumper is None and parts.calls.default is None
+            self._isolated: Session | None = None
             self._verifier = parts.verifier
             self._scheduler: Scheduler | None = None
 
@@ -82,19 +100,42 @@ class Session:
     @property
     def placement(self) -> tuple[Placement, ...]:
         """Where each node of the model runs."""
-        where = (self.backend, self._parts.request.device)
-        return tuple(Placement(*node, *where) for node in self._parts.description.nodes)
+        return tuple(self._parts.engine.placement())
 
-    def run(self, inputs: Any, *, outputs: Iterable[str] | None = None) -> Outputs:
+    def run(
+        self,
+        inputs: Any,
+        *,
+        outputs: Iterable[str] | None = None,
+        options: RunOptions | None = None,
+    ) -> Outputs:
         """Run the model on a mapping of inputs, or on one array if it has one input.
 
         The result has every output in the model's order, or those named by `outputs`. Its arrays
         belong to the caller.
         """
-        if outputs is not None:
-            return self._selector(outputs)(self.run(inputs))
+        if outputs is None and options is None and self._plain:
+            return self._answer(self._check(inputs), None)
+        select, call = self._selector(outputs), self._parts.calls.of(options)
         feeds = self._check(inputs)
-        results = self._compute(feeds)
+        if (dumper := self._parts.dumper) is None or self._compute is closed:
+            return select(self._serve(feeds, call))
+        prefix = dumper.save_inputs(feeds, call)
+        results = self._serve(feeds, call)
+        dumper.save_outputs(prefix, results)
+        return select(results)
+
+    def _serve(self, feeds: Feeds, call: Call | None) -> Outputs:
+        if not (call and call.timeout and self._parts.isolated):
+            return self._answer(feeds, call)
+        with self._lock:
+            if self._isolated is None:
+                self._isolated = self._copy(self._parts.isolated)
+            isolated = self._isolated
+        return isolated._answer(feeds, call)
+
+    def _answer(self, feeds: Feeds, call: Call | None) -> Outputs:
+        results = self._compute(feeds, call)
         names = self._output_names
         if len(results) != len(names):
             raise RunError(f"{self.backend} gave {len(results)} outputs, not {len(names)}")
@@ -102,18 +143,52 @@ class Session:
             self._verifier.check(feeds, results)
         return dict(zip(names, results))  # noqa: B905 - a keyword makes zip take twice as long
 
-    def submit(self, inputs: Any, *, outputs: Iterable[str] | None = None) -> Future[Outputs]:
+    def submit(
+        self,
+        inputs: Any,
+        *,
+        outputs: Iterable[str] | None = None,
+        options: RunOptions | None = None,
+    ) -> Future[Outputs]:
         """Like `run`, in the background. The inputs are copied. It waits if the queue is full."""
-        return self._started_scheduler().submit(inputs, self._selector(outputs))
+        call = self._parts.calls.of(options)
+        return self._started_scheduler().submit(inputs, self._selector(outputs), call)
 
     def map(
-        self, requests: Iterable[Any], *, outputs: Iterable[str] | None = None
+        self,
+        requests: Iterable[Any],
+        *,
+        outputs: Iterable[str] | None = None,
+        options: RunOptions | None = None,
     ) -> Iterator[Outputs]:
         """The result of each request, in order. It reads only a few batches ahead.
 
         A bad request raises when its turn comes, and the iterator can go on after it.
         """
-        return self._started_scheduler().map(requests, self._selector(outputs))
+        call = self._parts.calls.of(options)
+        return self._started_scheduler().map(requests, self._selector(outputs), call)
+
+    def profile(self) -> Profile:
+        """The times of the latest runs. It needs `Context(profiling=True)`."""
+        if self._parts.recorder is None:
+            raise ContextError("this session collects no times: load it with profiling=True")
+        return self._parts.recorder.profile()
+
+    def get_tuning_results(self) -> list[dict[str, Any]]:
+        """What the runtime's own tuner has found so far, in the runtime's format."""
+        return self._parts.engine.ask("tuning_results")
+
+    def set_tuning_results(self, results: Iterable[Mapping[str, Any]]) -> None:
+        """Reopen the network with these. The report says if any were skipped, and why."""
+        listed = list(results) if isinstance(results, Iterable) else [results]
+        if not all(isinstance(item, Mapping) for item in listed):
+            raise ContextError("tuning results are a list of mappings, as get_tuning_results gives")
+        with self._lock:
+            self._require_open()
+            plan = self._parts.plan
+            sources = {**plan.sources, f"{plan.backend}.tuning_results": "caller"}
+            plan = dataclasses.replace(plan, tuning_results=listed, sources=sources)
+            self._adopt(self._parts.open(plan))
 
     def _selector(self, outputs: Iterable[str] | None) -> Callable[[Outputs], Outputs]:
         if outputs is None:
@@ -125,19 +200,26 @@ class Session:
                 raise InputError(f"unknown output {name!r}: {hint}")
         return lambda everything: {name: everything[name] for name in names}
 
+    def _require_open(self) -> None:
+        if self._compute is closed:
+            raise closed_error()
+
+    def _copy(self, plan: Plan) -> Session:
+        """A further network for this session, which is closed with it."""
+        self._require_open()
+        copy = self._resources.enter_context(Session(self._parts.open(plan), self._recipe))
+        copy._verifier = self._verifier
+        return copy
+
     def _started_scheduler(self) -> Scheduler:
         with self._lock:
-            if self._compute is closed:
-                raise closed_error()
+            self._require_open()
             if self._scheduler is None:
                 from hal.scheduling.scheduler import Scheduler
 
-                lanes = []
-                for open_stream in self._parts.streams:
-                    stream = self._resources.enter_context(Session(open_stream(), self._recipe))
-                    stream._verifier = self._verifier
-                    lanes.append(stream.run)
-                self._scheduler = Scheduler(self._check, lanes or [self.run], self._parts.batcher)
+                parts = self._parts
+                lanes = [self._copy(plan)._serve for plan in parts.streams] or [self._serve]
+                self._scheduler = Scheduler(self._check, lanes, parts.batcher, parts.dumper)
                 self._resources.callback(self._scheduler.close)
             return self._scheduler
 

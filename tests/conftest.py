@@ -17,6 +17,33 @@ ROOT = Path(__file__).parent.parent
 FAKES = ROOT / "tests" / "fakes"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="Run the long tests, at their full size.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    for item in items:
+        if item.get_closest_marker("cuda") and not Path("/dev/nvidiactl").exists():
+            item.add_marker(pytest.mark.skip(reason="this machine has no NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session")
+def sized(request):
+    """Picks the short size or, under --full, the long one."""
+    return lambda short, full: full if request.config.getoption("--full") else short
+
+
+@pytest.fixture(scope="session")
+def lanes_folder():
+    """Where tests keep the emulators and tools that they install."""
+    folder = ROOT / "build" / "lanes"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_home(tmp_path_factory):
     """An empty cache, beside the runtimes that `hal install` made."""

@@ -13,8 +13,10 @@ _COMMANDS = {
     "backends": "hal.cli.backends:backends",
     "bench": "hal.cli.bench:bench",
     "cache": "hal.cli.cache:cache",
+    "compare": "hal.cli.compare:compare",
     "embed": "hal.cli.embed:embed",
     "install": "hal.cli.backends:install",
+    "profile": "hal.cli.profile:profile",
     "run": "hal.cli.run:run",
     "tune": "hal.cli.tune:tune",
 }
@@ -34,6 +36,15 @@ class _Commands(click.Group):
             return pkgutil.resolve_name(_COMMANDS[cmd_name])
         found = metadata.entry_points(group=_MORE_COMMANDS, name=cmd_name)
         return next((entry_point.load() for entry_point in found), None)
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        name, command, arguments = super().resolve_command(ctx, args)
+        if command and any(param.name == "context_file" for param in command.params):
+            from hal.cli import aliases
+
+            aliases.add_to(command)
+            arguments = aliases.with_bare_values(command, arguments)
+        return name, command, arguments
 
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():

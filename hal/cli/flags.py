@@ -3,18 +3,22 @@
 import functools
 import re
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 from pydantic.fields import FieldInfo
 
+from hal import registry
+from hal.cli import aliases
 from hal.context import Context
 from hal.errors import ContextError
+from hal.options import overlaid
 
 Command = Callable[..., None]
 FILE = click.Path(path_type=Path)
+_TABLES = {"options": "--option", "run_options": "--run-option"}
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
@@ -31,28 +35,45 @@ def _flag(name: str, field: FieldInfo) -> Callable[[Command], Command]:
     return click.option(f"--{spelling}", name, metavar="VALUE", help=field.description)
 
 
-def _backend_options(assignments: tuple[str, ...]) -> Iterator[tuple[str, str, str]]:
-    from hal.registry import canonical
-
+def _assigned(flag: str, assignments: tuple[str, ...]) -> Iterator[tuple[str, str, str]]:
     for assignment in assignments:
         match = re.fullmatch(r"([^.=]+)\.([^=]+)=(.*)", assignment, re.DOTALL)
         if not match:
-            raise ContextError(f"--option takes BACKEND.KEY=VALUE, not {assignment!r}")
-        yield canonical(match[1]), match[2].replace("-", "_"), match[3]
+            raise ContextError(f"{flag} takes BACKEND.KEY=VALUE, not {assignment!r}")
+        yield registry.canonical(match[1]), match[2].replace("-", "_"), match[3]
+
+
+def _with_entries(context: Context, table: str, entries: Iterable[tuple[str, str, Any]]) -> Context:
+    given: Any = {}
+    for backend, key, value in entries:
+        given.setdefault(backend, {})[key] = value
+    if not given:
+        return context
+    # Checked alone first, which turns native keys into the names that the context has them by.
+    checked, merged = getattr(Context(**{table: given}), table), dict(getattr(context, table))
+    for backend, options in checked.items():
+        merged[backend] = overlaid(merged.get(backend, {}), options)
+    return context.replace(**{table: merged})
 
 
 def context_flags(command: Command) -> Command:
     """Give a command a flag for each field of the Context, and pass it the resulting `context`."""
-    fields = {name: field for name, field in Context.model_fields.items() if name != "options"}
+    fields = {name: field for name, field in Context.model_fields.items() if name not in _TABLES}
 
     @functools.wraps(command)
-    def with_context(context_file: Path | None, option: tuple[str, ...], **values: Any) -> None:
+    def with_context(context_file: Path | None, **values: Any) -> None:
         context = Context.from_file(context_file) if context_file else Context()
         changes = {name: value for name in fields if (value := values.pop(name)) is not None}
-        for backend, key, value in _backend_options(option):
-            options = changes.setdefault("options", dict(context.options))
-            options[backend] = {**options.get(backend, {}), key: value}
-        command(context=context.replace(**changes), **values)
+        entries = {name: list(_assigned(flag, values.pop(name))) for name, flag in _TABLES.items()}
+        for (backend, target), value in aliases.values_given(changes).items():
+            if backend is None:
+                changes[target] = value
+            else:
+                entries["options"].append((backend, target, value))
+        context = context.replace(**changes)
+        for table in _TABLES:
+            context = _with_entries(context, table, entries[table])
+        command(context=context, **values)
 
     # Click lists the flags added last first, so this puts the command's own before the Context's.
     own = with_context.__dict__.pop("__click_params__", [])
@@ -64,11 +85,15 @@ def context_flags(command: Command) -> Command:
             help="A TOML or JSON file of the options below. Flags win over it.",
         ),
         *(_flag(name, field) for name, field in fields.items()),
-        click.option(
-            "--option",
-            multiple=True,
-            metavar="BACKEND.KEY=VALUE",
-            help=Context.model_fields["options"].description,
+        *(
+            click.option(
+                flag,
+                name,
+                multiple=True,
+                metavar="BACKEND.KEY=VALUE",
+                help=Context.model_fields[name].description,
+            )
+            for name, flag in _TABLES.items()
         ),
     ]
     for flag in reversed(flags):

@@ -17,6 +17,8 @@ class Description:
     external_data: dict[str, int] = field(default_factory=dict)
     """The files that hold weights, each with the size that it must at least have."""
     random: bool = False
+    metadata: dict[str, str | None] = field(default_factory=dict)
+    """An ONNX model's own. A value that is too long to keep is None."""
     tuning: str | None = None
     """The tuning embedded in the model."""
     digest_without_tuning: str | None = None

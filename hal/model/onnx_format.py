@@ -13,6 +13,7 @@ from hal.model import embedded
 from hal.model.description import Description
 from hal.tensors import TensorSpec
 
+MAX_METADATA_VALUE = 4 << 20
 _RANDOM = {
     "Bernoulli",
     "Multinomial",
@@ -137,6 +138,13 @@ def describe(content: bytes, name: str) -> Description:
         operators=sorted({node.op_type for node in nodes}),
         external_data=_external_data(model),
         random=any(map(_is_random, nodes)),
+        metadata={
+            entry.key: entry.value if len(entry.value) <= MAX_METADATA_VALUE else None
+            for entry in model.metadata_props
+            if entry.key != embedded.KEY
+            and isinstance(entry.key, str)
+            and isinstance(entry.value, str)
+        },
         tuning=tuning,
         digest_without_tuning=None
         if tuning is None

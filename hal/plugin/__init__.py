@@ -11,6 +11,14 @@ file that imports only the standard library, NumPy and the runtime, and has thes
   than ONNX or TensorFlow Lite it needs `info`, a dict with `inputs` and `outputs`, each a list of
   `{"name": str, "dtype": str, "shape": list}`.
 
+The network may also have these:
+
+- `run(feeds, settings)`, if `hal_configure_run` gives settings.
+- `profile()`, if the plugin reports `profiling` as applied. It lists the last run's nodes, each
+  as `{"name": str, "op_type": str, "start": seconds into the run, "duration": seconds}`.
+- `tuning_results()`, which lists what the runtime's own tuner has found, as JSON objects.
+- `interrupt()`, which another thread calls to end the runs under way at their next node.
+
 A driver reports with Python's own exceptions. NotImplementedError becomes UnsupportedError,
 ImportError becomes BackendUnavailableError and TimeoutError becomes RunTimeoutError. In `run`,
 ValueError means bad input. Any other is a ModelError while loading and a RunError while running.
@@ -18,11 +26,13 @@ ValueError means bad input. Any other is a ModelError while loading and a RunErr
 For a runtime that reads its log level at import, a worker has `HAL_VERBOSE` set to "0" or "1".
 """
 
-from hal.backend import API_VERSION, Backend
+from hal.backend import API_VERSION, Backend, Flag
 from hal.context import BindMode, Context
 from hal.cpu import features as cpu_features
+from hal.devices import first_present
 from hal.errors import (
     BackendUnavailableError,
+    BackendWarning,
     ContextError,
     Error,
     InputError,
@@ -34,10 +44,10 @@ from hal.errors import (
 )
 from hal.hookspecs import hookimpl
 from hal.model import Model
-from hal.options import BackendOptions
+from hal.options import BackendOptions, Integer, Listed, Location, Options
 from hal.preparation import Preparation
 from hal.progress import Progress
-from hal.request import Request, Settings
+from hal.request import Request, RunRequest, Settings
 from hal.runtime.interpreter import Interpreter
 from hal.tensors import Array, TensorSpec
 from hal.tuning.offers import Derivation, Recipe, Variant
@@ -48,20 +58,27 @@ __all__ = [
     "Backend",
     "BackendOptions",
     "BackendUnavailableError",
+    "BackendWarning",
     "BindMode",
     "Context",
     "ContextError",
     "Derivation",
     "Error",
+    "Flag",
     "InputError",
+    "Integer",
     "Interpreter",
+    "Listed",
+    "Location",
     "Model",
     "ModelError",
+    "Options",
     "Preparation",
     "Progress",
     "Recipe",
     "Refusal",
     "Request",
+    "RunRequest",
     "RunTimeoutError",
     "Settings",
     "TensorSpec",
@@ -69,5 +86,6 @@ __all__ = [
     "Variant",
     "WorkerError",
     "cpu_features",
+    "first_present",
     "hookimpl",
 ]

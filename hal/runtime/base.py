@@ -1,6 +1,7 @@
 """What the core asks of a driver, wherever it runs, and what a driver's exceptions mean."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from hal import errors
@@ -10,10 +11,29 @@ Arguments = Callable[[], dict[str, Any]]
 """Gives the arguments of the driver's `open_network`. It is called again for each reopening."""
 
 
+@dataclass(frozen=True)
+class Call:
+    """What sets one run apart from the others."""
+
+    timeout: float | None = None
+    tag: str | None = None
+    settings: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    """For each backend's driver, if it has any."""
+
+
+class Compute(Protocol):
+    """From checked inputs to outputs, in order."""
+
+    def __call__(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]: ...
+
+
 class Network(Protocol):
     info: Mapping[str, Any]
 
-    def run(self, feeds: Feeds) -> Sequence[Any]: ...
+    def run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]: ...
+
+    def ask(self, method: str) -> Any:
+        """Call one of the optional methods of the driver's network. None if it lacks that one."""
 
     def close(self) -> None: ...
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from hal import cpu, forking
 from hal.backend import Backend
-from hal.runtime.base import WHILE_LOADING, WHILE_RUNNING, Arguments, closed_error, translated
+from hal.runtime.base import WHILE_LOADING, WHILE_RUNNING, Arguments, Call, closed_error, translated
 from hal.tensors import Feeds
 
 
@@ -54,17 +54,27 @@ class LocalNetwork:
         self._direct = runtime.backend.thread_safe and not runtime.cores
         forking.watch(self)
 
-    def run(self, feeds: Feeds) -> Sequence[Any]:
+    def run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
         native = self._native or self._reopen()
         try:
-            if self._direct:
+            if self._direct and call is None:
                 return native.run(feeds)  # type: ignore[no-any-return]
+            settings = call and call.settings.get(self._runtime.backend.name)
+            arguments = (feeds, settings) if settings else (feeds,)
             turn = contextlib.nullcontext() if self._runtime.backend.thread_safe else self._lock
             # The calling thread computes too, so binding has to hold for it during the run.
             with turn, cpu.confined(self._runtime.cores):
-                return self._reopen().run(feeds)  # type: ignore[no-any-return]
+                return self._reopen().run(*arguments)  # type: ignore[no-any-return]
         except Exception as error:
             raise translated(self._runtime.backend.name, error, WHILE_RUNNING) from error
+
+    def ask(self, method: str) -> Any:
+        with self._lock:
+            native = self._reopen()
+            try:
+                return getattr(native, method)() if hasattr(native, method) else None
+            except Exception as error:
+                raise translated(self._runtime.backend.name, error, WHILE_RUNNING) from error
 
     def _reopen(self) -> Any:
         with self._lock:

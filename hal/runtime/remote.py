@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from hal import errors, forking
-from hal.runtime.base import WHILE_LOADING, WHILE_RUNNING, Arguments, closed_error, translated
+from hal.runtime.base import WHILE_LOADING, WHILE_RUNNING, Arguments, Call, closed_error, translated
 from hal.tensors import Feeds
 from hal.worker.process import DriverFailure, Launch, Worker
 
@@ -30,6 +30,7 @@ def reuse_workers() -> Iterator[None]:
 
 class RemoteRuntime:
     def __init__(self, launch: Launch, load_timeout: float, timeout: float | None = None) -> None:
+        self.backend = launch.backend
         self._launch = launch
         self._load_timeout = load_timeout
         self._timeout = timeout
@@ -74,10 +75,11 @@ class RemoteRuntime:
             self._open.add(network.key)
         return worker
 
-    def use(self, network: "RemoteNetwork", message: list[Any]) -> Any:
+    def use(self, network: "RemoteNetwork", message: list[Any], timeout: float | None) -> Any:
+        timeout = timeout or self._timeout
         with self._lock:
             try:
-                return self._worker_with(network).request(message, self._timeout, "timeout")
+                return self._worker_with(network).request(message, timeout, "timeout")
             except DriverFailure as failure:
                 raise translated(self._launch.backend, failure, WHILE_RUNNING) from None
             except errors.WorkerError:
@@ -126,8 +128,14 @@ class RemoteNetwork:
         self.arguments = arguments
         self.info: Mapping[str, Any] = {}
 
-    def run(self, feeds: Feeds) -> Sequence[Any]:
-        return self._runtime.use(self, ["run", self.key, feeds])  # type: ignore[no-any-return]
+    def run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+        timeout = call.timeout if call else None
+        settings = call.settings.get(self._runtime.backend) if call else None
+        message = ["run", self.key, settings, feeds]
+        return self._runtime.use(self, message, timeout)  # type: ignore[no-any-return]
+
+    def ask(self, method: str) -> Any:
+        return self._runtime.use(self, ["ask", self.key, method], None)
 
     def close(self) -> None:
         self._runtime.forget(self.key)

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hal import forking
+from hal.dumps import Dumper
 from hal.errors import InputError
-from hal.runtime.base import closed_error
-from hal.scheduling.batching import Batcher, Outputs, Run
+from hal.runtime.base import Call, closed_error
+from hal.scheduling.batching import Batcher, Outputs
 from hal.tensors import Feeds
 
 _BATCHES_WAITING_PER_STREAM = 4
+Lane = Callable[[Feeds, Call | None], Outputs]
 
 
 @dataclass
@@ -23,16 +25,22 @@ class _Job:
     requests: list[Feeds]
     finish: Callable[[list[Outputs | Exception]], Any]
     """Turns the requests' outcomes into the future's result."""
+    call: Call | None
     future: Future[Any] = field(default_factory=Future)
 
 
 class Scheduler:
     def __init__(
-        self, check: Callable[[Any], Feeds], lanes: Sequence[Run], batcher: Batcher
+        self,
+        check: Callable[[Any], Feeds],
+        lanes: Sequence[Lane],
+        batcher: Batcher,
+        dumper: Dumper | None,
     ) -> None:
         self._check = check
         self._lanes = lanes
         self._batcher = batcher
+        self._dumper = dumper
         self._closed = False
         self.after_fork()
         forking.watch(self)
@@ -43,7 +51,7 @@ class Scheduler:
         self._room = threading.Semaphore(
             _BATCHES_WAITING_PER_STREAM * len(self._lanes) * self._batcher.size
         )
-        self._idle: queue.SimpleQueue[Run] = queue.SimpleQueue()
+        self._idle: queue.SimpleQueue[Lane] = queue.SimpleQueue()
         for lane in self._lanes:
             self._idle.put(lane)
         self._threads = ThreadPoolExecutor(len(self._lanes), "hal-stream")
@@ -52,12 +60,14 @@ class Scheduler:
         """A copy, because the caller may reuse its arrays before the request's turn comes."""
         return {name: _copy(value) for name, value in self._check(inputs).items()}
 
-    def submit(self, inputs: Any, select: Callable[[Outputs], Outputs]) -> Future[Outputs]:
+    def submit(
+        self, inputs: Any, select: Callable[[Outputs], Outputs], call: Call | None
+    ) -> Future[Outputs]:
         def finish(outcomes: list[Outputs | Exception]) -> Outputs:
             return select(_delivered(outcomes[0]))
 
         try:
-            return self._enqueue(_Job([self._snapshot(inputs)], finish))
+            return self._enqueue(_Job([self._snapshot(inputs)], finish, call))
         except InputError as error:
             failed: Future[Outputs] = Future()
             failed.set_exception(error)
@@ -78,19 +88,33 @@ class Scheduler:
         jobs: list[_Job] = []
         room = self._batcher.size
         with self._lock:
-            while self._waiting and (not jobs or len(self._waiting[0].requests) <= room):
-                job = self._waiting.popleft()
+            while self._waiting:
+                job = self._waiting[0]
+                if jobs and (len(job.requests) > room or job.call != jobs[0].call):
+                    break
+                self._waiting.popleft()
                 self._room.release()
                 if job.future.set_running_or_notify_cancel():
                     jobs.append(job)
                     room -= len(job.requests)
         return jobs
 
+    def _run_all(
+        self, lane: Lane, requests: list[Feeds], call: Call | None
+    ) -> list[Outputs | Exception]:
+        dumper = self._dumper
+        prefixes = [dumper.save_inputs(feeds, call) for feeds in requests] if dumper else []
+        outcomes = self._batcher.run_all(lambda feeds: lane(feeds, call), requests)
+        for prefix, outcome in zip(prefixes, outcomes, strict=False):
+            if dumper and not isinstance(outcome, Exception):
+                dumper.save_outputs(prefix, outcome)
+        return outcomes
+
     def _serve(self) -> None:
         jobs, lane = self._take(), self._idle.get()
         requests = [feeds for job in jobs for feeds in job.requests]
         try:
-            outcomes = iter(self._batcher.run_all(lane, requests))
+            outcomes = iter(self._run_all(lane, requests, jobs[0].call if jobs else None))
         except Exception as error:
             outcomes = itertools.repeat(error)
         self._idle.put(lane)
@@ -101,20 +125,22 @@ class Scheduler:
                 job.future.set_exception(error)
 
     def map(
-        self, requests: Iterable[Any], select: Callable[[Outputs], Outputs]
+        self, requests: Iterable[Any], select: Callable[[Outputs], Outputs], call: Call | None
     ) -> Iterator[Outputs]:
         # Unlike a generator, the built-in map can be carried on with after it has raised.
-        return map(select, map(_delivered, self._outcomes(iter(requests))))
+        return map(select, map(_delivered, self._outcomes(iter(requests), call)))
 
-    def _outcomes(self, requests: Iterator[Any]) -> Iterator[Outputs | Exception]:
+    def _outcomes(
+        self, requests: Iterator[Any], call: Call | None
+    ) -> Iterator[Outputs | Exception]:
         # A job is a whole batch, since a future costs more than a small request does.
         started: collections.deque[tuple[list[Any], Future[Any]]] = collections.deque()
         while chunk := self._read(requests):
             good = [item for item in chunk if not isinstance(item, Exception)]
             if len(self._lanes) == 1:
-                yield from _merged(chunk, self._batcher.run_all(self._lanes[0], good))
+                yield from _merged(chunk, self._run_all(self._lanes[0], good, call))
                 continue
-            started.append((chunk, self._enqueue(_Job(good, list))))
+            started.append((chunk, self._enqueue(_Job(good, list, call))))
             if len(started) > 2 * len(self._lanes):
                 chunk, future = started.popleft()
                 yield from _merged(chunk, future.result())

@@ -9,6 +9,7 @@ from hal.context import Context
 from hal.errors import Error, InputError
 from hal.loading import cache_for, open_plan
 from hal.model import Model
+from hal.run_options import RunOptions
 from hal.scheduling.batching import Outputs
 from hal.session import Parts, Session, closed
 from hal.tuning.budget import Budget
@@ -29,28 +30,44 @@ class UpdatingSession(Session):
         self._asked = (model, backend, context)
         self._pending = True
 
-    def run(self, inputs: Any, *, outputs: Iterable[str] | None = None) -> Outputs:
+    def run(
+        self,
+        inputs: Any,
+        *,
+        outputs: Iterable[str] | None = None,
+        options: RunOptions | None = None,
+    ) -> Outputs:
         if self._pending:
             with self._lock:
                 # Untuned first, so that bad inputs raise as usual and nothing is tuned on them.
-                results = super().run(inputs, outputs=outputs)
+                results = super().run(inputs, outputs=outputs, options=options)
                 if not is_constant(self._check(inputs)):
                     self._tune_once(inputs)
                 return results
-        return super().run(inputs, outputs=outputs)
+        return super().run(inputs, outputs=outputs, options=options)
 
-    def submit(self, inputs: Any, *, outputs: Iterable[str] | None = None) -> Future[Outputs]:
+    def submit(
+        self,
+        inputs: Any,
+        *,
+        outputs: Iterable[str] | None = None,
+        options: RunOptions | None = None,
+    ) -> Future[Outputs]:
         self._tune_once(inputs)
-        return super().submit(inputs, outputs=outputs)
+        return super().submit(inputs, outputs=outputs, options=options)
 
     def map(
-        self, requests: Iterable[Any], *, outputs: Iterable[str] | None = None
+        self,
+        requests: Iterable[Any],
+        *,
+        outputs: Iterable[str] | None = None,
+        options: RunOptions | None = None,
     ) -> Iterator[Outputs]:
         requests = iter(requests)
         first = list(itertools.islice(requests, 1))
         for inputs in first:
             self._tune_once(inputs)
-        return super().map(itertools.chain(first, requests), outputs=outputs)
+        return super().map(itertools.chain(first, requests), outputs=outputs, options=options)
 
     def _tune_once(self, inputs: Any) -> None:
         from hal.tuning.tuner import Job

@@ -60,8 +60,13 @@ class Server:
         network = self._networks[key] = self.call("open_network", arguments)
         return getattr(network, "info", {})
 
-    def run(self, key: int, feeds: dict[str, Any]) -> Any:
-        return self._networks[key].run(feeds)
+    def run(self, key: int, settings: dict[str, Any] | None, feeds: dict[str, Any]) -> Any:
+        network = self._networks[key]
+        return network.run(feeds, settings) if settings else network.run(feeds)
+
+    def ask(self, key: int, method: str) -> Any:
+        network = self._networks[key]
+        return getattr(network, method)() if hasattr(network, method) else None
 
     def close(self, key: int) -> None:
         network = self._networks.pop(key)

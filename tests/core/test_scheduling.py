@@ -19,7 +19,7 @@ def runs(monkeypatch):
     """The thread and the batch size of each run that reaches a runtime."""
     seen, run = [], LocalNetwork.run
 
-    def recorded(network, feeds):
+    def recorded(network, feeds, call):
         seen.append((threading.get_ident(), len(next(iter(feeds.values())))))
         return run(network, feeds)
 
@@ -46,7 +46,7 @@ def test_results_come_in_order(runs, streams, max_batch):
 def test_streams_run_at_the_same_time(monkeypatch):
     all_running, run = threading.Barrier(3), LocalNetwork.run
 
-    def meeting(network, feeds):
+    def meeting(network, feeds, call):
         all_running.wait(60)
         return run(network, feeds)
 

@@ -1,0 +1,65 @@
+"""Reaching a plan's runtime, and having its plugin translate the Context."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from hal import accounting, cpu, registry
+from hal.cache import Cache
+from hal.devices import choose_device
+from hal.engine import Factory
+from hal.errors import UnsupportedError
+from hal.plan import Plan
+from hal.request import Request, Settings
+from hal.runtime.connect import connect
+from hal.runtime.local import LocalRuntime
+from hal.runtime.locate import probe
+
+if TYPE_CHECKING:
+    from hal.recording import Recorder
+
+
+def configure(
+    plan: Plan, cache: Cache, recorder: Recorder | None, resources: contextlib.ExitStack
+) -> Factory:
+    """The runtime stays open until `resources` are closed."""
+    plugin, model, context = registry.plugin(plan.backend), plan.runs, plan.context
+    if model.format not in plugin.backend.formats:
+        formats = ", ".join(f".{name}" for name in plugin.backend.formats)
+        raise UnsupportedError(
+            f"{plugin.name} can't run {model.name}, a .{model.format} model: it takes {formats}"
+        )
+    share = cpu.plan(context)
+    cores = share.cores if cpu.CAN_BIND else None
+    location, runtime = connect(plugin, context, cores)
+    resources.callback(runtime.close)
+    found = probe(plugin, location, runtime)
+    request = Request(
+        backend=plugin.name,
+        model=model,
+        context=context,
+        options=plugin.backend.options_in(context),
+        runtime=found,
+        device=choose_device(plugin, context, found),
+        threads=share.threads,
+        cores=cores,
+        isolated=not isinstance(runtime, LocalRuntime),
+        sources=plan.sources,
+        tuning_results=plan.tuning_results,
+        takes_turns=context.fallback is not None,
+    )
+    accounting.report_placing(request)
+    accounting.report_process(request, location)
+    accounting.report_tuning(request, plan)
+    settings = plugin.hook.hal_configure(request=request) or Settings()
+    accounting.report_what_plugins_may_leave(request)
+    return Factory(plugin, runtime, request, settings, cache, recorder, model)
+
+
+def plan_of_a_copy(plan: Plan, **changes: Any) -> Plan:
+    """For a further network of the same session, which does no accounting or dumping of its own."""
+    context = plan.context.replace(streams=1, max_batch=1, dump_dir=None, run_options={}, **changes)
+    # With no sources, nothing is warned of a second time.
+    return dataclasses.replace(plan, context=context, sources={})
