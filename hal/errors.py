@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 
 class Error(Exception):
-    """The base of all hal errors."""
+    """The base of all hal errors. Whatever names a message quotes, it is safe to print."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class ContextError(Error):
@@ -57,11 +60,16 @@ class RunTimeoutError(Error):
     """A run or a load took longer than allowed."""
 
 
-class OptionWarning(UserWarning):
+class _Warning(UserWarning):
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class OptionWarning(_Warning):
     """An option that was set has no effect on this backend."""
 
 
-class BackendWarning(UserWarning):
+class BackendWarning(_Warning):
     """The model runs, but likely not as its user expects: on a slow reference, for one."""
 
 
@@ -78,4 +86,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def printable(text: str) -> str:
     """Escape control codes, so that names from a model stay text on a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

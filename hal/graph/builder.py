@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from hal.errors import ModelError
 from hal.graph import defaults, folding, inference, sizes
+from hal.graph.allowance import Allowance
 from hal.graph.nodes import Origin, attributes, static_shape
 
 Operand: TypeAlias = "ir.Value | ArrayLike | None"
@@ -41,6 +42,14 @@ def constant_value(array: ArrayLike, dtype: DTypeLike | None = None) -> ir.Value
     return ir.Value(
         type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor
     )
+
+
+def folded(node: ir.Node, allowance: Allowance) -> list[ir.Value] | None:
+    """The node's outputs as constants, if they can be worked out now."""
+    # Quantized weights stay so, for the runtimes that can compute with them.
+    if node.op_type == "DequantizeLinear" or (arrays := folding.fold(node, allowance)) is None:
+        return None
+    return [constant_value(array) for array in arrays]
 
 
 def _tensor(array: np.ndarray[Any, Any]) -> ir.TensorProtocol:
@@ -83,12 +92,14 @@ class Builder:
         self,
         origin: Origin | None = None,
         memo: inference.Memo | None = None,
+        allowance: Allowance | None = None,
         *,
         verbatim: bool = False,
     ) -> None:
         self.nodes: list[ir.Node] = []
         self.origin = origin
         self.memo = {} if memo is None else memo
+        self.allowance = allowance or Allowance()
         self._verbatim = verbatim  # Keeps even a node that does nothing.
 
     def constant(self, array: ArrayLike, dtype: DTypeLike | None = None) -> ir.Value:
@@ -145,9 +156,7 @@ class Builder:
             return [node.inputs[0]]
         if (known := sizes.follow_sizes(node)) is not None:
             return [constant_value(known)]
-        # Quantized weights stay so, for the runtimes that can compute with them.
-        arrays = None if node.op_type == "DequantizeLinear" else folding.fold(node)
-        return None if arrays is None else [constant_value(array) for array in arrays]
+        return folded(node, self.allowance)
 
     def _values(self, op_type: str, inputs: Sequence[Operand]) -> list[ir.Value | None]:
         values = [self._value(op_type, inputs, index) for index in range(len(inputs))]

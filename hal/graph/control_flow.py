@@ -22,8 +22,16 @@ def _stack(b: Builder, items: Sequence[ir.Value], axis: int) -> ir.Value:
     return b.Concat(*(b.Unsqueeze(item, [axis]) for item in items), axis=axis)
 
 
-def _is_short(steps: Any, body: onnx.GraphProto) -> bool:
-    return isinstance(steps, int) and 0 < steps * (len(body.node) + 1) <= MAX_UNROLLED_NODES
+def _is_short(b: Builder, steps: Any, body: onnx.GraphProto) -> bool:
+    if not (isinstance(steps, int) and 0 < steps * (len(body.node) + 1) <= MAX_UNROLLED_NODES):
+        return False
+    b.allowance.nodes -= steps
+    # Each step gets its own copy of the body's weights.
+    return b.allowance.nodes > 0 and b.allowance.spend(steps * body.ByteSize())
+
+
+def _is_out_of_room(b: Builder, start: int) -> bool:
+    return len(b.nodes) > start + MAX_UNROLLED_NODES or b.allowance.nodes <= 0
 
 
 def _if(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value] | None:
@@ -36,11 +44,11 @@ def _loop(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value] | Non
     limit, condition, *state = call.inputs
     (steps,) = integers(limit) or [0]
     going = b.constant(True) if condition is None else condition
-    if not _is_short(steps, call.attrs["body"]) or integers(going) != [1]:
+    if integers(going) != [1] or not _is_short(b, steps, call.attrs["body"]):
         return None
-    rows, room = [], len(b.nodes) + MAX_UNROLLED_NODES
+    rows, start = [], len(b.nodes)
     for step in range(steps):
-        if constant(going) is None or len(b.nodes) > room:
+        if constant(going) is None or _is_out_of_room(b, start):
             return None
         if integers(going) == [0]:
             break
@@ -59,11 +67,11 @@ def _scan(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value] | Non
     )
     sizes = dimensions(scanned[0])
     steps: Any = sizes and sizes[in_axes[0]]
-    if not _is_short(steps, call.attrs["body"]):
+    if not _is_short(b, steps, call.attrs["body"]):
         return None
-    rows, room = [], len(b.nodes) + MAX_UNROLLED_NODES
+    rows, start = [], len(b.nodes)
     for step in range(steps):
-        if len(b.nodes) > room:
+        if _is_out_of_room(b, start):
             return None
         items = [
             b.Gather(x, steps - 1 - step if in_reversed[i] else step, axis=in_axes[i])
@@ -86,7 +94,7 @@ def _formal(declared: onnx.ValueInfoProto) -> ir.Value:
 
 
 def _subgraph(b: Builder, proto: onnx.GraphProto, read_graph: ReadGraph) -> ir.Graph:
-    inner = Builder(b.origin, b.memo)
+    inner = Builder(b.origin, b.memo, b.allowance)
     inputs = [_formal(item) for item in proto.input]
     outputs = [copy_of(inner, value) for value in read_graph(inner, proto, inputs)]
     for value, declared in zip(outputs, proto.output, strict=True):
@@ -134,6 +142,8 @@ def _split(b: Builder, node: ir.Node, x: ir.Value, split: ir.Value | None = None
     axis, sizes = node.attributes["axis"].value, dimensions(x)
     lengths = np.array(1) if split is None else constant(split)
     if lengths is None or sizes is None or not isinstance(size := sizes[axis], int) or not size:
+        return None
+    if (lengths.size if lengths.ndim else size // int(lengths)) > MAX_UNROLLED_NODES:
         return None
     if lengths.ndim == 0:
         lengths = np.diff([*range(0, size, int(lengths)), size])

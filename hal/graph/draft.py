@@ -2,11 +2,12 @@
 
 import collections
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx
 import onnx_ir as ir
 
+from hal.graph.allowance import Allowance
 from hal.graph.builder import Builder, detach
 from hal.graph.nodes import OPSET, Origin, nested, origin, reads, subgraphs
 
@@ -20,6 +21,7 @@ class Draft:
     outputs: dict[str, ir.Value]
     origins: dict[str, Origin]
     """The model's node behind each output, even one that was simplified away."""
+    allowance: Allowance = field(default_factory=Allowance)
 
 
 def prune(nodes: Sequence[ir.Node], results: Iterable[ir.Value | None]) -> list[ir.Node]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from hal.graph.allowance import Allowance
 from hal.graph.inference import node_proto
 from hal.graph.nodes import (
     OPSET,
@@ -23,6 +24,8 @@ from hal.tensors import Array
 
 MAX_FOLDED_ITEMS = 2**24
 """Folding may make a constant larger than its inputs only up to this size."""
+# Their inputs' values, and not their sizes, say how much they make.
+_GROWING = frozenset({"ConstantOfShape", "Expand", "OneHot", "Pad", "Range", "Resize", "Tile"})
 
 
 def _divide(node: ir.Node, a: Array, b: Array) -> Any:
@@ -63,15 +66,22 @@ def _is_random(node: ir.Node) -> bool:
     return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
 
 
-def _is_foldable(node: ir.Node, arrays: list[Any]) -> bool:
+def _is_foldable(node: ir.Node, arrays: list[Any], allowance: Allowance) -> bool:
     if subgraphs(node) or not all(isinstance(v.type, ir.TensorType) for v in node.outputs):
         return False
-    made = sum(math.prod(static_shape(value) or ()) for value in node.outputs)
+    shapes = [static_shape(value) for value in node.outputs]
+    if _is_random(node) or (None in shapes and node.op_type in _GROWING):
+        return False
     given = sum(array.size for array in arrays if array is not None)
-    return made <= max(given, MAX_FOLDED_ITEMS) and not _is_random(node)
+    made = sum(given if shape is None else math.prod(shape) for shape in shapes)
+    # The evaluator spells out every window, in memory or in a Python loop.
+    if made * math.prod(attribute(node, "kernel_shape", ())) > max(given, MAX_FOLDED_ITEMS):
+        return False
+    width = max(value.dtype.numpy().itemsize if value.dtype else 1 for value in node.outputs)
+    return allowance.spend(made * width)
 
 
-def fold(node: ir.Node) -> list[Array] | None:
+def fold(node: ir.Node, allowance: Allowance | None = None) -> list[Array] | None:
     """The node's outputs, if they are the same on every run."""
     shapes = [static_shape(value) for value in node.outputs]
     dtypes = [v.dtype.numpy() if v.dtype else None for v in node.outputs]
@@ -80,15 +90,13 @@ def fold(node: ir.Node) -> list[Array] | None:
     if any(value is not None and value.const_value is None for value in node.inputs):
         return None
     arrays = [constant(value) for value in node.inputs]
-    if not _is_foldable(node, arrays):
+    if not _is_foldable(node, arrays, allowance or Allowance()):
         return None
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             results = zip(evaluate(node, arrays), dtypes, strict=True)
             folded = [np.asarray(result, dtype) for result, dtype in results]
-    except (
-        Exception
-    ):  # The evaluator has gaps, and no one type of error. The runtime gets the node.
+    except Exception:  # The evaluator has gaps, and no one type of error.
         return None
     agree = all(shape in (None, array.shape) for shape, array in zip(shapes, folded, strict=True))
     return folded if agree else None

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from hal.errors import ModelError
-from hal.graph import folding, inference
-from hal.graph.builder import Builder, NotApplicableError, Rewrite, constant_value, detach
+from hal.graph import inference
+from hal.graph.allowance import Allowance
+from hal.graph.builder import Builder, NotApplicableError, Rewrite, detach, folded
 from hal.graph.draft import Draft, copy_of, is_tensor, prune
 from hal.graph.nodes import nested, origin, signature, static_shape, subgraphs
 from hal.graph.rewrites import shared_rewrites
@@ -26,10 +27,11 @@ class _Replacement:
 class _Search:
     """A depth-first search for accepted nodes that compute what a refused one does."""
 
-    def __init__(self, check: Check, own: Mapping[str, Rewrite]) -> None:
+    def __init__(self, check: Check, own: Mapping[str, Rewrite], allowance: Allowance) -> None:
         self._check = check
         self._own = own
         self._memo: inference.Memo = {}
+        self._allowance = allowance
         self._path: list[tuple[str, Rewrite]] = []
         self._winners: dict[Hashable, Rewrite] = {}
         # Kinds of node that are being rewritten, or couldn't be. This is what ends cycles.
@@ -50,8 +52,8 @@ class _Search:
 
     def _solve(self, node: ir.Node, verbatim: bool) -> _Replacement | str:
         # An earlier rewrite may have made its inputs constant.
-        if node.op_type != "DequantizeLinear" and (arrays := folding.fold(node)):
-            return _Replacement([], [constant_value(array) for array in arrays])
+        if constants := folded(node, self._allowance):
+            return _Replacement([], [*constants])
         if (reason := self._check(node) or self._check_inside(node)) is None:
             return _Replacement([node], list(node.outputs))
         key = signature(node)
@@ -83,7 +85,7 @@ class _Search:
         step = (node.op_type, rewrite)
         if self._path.count(step) >= 2:
             return None
-        b = Builder(origin(node), self._memo, verbatim=verbatim)
+        b = Builder(origin(node), self._memo, self._allowance, verbatim=verbatim)
         self._path.append(step)
         try:
             values = _apply(rewrite, b, node)
@@ -161,7 +163,7 @@ def legalize(
 
     Afterwards each output is a constant, or comes from a node and has only one name.
     """
-    search, refused, nodes = _Search(check, rewrites or {}), {}, []
+    search, refused, nodes = _Search(check, rewrites or {}, draft.allowance), {}, []
     moved: dict[ir.Value, ir.Value] = {}
 
     def settle(pending: Sequence[ir.Node], verbatim: bool = False) -> None:

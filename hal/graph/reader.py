@@ -108,6 +108,7 @@ class Reader:
 
     def node(self, b: Builder, node: onnx.NodeProto, scope: Scope) -> None:
         """Add a node, and put its outputs in the scope."""
+        b.allowance.nodes -= 1
         names = list(node.output)
         while names and not names[-1]:
             names.pop()

@@ -16,12 +16,14 @@ class Description:
     """Every operator, including those in subgraphs and functions."""
     external_data: dict[str, int] = field(default_factory=dict)
     """The files that hold weights, each with the size that it must at least have."""
+    constant_bytes: int = 0
+    """The weights, and all that can be seen to be computed from them alone."""
     random: bool = False
     metadata: dict[str, str | None] = field(default_factory=dict)
     """An ONNX model's own. A value that is too long to keep is None."""
     tuning: str | None = None
     """The tuning embedded in the model."""
-    digest_without_tuning: str | None = None
+    digest_without_metadata: str | None = None
 
     @property
     def quantises(self) -> bool:

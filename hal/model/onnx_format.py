@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from hal import files
 from hal.errors import ModelError
 from hal.model import embedded
 from hal.model.description import Description
+from hal.model.extent import TOO_DEEP, checked_extent
 from hal.tensors import TensorSpec
 
 MAX_METADATA_VALUE = 4 << 20
@@ -29,7 +29,9 @@ _NOT_NAMES = {"", "?", "*", "-1", "None"}
 def parse(content: bytes, name: str) -> onnx.ModelProto:
     try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(content)
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise ModelError(f"{name} {TOO_DEEP}") from None
         raise ModelError(
             f"{name} is truncated, damaged or not an ONNX model: download or export it again"
         ) from None
@@ -127,7 +129,7 @@ def _is_random(node: onnx.NodeProto) -> bool:
 
 def describe(content: bytes, name: str) -> Description:
     model = parse(content, name)
-    graph = model.graph
+    extent, graph = checked_extent(model, name), model.graph
     weights = {tensor.name for tensor in graph.initializer}
     nodes = list(all_nodes(model))
     tuning = next((e.value for e in model.metadata_props if e.key == embedded.KEY), None)
@@ -137,6 +139,7 @@ def describe(content: bytes, name: str) -> Description:
         nodes=[(node_name(node, index), node.op_type) for index, node in enumerate(graph.node)],
         operators=sorted({node.op_type for node in nodes}),
         external_data=_external_data(model),
+        constant_bytes=extent.constant_bytes,
         random=any(map(_is_random, nodes)),
         metadata={
             entry.key: entry.value if len(entry.value) <= MAX_METADATA_VALUE else None
@@ -146,7 +149,7 @@ def describe(content: bytes, name: str) -> Description:
             and isinstance(entry.value, str)
         },
         tuning=tuning,
-        digest_without_tuning=None
-        if tuning is None
-        else files.digest_bytes(embedded.without_tuning(content)),
+        digest_without_metadata=(
+            embedded.digest_without_metadata(content) if model.metadata_props else None
+        ),
     )

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
 
 MAX_ONNX_BYTES = 2**31 - 1  # Protobuf's limit. Larger models keep their weights in external data.
+MAX_CONSTANT_BYTES = 2 << 30
+MAX_GROWTH = 64
+"""A model's constants may take that many bytes, and this many more for each byte of its files."""
 _DESCRIBERS = {"onnx": "hal.model.onnx_format", "tflite": "hal.model.tflite_format"}
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer, not the model: run `git lfs pull` to fetch it",
@@ -59,8 +62,8 @@ class Model:
 
     @property
     def identity(self) -> str:
-        """Like `digest`, but unchanged by embedding tuning."""
-        own = self.description.digest_without_tuning or self.digests[""]
+        """Like `digest`, but unchanged by metadata, such as embedded tuning."""
+        own = self.description.digest_without_metadata or self.digests[""]
         return files.digest_json({**self.digests, "": own})
 
     def read(self) -> bytes:
@@ -203,6 +206,11 @@ def read_model(source: ModelSource, cache: Cache, formats: tuple[str, ...] = ())
         external[location], its_size = _external_file(model, location, needed)
         digests[location] = _digest(external[location])
         size += its_size
+    if description.constant_bytes > MAX_CONSTANT_BYTES + MAX_GROWTH * size:
+        raise ModelError(
+            f"{model.name} has {size:,} bytes, and its constants would grow past the limit, "
+            f"which is {MAX_CONSTANT_BYTES >> 30} GiB and {MAX_GROWTH} times that size"
+        )
     return dataclasses.replace(
         model, description=description, external_files=external, digests=digests, size=size
     )

@@ -1,5 +1,7 @@
 """Describing a TensorFlow Lite model, so that every backend shows the same names and shapes."""
 
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,41 +11,105 @@ from hal.errors import ModelError, UnsupportedError
 from hal.model.description import Description
 from hal.tensors import TensorSpec
 
+_LEFT_OUT = -1  # Stands for an optional input.
+_MOST_AXES = 64
+
 
 def _names(enumeration: type) -> dict[int, str]:
     return {code: name for name, code in vars(enumeration).items() if name.isupper()}
 
 
+_TYPES = {code: name.lower() for code, name in _names(tflite.TensorType).items()}
+_OPERATORS = _names(tflite.BuiltinOperator)
+
+
+def _items(table: Any, field: str) -> Iterator[Any]:
+    item: Callable[[int], Any] = getattr(table, field)
+    return map(item, range(getattr(table, f"{field}Length")()))
+
+
+def _name(tensor: Any) -> str:
+    return str((tensor.Name() or b"").decode())
+
+
+def _shape(tensor: Any) -> tuple[int, ...]:
+    if tensor.ShapeLength() > _MOST_AXES or min(_items(tensor, "Shape"), default=0) < 0:
+        raise ValueError(f"tensor {_name(tensor)!r} has no valid shape")
+    return tuple(_items(tensor, "Shape"))
+
+
 def _spec(tensor: Any) -> TensorSpec:
-    name, type_name = tensor.Name().decode(), _names(tflite.TensorType)[tensor.Type()].lower()
+    name, type_name = _name(tensor), _TYPES[tensor.Type()]
     if type_name not in np.sctypeDict:
         raise UnsupportedError(f"tensor {name!r} has the type {type_name}, which hal can't pass")
-    shape = tuple(int(tensor.Shape(axis)) for axis in range(tensor.ShapeLength()))
-    return TensorSpec(name, np.dtype(type_name), shape)
+    return TensorSpec(name, np.dtype(type_name), _shape(tensor))
 
 
 def _operator(code: Any) -> str:
     if custom := code.CustomCode():
         return str(custom.decode())
     number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
-    return _names(tflite.BuiltinOperator).get(number, f"operator {number}")
+    return _OPERATORS.get(number, f"operator {number}")
+
+
+def _check_weights(tensor: Any, stored: list[int]) -> None:
+    count, size, type_name = (
+        math.prod(_shape(tensor)),
+        stored[tensor.Buffer()],
+        _TYPES[tensor.Type()],
+    )
+    dense = size and type_name in np.sctypeDict and not tensor.Sparsity()
+    if dense and size < count * np.dtype(type_name).itemsize:
+        raise ValueError(f"tensor {_name(tensor)!r} has too few bytes for its shape")
+
+
+def _check_wiring(graph: Any, stored: list[int]) -> None:
+    """Runtimes follow sizes and indices unchecked, and then compute with whatever they find."""
+    tensors = dict(enumerate(_items(graph, "Tensors")))
+    for tensor in tensors.values():
+        _check_weights(tensor, stored)
+    filled = {_LEFT_OUT, *_items(graph, "Inputs")}
+    filled.update(
+        index
+        for index, tensor in tensors.items()
+        if stored[tensor.Buffer()] or tensor.IsVariable() or 0 in _shape(tensor)
+    )
+    for operator in _items(graph, "Operators"):
+        _check_filled(operator, "Inputs", filled)
+        filled.update(tensors.keys() & _items(operator, "Outputs"))
+        _check_filled(operator, "Outputs", filled)
+    _check_filled(graph, "Outputs", filled)
+
+
+def _check_filled(table: Any, field: str, filled: set[int]) -> None:
+    for index in _items(table, field):
+        if index not in filled:
+            raise ValueError(f"nothing gives tensor {index} a value")
+
+
+def _stored_bytes(buffer: Any, content: bytes) -> int:
+    """Large models keep their weights after the tables, by offset."""
+    if buffer.Offset() + buffer.Size() > len(content):
+        raise ValueError("its weights are cut off")
+    return int(np.size(buffer.DataAsNumpy()) if buffer.DataLength() else buffer.Size())
 
 
 def describe(content: bytes, name: str) -> Description:
     if content[4:8] != b"TFL3":
         raise ModelError(f"{name} is not a TensorFlow Lite model")
     model = tflite.Model.GetRootAs(content)
-    # Runtimes read these unchecked, so a cut-off file has to be caught here.
-    for index in range(model.BuffersLength()):
-        model.Buffers(index).DataAsNumpy()
-    graph = model.Subgraphs(0)
-    tensors = [graph.Tensors(index) for index in range(graph.TensorsLength())]
-    names = [(tensor.Name() or b"").decode() for tensor in tensors]
-    operators = [_operator(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
-    nodes = [graph.Operators(index) for index in range(graph.OperatorsLength())]
+    stored = [_stored_bytes(buffer, content) for buffer in _items(model, "Buffers")]
+    graphs = list(_items(model, "Subgraphs"))
+    for graph in graphs:
+        _check_wiring(graph, stored)
+    tensors = dict(enumerate(_items(graphs[0], "Tensors")))
+    operators = [_operator(code) for code in _items(model, "OperatorCodes")]
     return Description(
-        inputs=tuple(_spec(tensors[graph.Inputs(i)]) for i in range(graph.InputsLength())),
-        outputs=tuple(_spec(tensors[graph.Outputs(i)]) for i in range(graph.OutputsLength())),
-        nodes=[(names[node.Outputs(0)], operators[node.OpcodeIndex()]) for node in nodes],
+        inputs=tuple(_spec(tensors[index]) for index in _items(graphs[0], "Inputs")),
+        outputs=tuple(_spec(tensors[index]) for index in _items(graphs[0], "Outputs")),
+        nodes=[
+            (_name(tensors[node.Outputs(0)]), operators[node.OpcodeIndex()])
+            for node in _items(graphs[0], "Operators")
+        ],
         operators=sorted(set(operators)),
     )
