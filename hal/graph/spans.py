@@ -1,0 +1,237 @@
+"""What a float tensor can hold, worked out from what its node's operands can."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from hal.graph.nodes import attribute, constant, operand
+
+ORDINARY = 2.0**64
+"""Sums and products of numbers up to this are taken not to overflow. Any layer could, in theory."""
+LARGEST = float(np.finfo(np.float32).max)
+
+
+class Span(NamedTuple):
+    """Every item is from `low` to `high` or, if `nan` is set, may be NaN."""
+
+    low: float
+    high: float
+    nan: bool = False
+
+    def within(self, limit: float) -> bool:
+        return not self.nan and -limit <= self.low and self.high <= limit
+
+    def cut_to(self, limit: float) -> "Span":
+        return Span(min(max(self.low, -limit), limit), max(min(self.high, limit), -limit))
+
+    @property
+    def infinite(self) -> bool:
+        return math.isinf(self.low) or math.isinf(self.high)
+
+    @property
+    def has_zero(self) -> bool:
+        return self.low <= 0 <= self.high
+
+
+ANYTHING = Span(-math.inf, math.inf, nan=True)
+ANY_ORDINARY = Span(-ORDINARY, ORDINARY)
+_Rule = Callable[..., Span]
+"""From a node and the span of each input, which is None for one that is left out."""
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype is not None and value.dtype.is_floating_point()
+
+
+def of_numbers(numbers: Iterable[float], nan: bool = False, dtype: type = np.float32) -> Span:
+    with np.errstate(over="ignore"):
+        array: np.ndarray = np.asarray(numbers, dtype)
+    if not array.size:
+        return Span(0.0, 0.0, nan)
+    low, high = float(array.min()), float(array.max())
+    return ANYTHING if math.isnan(low) else Span(low, high, nan)
+
+
+def _union(spans: Iterable[Span | None]) -> Span:
+    lows, highs, nans = zip(*filter(None, spans), strict=True)
+    return Span(min(lows), max(highs), any(nans))
+
+
+def _tame(result: Span, *operands: Span | None) -> Span:
+    """For arithmetic that doesn't blow ordinary numbers up."""
+    return result.cut_to(ORDINARY) if _union(operands).within(ORDINARY) else result
+
+
+def _add(a: Span, b: Span) -> Span:
+    return _tame(
+        of_numbers(
+            [a.low + b.low, a.high + b.high],
+            a.nan or b.nan or math.isnan(a.low + b.high) or math.isnan(a.high + b.low),
+        ),
+        a,
+        b,
+    )
+
+
+def _negated(a: Span) -> Span:
+    return Span(-a.high, -a.low, a.nan)
+
+
+def _size(a: Span) -> Span:
+    return Span(max(0.0, a.low, -a.high), max(-a.low, a.high), a.nan)
+
+
+def _multiply(a: Span, b: Span) -> Span:
+    corners = [x * y if x and y else 0.0 for x in a[:2] for y in b[:2]]
+    nan = a.nan or b.nan or (a.has_zero and b.infinite) or (b.has_zero and a.infinite)
+    return _tame(of_numbers(corners, nan), a, b)
+
+
+def _inverse(a: Span) -> Span:
+    if a.has_zero:
+        return Span(-math.inf, math.inf, a.nan)
+    return of_numbers([1 / a.high, 1 / a.low], a.nan)
+
+
+def _square(a: Span) -> Span:
+    return _multiply(_size(a), _size(a))._replace(nan=a.nan)
+
+
+def _power(node: ir.Node, a: Span, exponent: Span) -> Span:
+    if exponent == Span(2, 2):
+        return _square(a)
+    if exponent == Span(3, 3):
+        return _multiply(_square(a), a)
+    if abs(exponent.low) == 0.5 and exponent.low == exponent.high:
+        root = _rising(np.sqrt, node, a)
+        return root if exponent.low > 0 else _inverse(root)
+    return ANYTHING
+
+
+def _rising(function: np.ufunc, node: ir.Node, a: Span) -> Span:
+    with np.errstate(all="ignore"):
+        return of_numbers(function(a[:2]), a.nan)
+
+
+def _extreme(pick: Callable[..., float], spans: Iterable[Span | None]) -> Span:
+    lows, highs, nans = zip(*filter(None, spans), strict=True)
+    return Span(pick(lows), pick(highs), any(nans))
+
+
+def _clip(node: ir.Node, a: Span, low: Span | None = None, high: Span | None = None) -> Span:
+    return _extreme(min, [_extreme(max, [a, low]), high])
+
+
+def _total(node: ir.Node, a: Span, *_: Span) -> Span:
+    low, high = -math.inf if a.low < 0 else 0.0, math.inf if a.high > 0 else 0.0
+    return _tame(Span(low, high, a.nan or low < 0 < high), a)
+
+
+def _layer(node: ir.Node, *operands: Span | None) -> Span:
+    return _tame(ANYTHING, *operands)
+
+
+def _normalised(node: ir.Node, *operands: Span) -> Span:
+    least = min(0, operands[4].low) if node.op_type == "BatchNormalization" else 0
+    return _layer(node, *operands) if least + attribute(node, "epsilon", 0) > 0 else ANYTHING
+
+
+def _moved(node: ir.Node, *operands: Span | None) -> Span:
+    if attribute(node, "reduction", "none") != "none":
+        return _layer(node, *operands)
+    return _union(span for span, x in zip(operands, node.inputs, strict=True) if is_float(x))
+
+
+def _tested_for_nan(condition: ir.Value | None) -> ir.Value | None:
+    """The value whose NaNs this marks, with IsNaN or by its inequality to itself."""
+    node = condition.producer() if condition else None
+    if node is not None and node.op_type == "IsNaN":
+        return node.inputs[0]
+    inner = node.inputs[0].producer() if node and node.op_type == "Not" and node.inputs[0] else None
+    same = inner is not None and inner.op_type == "Equal" and len(set(inner.inputs)) == 1
+    return inner.inputs[0] if inner is not None and same else None
+
+
+def _where(node: ir.Node, condition: Span, chosen: Span, other: Span) -> Span:
+    replaced = _tested_for_nan(node.inputs[0]) is node.inputs[2]
+    return _union([chosen, other._replace(nan=False) if replaced else other])
+
+
+def _cast(node: ir.Node, a: Span, *_: Span) -> Span:
+    target = node.outputs[0].dtype
+    if target == ir.DataType.FLOAT16:
+        return of_numbers(a[:2], a.nan, np.float16)
+    return of_numbers(a[:2], a.nan) if target == ir.DataType.FLOAT else ANYTHING
+
+
+def _filled(node: ir.Node, *_: Span) -> Span:
+    return of_numbers(attribute(node, "value", [0.0]))
+
+
+def _each(names: str, rule: _Rule) -> dict[str, _Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+_RULES: dict[str, _Rule] = {
+    "Abs": lambda _, a: _size(a),
+    "Cast": _cast,
+    "Clip": _clip,
+    "ConstantOfShape": _filled,
+    "Div": lambda _, a, b: _multiply(a, _inverse(b)),
+    "Exp": functools.partial(_rising, np.exp),
+    "Log": functools.partial(_rising, np.log),
+    "Max": lambda _, *spans: _extreme(max, spans),
+    "Min": lambda _, *spans: _extreme(min, spans),
+    "Mul": lambda node, a, b: _square(a) if len(set(node.inputs)) == 1 else _multiply(a, b),
+    "Neg": lambda _, a: _negated(a),
+    "Pow": _power,
+    "Reciprocal": lambda _, a: _inverse(a),
+    "Relu": lambda node, a: _clip(node, a, Span(0.0, 0.0)),
+    "Softmax": lambda _, a: Span(0.0, 1.0, not a.within(LARGEST)),
+    "Sqrt": functools.partial(_rising, np.sqrt),
+    "Sub": lambda _, a, b: _add(a, _negated(b)),
+    "Where": _where,
+    **_each("Add Sum", lambda _, *spans: functools.reduce(_add, spans)),
+    **_each("HardSigmoid Sigmoid", lambda _, a: Span(0.0, 1.0, a.nan)),
+    **_each("Erf Sign Tanh", lambda _, a: Span(-1.0, 1.0, a.nan)),
+    **_each("Cos Sin", lambda _, a: Span(-1.0, 1.0, not a.within(LARGEST))),
+    **_each("AveragePool CumSum GlobalAveragePool ReduceMean ReduceSum", _total),
+    **_each("ReduceL1 ReduceL2 ReduceSumSquare", lambda node, a, *_: _total(node, _size(a))),
+    **_each("Pad Trilu", lambda node, *spans: _union([_moved(node, *spans), Span(0.0, 0.0)])),
+    **_each(
+        "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization "
+        "RMSNormalization",
+        _normalised,
+    ),
+    **_each(
+        "Attention Ceil Celu Conv ConvTranspose DequantizeLinear Einsum Elu Floor GRU Gelu Gemm "
+        "HardSwish LRN LSTM LeakyRelu MatMul Mean Mish PRelu RNN Range Resize RotaryEmbedding "
+        "Round Selu Softplus Softsign Swish",
+        _layer,
+    ),
+    **_each(
+        "Concat DepthToSpace Expand Flatten Gather GatherElements GatherND GlobalMaxPool Identity "
+        "MaxPool ReduceMax ReduceMin Reshape ScatterElements ScatterND Slice SpaceToDepth Split "
+        "Squeeze Tile TopK Transpose Unsqueeze",
+        _moved,
+    ),
+}
+
+
+def of_source(value: ir.Value) -> Span:
+    """For a constant, an input, or anything that isn't a float."""
+    if not is_float(value):
+        return Span(0.0, 1.0) if value.dtype == ir.DataType.BOOL else ANY_ORDINARY
+    array = constant(value)
+    return ANYTHING if array is None else of_numbers(array)
+
+
+def of_result(node: ir.Node, span_of: Callable[[ir.Value], Span]) -> Span:
+    """For each of the node's float outputs."""
+    if node.domain or node.op_type not in _RULES or operand(node, 0) is None:
+        return ANYTHING
+    return _RULES[node.op_type](node, *(x and span_of(x) for x in node.inputs))
