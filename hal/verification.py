@@ -1,7 +1,9 @@
 """The safety net: a session's early runs are also computed by the reference."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,9 @@ from hal.tensors import Feeds
 DISTINCT_INPUTS = 3
 _CONSTANT_INPUTS = 3
 _REMEMBERED_SHAPES = 4096
+_PRECISION = ("cpu_fp16", "gpu_fp16", "fast_math")
+# One prepared network can be opened in ways that compute differently.
+_WAYS_TO_OPEN = {*_PRECISION, "vendor", "fallback", "force_unsupported", "options", "run_options"}
 
 
 @dataclass
@@ -43,6 +48,33 @@ def is_constant(feeds: Feeds) -> bool:
     return bool(arrays) and all((array == array.flat[0]).all() for array in arrays)
 
 
+def _in_effect(request: Request, name: str) -> Any:
+    outcome = request.outcomes.get(name)
+    return outcome and outcome.value
+
+
+def lowers_precision(request: Request) -> bool:
+    """Whether by request, or by the nature of the device."""
+    return request.device.startswith("npu") or any(_in_effect(request, n) for n in _PRECISION)
+
+
+def tolerance_for(request: Request) -> float:
+    """The share of an output's scale that rounding can explain."""
+    if request.model.description.quantises:
+        return QUANTISED_TOLERANCE
+    return FP16_TOLERANCE if lowers_precision(request) else FP32_TOLERANCE
+
+
+def _is_the_reference(request: Request) -> bool:
+    return (
+        (request.backend, request.device) == (REFERENCE, "cpu")
+        and _in_effect(request, f"{REFERENCE}.provider") in (None, "cpu")
+        and _in_effect(request, "fallback") in (None, REFERENCE)
+        and all(device == "cpu" for device, _ in request.places.values())
+        and not lowers_precision(request)
+    )
+
+
 def start_verifying(
     request: Request, entry: Entry | None, reference: Callable[[Feeds], Sequence[Any]], lossy: bool
 ) -> "Verifier | None":
@@ -52,7 +84,7 @@ def start_verifying(
         request.applied("verify")
     elif lossy:
         request.emulated("verify", "it was judged by its accuracy budget when it was tuned")
-    elif request.backend == REFERENCE and request.device == "cpu":
+    elif _is_the_reference(request):
         request.applied("verify", "this is the reference itself")
     elif model.format != "onnx":
         request.unsupported("verify", f"the reference can't run .{model.format} models", False)
@@ -70,16 +102,10 @@ class Verifier:
         self._request = request
         self._entry = entry
         self._reference = reference
-        context = request.context
-        reduced = any(
-            name in request.outcomes and request.outcomes[name].value
-            for name in ("cpu_fp16", "fast_math")
-        )
-        self._tolerance = FP16_TOLERANCE if reduced else FP32_TOLERANCE
-        if request.model.description.quantises:
-            self._tolerance = QUANTISED_TOLERANCE
-        # One prepared network can be opened in ways that compute differently.
-        how = [request.device, context.cpu_fp16, context.fast_math, request.options.given()]
+        self._tolerance = tolerance_for(request)
+        self._saved_inputs: Path | None = None
+        ways = {name: value for name, value in request.context if name in _WAYS_TO_OPEN}
+        how = [request.device, self._tolerance, ways, request.tuning_results]
         self._note = f"verified-{files.digest_json(how)}"
         self._progress = _Progress(**(entry and entry.read_note(self._note)) or {})
         self._seen_shapes = set(self._progress.shapes)
@@ -103,8 +129,33 @@ class Verifier:
         with self._lock:
             if not (progress.mismatch or progress.no_reference):
                 self._check_if_due(feeds, results)
+            elif progress.mismatch and self._request.context.dump_dir and not self._saved_inputs:
+                self._compare(feeds, results)  # An earlier session found it, and saved nothing.
             if progress.mismatch:
-                raise MismatchError(progress.mismatch)
+                raise MismatchError(self._message())
+
+    def _message(self) -> str:
+        from hal.comparing.command import TUNING, command_line, flags
+
+        request, lacking = self._request, []
+        model, inputs = request.model.path, self._saved_inputs
+        if model is None:
+            lacking.append("the model as MODEL.onnx")
+        if inputs is None:
+            lacking.append("the inputs as INPUTS.npz (dump_dir saves them for you)")
+        command = command_line(
+            model or "MODEL.onnx",
+            inputs or "INPUTS.npz",
+            *("-b", request.backend),
+            *flags(request.context.without(*TUNING)),
+        )
+        return (
+            f"{request.backend} miscomputes {request.model.name}: against {REFERENCE}, "
+            f"{self._progress.mismatch}. Use another backend, or verify=False if this difference "
+            "is acceptable. To find the node at fault, "
+            + (f"save {' and '.join(lacking)}, then " if lacking else "")
+            + f"run:\n  {command}"
+        )
 
     def _check_if_due(self, feeds: Feeds, results: Sequence[Any]) -> None:
         progress = self._progress
@@ -160,9 +211,16 @@ class Verifier:
         specs = request.model.description.outputs
         for spec, actual, wanted in zip(specs, results, expected, strict=True):
             if how := disagreement(actual, wanted, self._tolerance):
-                self._progress.mismatch = (
-                    f"{request.backend} miscomputes {request.model.name}: against {REFERENCE}, "
-                    f"output {spec.name!r} {how}. Use another backend, or verify=False if "
-                    "this difference is acceptable"
-                )
+                self._progress.mismatch = f"output {spec.name!r} {how}"
+                self._save(feeds)
                 return
+
+    def _save(self, feeds: Feeds) -> None:
+        """Apart from each request's own dump, since these may be a batch of several requests."""
+        if folder := self._request.context.dump_dir:
+            from hal import npz
+
+            path = folder / f"mismatch-{digest_inputs(list(feeds.values()))[:12]}.npz"
+            with contextlib.suppress(OSError):  # The mismatch matters more.
+                npz.write_arrays(path, feeds)
+                self._saved_inputs = path

@@ -1,0 +1,1 @@
+"""Comparing two backends or contexts, and finding the node where they part."""
