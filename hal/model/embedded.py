@@ -1,12 +1,13 @@
-"""hal's own metadata entry in an ONNX file.
+"""Changing an ONNX file's metadata.
 
-It is added and cut out at the level of protobuf's wire format, so that every other byte of the
-model stays as it was, and the model's identity with it.
+Entries are added and cut out at the level of protobuf's wire format, so that every other byte of
+the model stays as it was, and the model's identity with it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import onnx
+import xxhash
 
 KEY = "hal.tuning"
 _METADATA_FIELD = onnx.ModelProto.DESCRIPTOR.fields_by_name["metadata_props"].number
@@ -34,16 +35,33 @@ def _fields(content: bytes) -> Iterator[tuple[int, slice]]:
         start = end
 
 
-def without_tuning(content: bytes) -> bytes:
-    def is_ours(number: int, span: slice) -> bool:
+def digest_without_metadata(content: bytes) -> str:
+    """What `files.digest_bytes` would give for the same model with no metadata."""
+    digest, view = xxhash.xxh3_128(), memoryview(content)
+    for number, span in _fields(content):
         if number != _METADATA_FIELD:
-            return False
-        return bool(onnx.ModelProto.FromString(content[span]).metadata_props[0].key == KEY)
+            digest.update(view[span])
+    return digest.hexdigest()
 
+
+def with_metadata(content: bytes, changes: Mapping[str, str | None]) -> bytes:
+    """None removes a key."""
+
+    def stays(number: int, span: slice) -> bool:
+        if number != _METADATA_FIELD:
+            return True
+        return onnx.ModelProto.FromString(content[span]).metadata_props[0].key not in changes
+
+    added = onnx.ModelProto()
+    onnx.helper.set_model_props(added, {k: text for k, text in changes.items() if text is not None})
     view = memoryview(content)
-    return b"".join(view[span] for number, span in _fields(content) if not is_ours(number, span))
+    kept = (view[span] for number, span in _fields(content) if stays(number, span))
+    return b"".join([*kept, added.SerializeToString()])
+
+
+def without_tuning(content: bytes) -> bytes:
+    return with_metadata(content, {KEY: None})
 
 
 def with_tuning(content: bytes, text: str) -> bytes:
-    addition = onnx.ModelProto(metadata_props=[onnx.StringStringEntryProto(key=KEY, value=text)])
-    return without_tuning(content) + bytes(addition.SerializeToString())
+    return with_metadata(content, {KEY: text})
