@@ -5,7 +5,6 @@ from typing import Any
 
 from hal.plugin import (
     Backend,
-    BackendOptions,
     Derivation,
     Model,
     ModelError,
@@ -17,6 +16,7 @@ from hal.plugin import (
     Variant,
     hookimpl,
 )
+from hal_onnxruntime.options import FLAGS, OnnxRuntimeOptions, OnnxRuntimeRunOptions
 from hal_onnxruntime.source import LARGEST_COPIED, source_of
 
 _OPTIMISED, _ADAPTED = "optimised.onnx", "adapted.onnx"
@@ -31,14 +31,6 @@ Softplus Split Sqrt Squeeze Sub Tanh Tile TopK Transpose Unsqueeze Where"""
 _RANDOM_CASES = """bernoulli bernoulli_double bernoulli_seed bernoulli_expanded
 bernoulli_double_expanded bernoulli_seed_expanded training_dropout training_dropout_default
 training_dropout_default_mask training_dropout_mask"""
-
-
-class OnnxRuntimeOptions(BackendOptions):
-    spinning: bool = True
-    """Let idle threads spin for more work. Quicker, unless others need the cores."""
-
-    fuse_norms: bool = True
-    """Fuse a residual sum into the layer normalisation after it. Slower on some CPUs."""
 
 
 def _known_differences() -> dict[str, str]:
@@ -61,6 +53,8 @@ def hal_describe() -> Backend:
         driver=Path(__file__).with_name("driver.py"),
         module="onnxruntime",
         options=OnnxRuntimeOptions,
+        run_options=OnnxRuntimeRunOptions,
+        flags=FLAGS,
         thread_safe=True,
         int8_kernels=True,
         operators=frozenset(_PROMISED.split()),
