@@ -5,86 +5,32 @@ its folder, which is how eviction knows to spare it.
 """
 
 import contextlib
-import functools
+import errno
 import json
 import os
 import shutil
-import sys
 import tempfile
-import time
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hal import files
-from hal.errors import ContextError
-
-if sys.platform != "win32":
-    import fcntl
+from hal import files, holding
+from hal.errors import ContextError, Error, ModelError, RunTimeoutError
 
 DEFAULT_LIMIT_MB = 10_240
 MAX_ENTRIES = 2000
-# Only folders with these endings are ever deleted, so `cache_dir` may hold other things too.
-_ENTRY, _PARTIAL = ".hal-entry", ".hal-partial"
+# Only these and hal's temporary folders are ever deleted, so `cache_dir` may hold other things too.
+_ENTRY = ".hal-entry"
 _MANIFEST = "manifest.json"
-_ABANDONED_AFTER = 60
+_NEARLY_FULL = 1 << 30
+_LAST_BLOCK = 4096
 
 Build = Callable[[Path], dict[str, Any]]
 
 
-def _lock(folder: Path, exclusive: bool = False) -> int | None:
-    if sys.platform == "win32":
-        return None  # A folder with open files can't be renamed there, which serves as well.
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
-    except BaseException:
-        os.close(descriptor)
-        raise
-    return descriptor
-
-
-def _unlock(descriptor: int | None) -> None:
-    if descriptor is not None:
-        os.close(descriptor)
-
-
-def _remove(folder: Path) -> None:
-    doomed = folder.with_name(os.urandom(8).hex() + _PARTIAL)
-    folder.rename(doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
-
-
-def _remove_if_idle(folder: Path) -> bool:
-    try:
-        descriptor = _lock(folder, exclusive=True)
-        try:
-            _remove(folder)
-        finally:
-            _unlock(descriptor)
-    except OSError:
-        return False
-    return True
-
-
-def _sweep(folder: Path) -> None:
-    """Remove what killed processes left half built."""
-    for partial in folder.glob(f"*{_PARTIAL}"):
-        with contextlib.suppress(OSError):
-            if (
-                not partial.is_symlink()
-                and partial.stat().st_mtime < time.time() - _ABANDONED_AFTER
-            ):
-                _remove_if_idle(partial)
-
-
-_sweep_once = functools.cache(_sweep)
-
-
 def _write_sealed(path: Path, value: object) -> None:
-    with files.replacing(path) as file:
+    with files.replacing(path, mode=0o600) as file:
         file.write(json.dumps([files.digest_json(value), value]).encode())
 
 
@@ -97,21 +43,31 @@ def _read_sealed(path: Path) -> Any:
     return None
 
 
-def _let_go(descriptor: int | None, scratch: Path | None, owner: int) -> None:
-    _unlock(descriptor)
-    if scratch and os.getpid() == owner:
-        _remove_if_idle(scratch)
+def _sound_manifest(folder: Path) -> Any:
+    """None unless the folder has just what was stored under its name."""
+    manifest = _read_sealed(folder / _MANIFEST)
+    with contextlib.suppress(OSError, LookupError, TypeError):
+        if manifest["folder"] == folder.name and all(
+            files.digest_file(folder / name) == digest for name, digest in manifest["files"].items()
+        ):
+            return manifest
+    return None
 
 
 class Entry:
     """A folder of prepared files, kept from eviction until it is released."""
 
-    def __init__(self, folder: Path, persistent: bool) -> None:
-        self.folder = folder
+    def __init__(self, hold: holding.Hold, persistent: bool) -> None:
+        self._hold = hold
+        self.release = hold.release
+        self.folder = hold.folder
         self.persistent = persistent
         self.record: dict[str, Any] = {}
-        scratch = None if persistent else folder
-        self.release = weakref.finalize(self, _let_go, _lock(folder), scratch, os.getpid())
+
+    def check_unchanged(self) -> None:
+        """For a network that is opened again, perhaps long after its entry was fetched."""
+        if not (_sound_manifest(self.folder) if self.persistent else self.folder.exists()):
+            raise ModelError(f"{self.folder} was changed or removed: load the model again")
 
     def read_note(self, name: str) -> Any:
         """Notes are what is learnt about an entry after it was built."""
@@ -147,8 +103,55 @@ def _limit() -> int:
     return int(text) << 20
 
 
+class _Crowded(OSError):
+    """A build failed on a disk with little room. Runtimes seldom say if that was why."""
+
+    def __init__(self, failure: Error, free: int) -> None:
+        super().__init__(errno.ENOSPC, f"only {free >> 20} MiB are free")
+        self.failure = failure
+        self.free = free
+
+
+def _built(parent: Path, build: Build, persistent: bool) -> Entry:
+    entry = Entry(holding.new_folder(parent), persistent)
+    try:
+        try:
+            entry.record = build(entry.folder)
+        except Error as error:
+            free = shutil.disk_usage(parent).free
+            if free < _NEARLY_FULL and not isinstance(error, RunTimeoutError):
+                raise _Crowded(error, free) from error
+            raise
+        # A runtime that ignores a failed write leaves a short file, and no room for this one.
+        if any(entry.folder.iterdir()):
+            with tempfile.TemporaryFile(dir=entry.folder, buffering=0) as file:
+                file.write(bytes(_LAST_BLOCK))
+    except BaseException:
+        entry.release()
+        raise
+    return entry
+
+
+def _built_for_now(build: Build, model: str) -> Entry:
+    failures: dict[Path, OSError] = {}
+    for place in holding.temporary_places():
+        try:
+            return _built(place, build, persistent=False)
+        except OSError as error:
+            failures[place] = error
+    places = "; ".join(f"{place}: {error.strerror or error}" for place, error in failures.items())
+    for failure in failures.values():
+        if isinstance(failure, _Crowded) and failure.free:
+            failure.failure.args = (f"{failure.failure}\nIt may have lacked room ({places})",)
+            raise failure.failure
+    raise ModelError(
+        f"there is nowhere to prepare {model} ({places}): free some space, or set cache_dir or "
+        "TMPDIR to a folder that can be written"
+    )
+
+
 class Cache:
-    """With no folder, or one that can't be written, entries last only until they are released."""
+    """With no folder, or one that can't be used, entries last only until they are released."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
@@ -157,69 +160,59 @@ class Cache:
 
     def fetch(self, key: str, build: Build, *, model: str, backend: str) -> Entry:
         """The entry for `key`. If there is no sound one, `build` fills an empty folder."""
-        if self.folder and (entry := self._find(self.folder / (key + _ENTRY))):
-            return entry
-        if self.folder and not self.problem:
+        if self.folder:
+            target = self.folder / (key + _ENTRY)
             try:
-                return self._store(self.folder / (key + _ENTRY), build, model, backend)
+                files.make_private_folder(self.folder)
+                # Checksums show accidents, but whoever can write an entry can write those too.
+                if risk := files.other_writers(self.folder, sticky_is_enough=True):
+                    self.problem = f"{risk}, so it can't be trusted: use a folder of your own"
+                elif entry := self._find(target):
+                    return entry
+                elif not self.problem:
+                    return self._store(target, build, model, backend)
             except OSError as error:
                 self.problem = f"can't write to {self.folder}: {error.strerror or error}"
-        _sweep_once(Path(tempfile.gettempdir()))
-        entry = Entry(Path(tempfile.mkdtemp(_PARTIAL)), persistent=False)
-        try:
-            entry.record = build(entry.folder)
-        except BaseException:
-            entry.release()
-            raise
-        return entry
+        return _built_for_now(build, model)
 
     def _find(self, folder: Path) -> Entry | None:
         try:
-            entry = Entry(folder, persistent=True)
+            if files.other_writers(folder):
+                holding.remove(folder)
+            entry = Entry(holding.Hold(folder), persistent=True)
         except OSError:
             return None
-        manifest = _read_sealed(folder / _MANIFEST)
-        with contextlib.suppress(OSError):
-            if manifest and all(
-                files.digest_file(folder / name) == digest
-                for name, digest in manifest["files"].items()
-            ):
-                entry.record = manifest["record"]
-                with contextlib.suppress(OSError):
-                    os.utime(folder)
-                return entry
+        if manifest := _sound_manifest(folder):
+            entry.record = manifest["record"]
+            with contextlib.suppress(OSError):
+                os.utime(folder)
+            return entry
         entry.release()
         with contextlib.suppress(OSError):
-            _remove(folder)
+            holding.remove(folder)
         return None
 
     def _store(self, target: Path, build: Build, model: str, backend: str) -> Entry:
         limit = _limit()
-        files.make_private_folder(target.parent)
-        partial = Path(tempfile.mkdtemp(_PARTIAL, dir=target.parent))
-        entry = Entry(partial, persistent=True)
+        entry = _built(target.parent, build, persistent=True)
+        partial = entry.folder
         try:
             # Through JSON, so that the first load sees just what later ones will.
-            entry.record = json.loads(json.dumps(build(partial)))
+            entry.record = json.loads(json.dumps(entry.record))
+            files.bar_other_writers(partial)
             digests = {
                 path.relative_to(partial).as_posix(): files.digest_file(path)
                 for path in partial.rglob("*")
                 if path.is_file()
             }
-            manifest = {"model": model, "backend": backend, "files": digests}
+            manifest = {"model": model, "backend": backend, "folder": target.name, "files": digests}
             _write_sealed(partial / _MANIFEST, manifest | {"record": entry.record})
-            try:
-                entry.folder = partial.rename(target)
-            except OSError:
-                entry.release()
-                if rival := self._find(target):
-                    return rival
-                raise
-        except BaseException:
+            entry.folder = partial.rename(target)
+        except BaseException as error:
             entry.release()
+            if isinstance(error, OSError) and (rival := self._find(target)):
+                return rival
             raise
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
         self._evict(limit)
         return entry
 
@@ -234,10 +227,8 @@ class Cache:
         entries = list(self._by_age())
         count, total = len(entries), sum(size for _, _, size in entries)
         for _, folder, size in entries:
-            if (total > limit or count > MAX_ENTRIES) and _remove_if_idle(folder):
+            if (total > limit or count > MAX_ENTRIES) and holding.remove_if_idle(folder):
                 count, total = count - 1, total - size
-        if self.folder:
-            _sweep(self.folder)
 
     def listings(self) -> Iterator[Listing]:
         """Every entry, least recently used first."""
@@ -248,3 +239,5 @@ class Cache:
     def clear(self) -> None:
         """Remove every entry that no session is using."""
         self._evict(-1)
+        if self.folder:
+            holding.sweep(self.folder)

@@ -26,7 +26,8 @@ def connect(
 
     driver = plugin.backend.driver
     launch = Launch(plugin.name, location.interpreter, driver, cores, context.verbose)
-    return location, RemoteRuntime(launch, context.load_timeout, context.timeout)
+    keep_memory = context.allocator != "system"
+    return location, RemoteRuntime(launch, context.load_timeout, context.timeout, keep_memory)
 
 
 def runtime_facts(plugin: Plugin, context: Context) -> Mapping[str, Any]:

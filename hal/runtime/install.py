@@ -10,7 +10,7 @@ from hal import files, registry
 from hal.errors import BackendUnavailableError, Error
 from hal.progress import Progress, silent
 from hal.runtime.catalogue import BackendInfo, examine
-from hal.runtime.locate import Location, fix, locate, private_copy, private_home
+from hal.runtime.locate import Location, fix, locate, private_copy, private_home, require_private
 
 _PREFIX = "copy-"
 
@@ -28,16 +28,22 @@ def install(name: str, *, force: bool = False, progress: Progress = silent) -> B
     home = private_home(plugin.name)
     try:
         files.make_private_folder(home)
+        require_private(home)
         progress("Waiting for any other install")
         with filelock.FileLock(home / "lock", mode=0o600):
+            _remove_others(plugin.name)  # What a killed install left may be what fills the disk.
             try:
                 return (not force and _working(plugin)) or _install_anew(plugin, home, progress)
             finally:
-                for folder in home.glob(f"{_PREFIX}*"):
-                    if folder != private_copy(plugin.name):
-                        shutil.rmtree(folder, ignore_errors=True)
+                _remove_others(plugin.name)
     except OSError as error:
         raise BackendUnavailableError(f"can't install {plugin.name} in {home}: {error}") from error
+
+
+def _remove_others(name: str) -> None:
+    for folder in private_home(name).glob(f"{_PREFIX}*"):
+        if folder != private_copy(name):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _examine(plugin: registry.Plugin, folder: Path) -> BackendInfo:
@@ -57,7 +63,8 @@ def _install_anew(plugin: registry.Plugin, home: Path, progress: Progress) -> Ba
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=home))
     plugin.hook.hal_install(folder=folder, progress=progress)
     progress("Checking that it works")
+    files.bar_other_writers(folder)
     info = _examine(plugin, folder)
-    with files.replacing(home / "current") as pointer:
+    with files.replacing(home / "current", mode=0o644) as pointer:
         pointer.write(folder.name.encode())
     return info

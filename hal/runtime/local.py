@@ -4,14 +4,19 @@ import contextlib
 import functools
 import importlib.util
 import sys
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from threading import get_ident
 from typing import Any
 
 from hal import cpu, forking
 from hal.backend import Backend
 from hal.runtime.base import WHILE_LOADING, WHILE_RUNNING, Arguments, Call, closed_error, translated
+from hal.runtime.interrupts import Watch
 from hal.tensors import Feeds
+
+_importing = forking.Lock()
 
 
 @functools.cache
@@ -27,20 +32,45 @@ class LocalRuntime:
     def __init__(self, backend: Backend, cores: tuple[int, ...] | None = None) -> None:
         self.backend = backend
         self.cores = cores
+        self._networks: list[weakref.ref[LocalNetwork]] = []
 
     def call(self, function: str, /, **arguments: Any) -> Any:
         try:
-            driver = _load_driver(self.backend.driver, self.backend.name)
-            with cpu.confined(self.cores):
-                return getattr(driver, function)(**arguments)
+            with forking.awaited():  # Loading takes locks that the whole runtime shares.
+                with _importing:
+                    driver = _load_driver(self.backend.driver, self.backend.name)
+                with cpu.confined(self.cores):
+                    return getattr(driver, function)(**arguments)
         except Exception as error:
             raise translated(self.backend.name, error, WHILE_LOADING) from error
 
     def open(self, arguments: Arguments) -> "LocalNetwork":
-        return LocalNetwork(self, arguments)
+        network = LocalNetwork(self, arguments)
+        self._networks = [*(other for other in self._networks if other()), weakref.ref(network)]
+        return network
 
     def close(self) -> None:
-        """Networks hold all that there is to free."""
+        for reference in self._networks:
+            if network := reference():
+                network.interrupt()
+
+
+class _Opened:
+    """A driver's network. Each run holds this, so it is closed only after the last of them."""
+
+    def __init__(self, native: Any) -> None:
+        self.native = native
+        self.watch = Watch(getattr(native, "interrupt", None))
+        self._close = weakref.finalize(self, getattr(native, "close", lambda: None))
+        self._close.atexit = False
+        forking.watch(self)
+
+    def after_fork(self) -> None:
+        import ctypes
+
+        # Its destructor would wait for threads that the child doesn't have, even at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.native))
+        self._close.detach()
 
 
 class LocalNetwork:
@@ -49,50 +79,73 @@ class LocalNetwork:
         self._arguments = arguments
         self._lock = forking.Lock()
         self._closed = False
-        self._native = runtime.call("open_network", **arguments())
-        self.info: Mapping[str, Any] = getattr(self._native, "info", {})
+        self._opened: _Opened | None = None
         self._direct = runtime.backend.thread_safe and not runtime.cores
         forking.watch(self)
+        self.info: Mapping[str, Any] = getattr(self._reopen().native, "info", {})
 
     def run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
-        native = self._native or self._reopen()
-        try:
-            if self._direct and call is None:
-                return native.run(feeds)  # type: ignore[no-any-return]
-            settings = call and call.settings.get(self._runtime.backend.name)
-            arguments = (feeds, settings) if settings else (feeds,)
-            turn = contextlib.nullcontext() if self._runtime.backend.thread_safe else self._lock
-            # The calling thread computes too, so binding has to hold for it during the run.
-            with turn, cpu.confined(self._runtime.cores):
-                return self._reopen().run(*arguments)  # type: ignore[no-any-return]
-        except Exception as error:
-            raise translated(self._runtime.backend.name, error, WHILE_RUNNING) from error
+        while True:
+            opened = self._opened or self._reopen()
+            run: Callable[[Feeds], Sequence[Any]] = (
+                opened.native.run
+                if self._direct and call is None
+                else functools.partial(self._run_in_turn, opened.native, call)
+            )
+            watch = opened.watch
+            try:
+                if get_ident() != watch.thread:
+                    return run(feeds)
+                if not watch.quick:
+                    return watch.borrowing(run, feeds)
+                try:
+                    watch.running = watch.fresh = True
+                    return run(feeds)
+                finally:
+                    watch.running = False
+            except Exception as error:
+                if not (isinstance(error, InterruptedError) and watch.has_interrupted):
+                    raise translated(self._runtime.backend.name, error, WHILE_RUNNING) from error
+
+    def _run_in_turn(self, native: Any, call: Call | None, feeds: Feeds) -> Any:
+        backend = self._runtime.backend
+        settings = call and call.settings.get(backend.name)
+        turn = contextlib.nullcontext() if backend.thread_safe else self._lock
+        # The calling thread computes too, so binding has to hold for it during the run.
+        with turn, cpu.confined(self._runtime.cores):
+            if self._closed:
+                raise closed_error()
+            return native.run(feeds, settings) if settings else native.run(feeds)
 
     def ask(self, method: str) -> Any:
         with self._lock:
-            native = self._reopen()
+            native = self._reopen().native
             try:
                 return getattr(native, method)() if hasattr(native, method) else None
             except Exception as error:
                 raise translated(self._runtime.backend.name, error, WHILE_RUNNING) from error
 
-    def _reopen(self) -> Any:
+    def _reopen(self) -> _Opened:
         with self._lock:
             if self._closed:
                 raise closed_error()
-            if self._native is None:
-                self._native = self._runtime.call("open_network", **self._arguments())
-            return self._native
+            if self._opened is None:
+                arguments = self._arguments()
+                with forking.awaited():
+                    self._opened = _Opened(self._runtime.call("open_network", **arguments))
+            return self._opened
+
+    def interrupt(self) -> None:
+        """Refuse further runs, and end those under way if the driver can."""
+        self._closed = True
+        opened, self._opened = self._opened, None
+        if opened:
+            opened.watch.interrupt()
 
     def close(self) -> None:
+        self.interrupt()
         with self._lock:
-            native, self._native, self._closed = self._native, None, True
-            if hasattr(native, "close"):
-                native.close()
+            self._opened = None
 
     def after_fork(self) -> None:
-        import ctypes
-
-        # Its destructor would wait for threads that the child doesn't have, even at exit.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._native))
-        self._native = None
+        self._opened = None

@@ -36,6 +36,14 @@ def private_copy(name: str) -> Path | None:
     return folder if folder.is_dir() else None
 
 
+def require_private(folder: Path) -> None:
+    if risk := files.other_writers(folder):
+        raise BackendUnavailableError(
+            f"{risk}, so no runtime in it is trusted: make it yours alone, or set HAL_HOME to a "
+            "folder that is"
+        )
+
+
 def python_variable(name: str) -> str:
     return f"HAL_{name.upper().replace('-', '_')}_PYTHON"
 
@@ -52,6 +60,8 @@ def locate(plugin: Plugin, python: str | None = None) -> Location:
     if importlib.util.find_spec(plugin.backend.module):
         return Location(Interpreter.current(), here=True)
     if plugin.implements("hal_interpreter") and (folder := private_copy(plugin.name)):
+        require_private(folder.parent)
+        require_private(folder)
         return Location(plugin.hook.hal_interpreter(folder=folder))
     raise BackendUnavailableError(f"the {plugin.name} runtime isn't installed: {fix(plugin)}")
 

@@ -1,6 +1,7 @@
 """A driver in a worker, which is started on first use and replaced when it dies."""
 
 import contextlib
+import contextvars
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,28 +13,36 @@ from hal.worker.process import DriverFailure, Launch, Worker
 
 # Some runtimes never free a closed model's threads or memory.
 _SESSIONS_PER_WORKER = 200
-_spare_pools: list[dict[Launch, Worker]] = []
+_spares = contextvars.ContextVar[dict[Launch, Worker] | None]("spare workers", default=None)
 
 
 @contextlib.contextmanager
 def reuse_workers() -> Iterator[None]:
-    """Within this block, a closed session hands its worker on to the next one."""
+    """Within this block, a session that this thread closes hands its worker on to the next."""
     pool: dict[Launch, Worker] = {}
-    _spare_pools.append(pool)
+    token = _spares.set(pool)
     try:
         yield
     finally:
-        _spare_pools[:] = [other for other in _spare_pools if other is not pool]
+        _spares.reset(token)
         for worker in pool.values():
             worker.stop()
 
 
 class RemoteRuntime:
-    def __init__(self, launch: Launch, load_timeout: float, timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        load_timeout: float,
+        timeout: float | None = None,
+        keep_memory: bool = True,
+    ) -> None:
+        """Without `keep_memory`, the shared memory is given back after each run."""
         self.backend = launch.backend
         self._launch = launch
         self._load_timeout = load_timeout
         self._timeout = timeout
+        self._keep_memory = keep_memory
         self._worker: Worker | None = None
         self._open: set[int] = set()
         self._keys = itertools.count()
@@ -43,8 +52,8 @@ class RemoteRuntime:
     def _live_worker(self) -> Worker:
         if self._closed:
             raise closed_error()
-        if self._worker is None and _spare_pools:
-            self._worker = _spare_pools[-1].pop(self._launch, None)
+        if self._worker is None and (pool := _spares.get()):
+            self._worker = pool.pop(self._launch, None)
         if self._worker is None or not self._worker.alive:
             if self._worker:
                 self._worker.stop()
@@ -57,6 +66,10 @@ class RemoteRuntime:
             return worker.request(list(message), self._load_timeout, "load_timeout")
         except DriverFailure as failure:
             raise translated(self._launch.backend, failure, WHILE_LOADING) from None
+        except errors.WorkerError:
+            if self._closed:
+                raise closed_error() from None
+            raise
 
     def call(self, function: str, /, **arguments: Any) -> Any:
         with self._lock:
@@ -79,13 +92,17 @@ class RemoteRuntime:
         timeout = timeout or self._timeout
         with self._lock:
             try:
-                return self._worker_with(network).request(message, timeout, "timeout")
+                worker = self._worker_with(network)
+                result = worker.request(message, timeout, "timeout")
             except DriverFailure as failure:
                 raise translated(self._launch.backend, failure, WHILE_RUNNING) from None
             except errors.WorkerError:
                 if self._closed:
                     raise closed_error() from None
                 raise
+            if not self._keep_memory:
+                worker.free_memory()
+            return result
 
     def forget(self, key: int) -> None:
         with self._lock:
@@ -104,18 +121,18 @@ class RemoteRuntime:
         try:
             self._retire_worker()
         finally:
-            self._lock.__exit__()
+            self._lock.release()
 
     def _retire_worker(self) -> None:
         worker = self._worker
         if worker is None:
             return
         worker.sessions_served += 1
-        spare = None
-        if _spare_pools and worker.sessions_served < _SESSIONS_PER_WORKER:
+        spare, pool = None, _spares.get()
+        if pool is not None and worker.alive and worker.sessions_served < _SESSIONS_PER_WORKER:
             for key in list(self._open):
                 self.forget(key)
-            spare = _spare_pools[-1].setdefault(self._launch, worker)
+            spare = pool.setdefault(self._launch, worker)
         if spare is not worker:
             worker.stop()
         self._worker = None

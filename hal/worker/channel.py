@@ -17,9 +17,10 @@ import numpy as np
 _HEADER = struct.Struct("<QQ")  # The sizes of the JSON text and of the sender's shared memory.
 _REPEAT = _HEADER.pack(0, 0)
 _ALIGNMENT = 64
-_SMALLEST_REGION = 1 << 16
+_SMALLEST_REGION = 1 << 12
 _SHRINK_ABOVE = 1 << 26
 _FIRST_READ = 1 << 12
+_LONGEST_TEXT = 1 << 32
 
 
 @functools.lru_cache(maxsize=None)
@@ -36,6 +37,10 @@ def dtype_named(name: str) -> np.dtype[Any]:
 @functools.lru_cache(maxsize=None)
 def _name_of(dtype: np.dtype[Any]) -> str:
     return dtype.name  # Cached because NumPy takes microseconds to work it out.
+
+
+class Garbled(EOFError):
+    """What came is no message, so nothing more can be read."""
 
 
 class _Region:
@@ -121,15 +126,26 @@ class Channel:
             self._received = self._read_in_full(bytearray(data))
         return _rebuilt(self._received, copy)  # type: ignore[no-any-return]
 
+    def free_memory(self) -> None:
+        """Give the system back the pages of the last messages, which both ends are done with."""
+        for region in (self._incoming, self._outgoing):
+            if region.size and hasattr(mmap, "MADV_REMOVE"):
+                region.memory.madvise(mmap.MADV_REMOVE)
+
     def _read_in_full(self, data: bytearray) -> list[Any]:
         while len(data) < _HEADER.size:
             data += self._read(_FIRST_READ)
         length, size = _HEADER.unpack_from(data)
+        if length > _LONGEST_TEXT:
+            raise Garbled(f"a message of {length} bytes")
         while len(data) < _HEADER.size + length:
             data += self._read(1 << 16)
-        if size != self._incoming.size:
-            self._incoming.remap(size)
-        return list(self._unpack(json.loads(data[_HEADER.size :].decode())))
+        try:
+            if size != self._incoming.size:
+                self._incoming.remap(size)
+            return list(self._unpack(json.loads(data[_HEADER.size :].decode())))
+        except Exception as error:
+            raise Garbled(repr(error)) from None
 
     def _read(self, most: int) -> bytes:
         data = os.read(self._read_pipe, most)
@@ -170,6 +186,8 @@ class Channel:
         dtype = dtype_named(name)
         if dtype.hasobject:
             raise ValueError("pointers can't cross between processes")
+        if offset < 0:  # NumPy checks only the other end.
+            raise ValueError("an array lies outside the shared memory")
         array: Any = np.ndarray(shape, dtype, self._incoming.memory, offset)
         return array.tobytes() if kind == "bytes" else array
 

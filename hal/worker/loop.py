@@ -11,6 +11,7 @@ import faulthandler
 import fcntl
 import importlib.util
 import os
+import select
 import signal
 import sys
 import threading
@@ -32,8 +33,13 @@ def _end_with_parent(lifeline: int) -> None:
     if sys.platform == "linux":
         # The kernel's SIGIO ends this process even while a hung runtime holds the GIL.
         signal.signal(signal.SIGIO, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGIO])
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        stirring = select.poll()
+        stirring.register(lifeline)
+        if stirring.poll(0):  # It went while this process was starting.
+            os._exit(0)
     else:
 
         def watch() -> None:
@@ -94,6 +100,7 @@ def main() -> None:
         os.set_inheritable(descriptor, False)
     _end_with_parent(lifeline)
     faulthandler.enable()
+    os.umask(os.umask(0o077) | 0o022)  # It writes in the cache and in its private runtime.
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != here]
     channel = _load("hal_channel", os.path.join(here, "channel.py")).Channel(*descriptors)

@@ -16,10 +16,11 @@ from typing import Any
 from hal import cpu, forking
 from hal.errors import BackendUnavailableError, RunTimeoutError, WorkerError, printable
 from hal.runtime.interpreter import Interpreter
-from hal.worker.channel import Channel
+from hal.worker.channel import Channel, Garbled
 
 _LOOP = Path(__file__).with_name("loop.py")
 _LAST_WORDS = 2000
+_LONGEST_POLL = 2**31 - 1  # In milliseconds, which is 24 days.
 
 
 @dataclass(frozen=True)
@@ -55,44 +56,69 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def _release(owner: int, process: subprocess.Popen[bytes], descriptors: Sequence[int]) -> None:
-    if os.getpid() == owner:
-        _kill(process)
-        process.wait()
-    else:
-        process.returncode = 0  # A forked child has no such process to wait for.
-    for descriptor in descriptors:
-        os.close(descriptor)
+def _release(
+    owner: int, processes: Sequence[subprocess.Popen[bytes]], descriptors: Sequence[int]
+) -> None:
+    try:
+        for process in processes:
+            if os.getpid() == owner:
+                _kill(process)
+                process.wait()
+            else:
+                process.returncode = 0  # A forked child has no such process to wait for.
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _parts_of(reply: list[Any]) -> tuple[list[str] | None, Any]:
+    """The kinds of the driver's exception, if it raised one, and the result or the message."""
+    if len(reply) == 2:
+        kinds, result = reply
+        if kinds is None or (kinds and type(kinds) is list and {*map(type, kinds)} == {str}):
+            return kinds, result
+    raise Garbled("a message that is no reply")
 
 
 class Worker:
     """Not thread-safe, except for `kill`. Once dead, it stays dead."""
 
     def __init__(self, launch: Launch) -> None:
-        import fcntl
-
         self.launch = launch
         self.sessions_served = 0
+        self._asking = self._unanswered = False
+        self._processes: list[subprocess.Popen[bytes]] = []
+        ours: list[int] = []
+        theirs: list[int] = []
         with forking.postponed:
-            their_lifeline, lifeline = os.pipe()
-            their_requests, requests = os.pipe()
-            replies, their_replies = os.pipe()
-            inputs, outputs, self._log = _anonymous_file(), _anonymous_file(), _anonymous_file()
-            fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
-            ours = (lifeline, requests, replies, inputs, outputs, self._log)
-            theirs = (their_lifeline, their_requests, their_replies)
+            self._release = weakref.finalize(self, _release, os.getpid(), self._processes, ours)
+            forking.watch(self)
             try:
-                self._process = self._start((*theirs, inputs, outputs))
-            except OSError as error:
-                theirs += ours  # type: ignore[assignment]
+                self._connect(ours, theirs)
+            except BaseException as error:
+                self.stop()
+                if not isinstance(error, OSError):
+                    raise
                 raise BackendUnavailableError(
                     f"can't start {launch.interpreter} for {launch.backend}: {error.strerror}"
                 ) from None
             finally:
                 for descriptor in theirs:
                     os.close(descriptor)
-            self._release = weakref.finalize(self, _release, os.getpid(), self._process, ours)
-            forking.watch(self)
+
+    def _connect(self, ours: list[int], theirs: list[int]) -> None:
+        """Each descriptor is listed as it is made, as the next may be one too many."""
+        import fcntl
+
+        for reader, writer in ((theirs, ours), (theirs, ours), (ours, theirs)):
+            reading, writing = os.pipe()
+            reader.append(reading)
+            writer.append(writing)
+        ours.extend(_anonymous_file() for _ in range(3))
+        _lifeline, requests, replies, inputs, outputs, self._log = ours
+        fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
+        self._process = self._start((*theirs, inputs, outputs))
+        self._processes.append(self._process)
         self._channel = Channel(replies, requests, outputs, inputs)
         self._replies = select.poll()
         self._replies.register(replies, select.POLLIN)
@@ -112,36 +138,50 @@ class Worker:
 
     @property
     def alive(self) -> bool:
-        # Between requests, the reply pipe stirs only if the worker has gone.
-        return self._release.alive and not self._replies.poll(0)
+        # After an interrupted request, its late reply would be taken for the next one's. Between
+        # requests, the reply pipe stirs only if the worker has gone.
+        return self._release.alive and not self._unanswered and not self._replies.poll(0)
 
     def request(self, message: list[Any], timeout: float | None, limit: str) -> Any:
         """Send one request and wait for its reply. `limit` names the option behind `timeout`."""
         try:
-            self._channel.send(message)
-            if timeout is not None and not self._replies.poll(timeout * 1000):
-                raise RunTimeoutError(
-                    f"{self.launch.backend} didn't answer within {limit}={timeout:g} s, "
-                    f"so its worker was stopped{self._last_words()}"
-                )
-            kinds, result = self._channel.receive(copy=True)
-        except (EOFError, OSError, ValueError, TypeError, AttributeError) as error:
-            obituary = self._obituary(error)
-            self.stop()
-            raise WorkerError(obituary) from None
-        except BaseException:
-            self.stop()  # Or its late reply would be taken for the next request's.
-            raise
+            self._asking = self._unanswered = True
+            kinds, result = self._exchange(message, timeout, limit)
+            self._unanswered = False
+        finally:
+            self._asking = False
+            if self._unanswered:
+                self.stop()
         if self.launch.verbose:
             sys.stderr.write(self._read_log(sys.maxsize))
         if kinds is not None:
             raise DriverFailure(kinds, f"{result}{self._last_words()}")
         return result
 
+    def _exchange(self, message: list[Any], timeout: float | None, limit: str) -> tuple[Any, Any]:
+        try:
+            self._channel.send(message)
+        except BrokenPipeError as error:
+            raise WorkerError(self._obituary(error)) from None
+        except (OSError, TypeError, ValueError) as error:
+            raise WorkerError(f"can't send to the {self.launch.backend} worker: {error}") from None
+        if timeout is not None and not self._replies.poll(min(timeout * 1000, _LONGEST_POLL)):
+            raise RunTimeoutError(
+                f"{self.launch.backend} didn't answer within {limit}={timeout:g} s, "
+                f"so its worker was stopped{self._last_words()}"
+            )
+        try:
+            return _parts_of(self._channel.receive(copy=True))
+        except (EOFError, RecursionError) as error:
+            raise WorkerError(self._obituary(error)) from None
+
+    def free_memory(self) -> None:
+        self._channel.free_memory()
+
     def _obituary(self, error: Exception) -> str:
-        ending = f"stopped answering properly ({error!r})"
+        ending = f"stopped answering properly ({printable(repr(error))})"
         with contextlib.suppress(subprocess.TimeoutExpired):
-            code = self._process.wait(1)
+            code = self._process.wait(0 if isinstance(error, Garbled) else 1)
             ending = f"exited with status {code}"
             if code < 0:
                 ending = f"was ended by signal {-code} ({signal.strsignal(-code)})"
@@ -161,8 +201,12 @@ class Worker:
         _kill(self._process)
 
     def stop(self) -> None:
+        if self._asking:  # From a signal handler. The request needs its descriptors to the end.
+            self.kill()
+            return
         self._release()
         self.__dict__.pop("_channel", None)  # Unmaps the shared memory.
 
     def after_fork(self) -> None:
+        self._asking = False
         self.stop()
