@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from hal.errors import printable
 from hal.worker.channel import dtype_named
 
 Array = NDArray[Any]
@@ -38,7 +39,7 @@ class TensorSpec:
     def __str__(self) -> str:
         dimensions = ", ".join("?" if size is None else str(size) for size in self.shape or ())
         dtype = "any" if self.dtype is None else self.dtype.name.replace("object", "string")
-        tensor = f"{dtype}[{'...' if self.shape is None else dimensions}]"
+        tensor = f"{dtype}[{'...' if self.shape is None else printable(dimensions)}]"
         return tensor if self.kind == "tensor" else f"{self.kind} of {tensor}"
 
     def to_json(self) -> dict[str, Any]:

@@ -24,12 +24,12 @@ STANDARD = ("", "ai.onnx")
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_ints": np.int64}
 
 
-def _free_names(node: onnx.NodeProto) -> Iterator[str]:
+def free_names(node: onnx.NodeProto) -> Iterator[str]:
     yield from node.input
     for graph in (attr.g for attr in node.attribute if attr.HasField("g")):
         own = {item.name for item in (*graph.input, *graph.initializer)}
         own.update(name for inner in graph.node for name in inner.output)
-        used = [name for inner in graph.node for name in _free_names(inner)]
+        used = [name for inner in graph.node for name in free_names(inner)]
         yield from {*used, *(output.name for output in graph.output)} - own
 
 
@@ -41,7 +41,7 @@ def in_order(nodes: Sequence[onnx.NodeProto]) -> list[int]:
             if makers.setdefault(name, index) != index:
                 raise ModelError(f"two nodes both make the value {name!r}")
     needs = {
-        i: [makers[n] for n in _free_names(node) if n in makers] for i, node in enumerate(nodes)
+        i: [makers[n] for n in free_names(node) if n in makers] for i, node in enumerate(nodes)
     }
     if all(maker < index for index, its in needs.items() for maker in its):
         return list(needs)
@@ -146,7 +146,7 @@ class Reader:
                     b, call, lambda b, graph, given: self.graph(b, graph, scope, given)
                 )
         except NotApplicableError as reason:
-            captured = [scope[name] for name in _free_names(node) if name not in ("", *node.input)]
+            captured = [scope[name] for name in free_names(node) if name not in ("", *node.input)]
             foreign = ir.Node(node.domain, node.op_type, inputs + captured, num_outputs=count)
             foreign.meta["refusal"] = str(reason)
             return b.add(foreign)

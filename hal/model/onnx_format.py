@@ -47,34 +47,35 @@ def node_name(node: onnx.NodeProto, index: int) -> str:
     return node.name or f"{node.op_type}_{index}"
 
 
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
+def _graphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphProto]:
+    for attribute in attributes:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
 
 
-def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
-        for graph in _subgraphs(node):
-            yield from _nested(graph.node)
+        for graph in _graphs(node.attribute):
+            yield from nested(graph.node)
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     """Every node, including those in subgraphs and functions."""
-    yield from _nested(model.graph.node)
+    yield from nested(model.graph.node)
     for function in model.functions:
-        yield from _nested(function.node)
+        yield from nested(function.node)
+        for default in _graphs(function.attribute_proto):
+            yield from nested(default.node)
 
 
 def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Every stored tensor, wherever it is."""
-    nodes = list(all_nodes(model))
-    attributes = [attribute for node in nodes for attribute in node.attribute]
+    attributes = [attribute for node in all_nodes(model) for attribute in node.attribute]
     attributes += [default for function in model.functions for default in function.attribute_proto]
     sparse: list[onnx.SparseTensorProto] = []
-    for graph in (model.graph, *(graph for node in nodes for graph in _subgraphs(node))):
+    for graph in (model.graph, *_graphs(attributes)):
         yield from graph.initializer
         sparse += graph.sparse_initializer
     for attribute in attributes:
@@ -122,7 +123,7 @@ def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
     return TensorSpec(value.name, dtype, shape, **traits)
 
 
-def _is_random(node: onnx.NodeProto) -> bool:
+def is_random(node: onnx.NodeProto) -> bool:
     may_train = node.op_type == "Dropout" and len(node.input) > 2 and bool(node.input[2])
     return may_train or node.op_type in _RANDOM
 
@@ -140,7 +141,7 @@ def describe(content: bytes, name: str) -> Description:
         operators=sorted({node.op_type for node in nodes}),
         external_data=_external_data(model),
         constant_bytes=extent.constant_bytes,
-        random=any(map(_is_random, nodes)),
+        random=any(map(is_random, nodes)),
         metadata={
             entry.key: entry.value if len(entry.value) <= MAX_METADATA_VALUE else None
             for entry in model.metadata_props
