@@ -1,16 +1,21 @@
 """What a session will really run, once any tuning has had its say."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from hal.context import Context
 from hal.model import Model
+from hal.report import Outcome
 
 
 def _set_by(context: Context, source: str) -> dict[str, str]:
     own = [f"{backend}.{name}" for backend, names in context.options.items() for name in names]
-    return dict.fromkeys([*context.given(), *own], source)
+    run = [
+        f"run.{backend}.{name}" for backend, names in context.run_options.items() for name in names
+    ]
+    return dict.fromkeys([*context.given(), *own, *run], source)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Plan:
     """For `tuned_file` and `embedded_tuning`: whether it took effect, and how or why not."""
     tuning_results: Sequence[Mapping[str, Any]] = ()
     """What the runtime's own tuner found. Its source is under `BACKEND.tuning_results`."""
+    outcomes: Mapping[str, Outcome] = field(default_factory=dict)
+    """What became of the configuration in the model, where no option of hal's tells of it."""
 
     @classmethod
     def untuned(cls, model: Model, backend: str, context: Context) -> Self:
@@ -50,13 +57,25 @@ class Plan:
     ) -> Self:
         """The caller's `context` laid over the fields and backend options that tuning chose."""
         chosen = Context(**fields, options={backend: options})
-        merged = {**context.options, backend: {**options, **context.options.get(backend, {})}}
-        return cls(
-            model,
-            runs,
-            backend,
-            chosen.replace(**context.given() | {"options": merged}),
-            _set_by(chosen, source) | _set_by(context, "caller"),
-            lossy,
-            chosen.max_batch if lossy else 1,
+        sources, batch = _set_by(context, "caller"), chosen.max_batch if lossy else 1
+        return cls(model, runs, backend, context, sources, lossy, batch).over(chosen, source)
+
+    def over(self, below: Context, source: str) -> Self:
+        """With the settings of `below`, wherever it has none of its own."""
+        fields = below.given() | self.context.given()
+        for name in ("options", "run_options"):
+            lower, upper = getattr(below, name), getattr(self.context, name)
+            if lower:
+                fields[name] = {
+                    b: {**lower.get(b, {}), **upper.get(b, {})} for b in {**lower, **upper}
+                }
+        sources = {**_set_by(below, source), **self.sources}
+        return dataclasses.replace(self, context=Context(**fields), sources=sources)
+
+    def with_tuning_results(self, results: Sequence[Mapping[str, Any]], source: str = "") -> Self:
+        """After those that it has. With no source, those that don't suit give no warning."""
+        new = [result for result in results if result not in self.tuning_results]
+        named = {f"{self.backend}.tuning_results": source} if new and source else {}
+        return dataclasses.replace(
+            self, tuning_results=[*self.tuning_results, *new], sources={**named, **self.sources}
         )

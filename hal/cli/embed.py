@@ -9,26 +9,25 @@ from hal.cli.flags import FILE, json_flag
 from hal.cli.run import check_writable
 from hal.cli.terminal import say, show_json, show_table
 from hal.errors import ModelError
-from hal.model import read_model
+from hal.model import Model, read_model
 from hal.tuning import embedding
-from hal.tuning.entry import Entry
 from hal.tuning.tuned_file import update
 
 
-def _show(entries: list[Entry], as_json: bool) -> None:
+def _show(model: Model, as_json: bool) -> None:
+    entries, results = embedding.embedded_entries(model), embedding.native_results(model)
     if as_json:
-        show_json([entry.model_dump() for entry in entries])
-    elif not entries:
-        click.echo("The model has no embedded tuning.")
-    else:
+        show_json({"entries": [entry.model_dump() for entry in entries], "metadata": results})
+        return
+    if entries:
         show_table(
-            ("Candidate", "Runtime", "Goal", "Cores", "Speed", "Applies", "Accuracy"),
+            ("Candidate", "Runtime", "Goal", "Device", "Speed", "Applies", "Accuracy"),
             (
                 (
                     entry.candidate,
                     entry.runtime_version,
                     entry.goal,
-                    entry.hardware.cores,
+                    str(entry.hardware),
                     f"{entry.speedup:.2f}x",
                     "with embedded_tuning=all" if entry.lowers_precision else "on load",
                     entry.accuracy,
@@ -36,6 +35,10 @@ def _show(entries: list[Entry], as_json: bool) -> None:
                 for entry in entries
             ),
         )
+    for key, found in results.items():
+        click.echo(f"Sets of a runtime's own results, under the metadata key {key!r}: {len(found)}")
+    if not (entries or results):
+        click.echo("The model has no embedded tuning.")
 
 
 @click.command()
@@ -43,7 +46,7 @@ def _show(entries: list[Entry], as_json: bool) -> None:
 @click.argument("tuned_file", type=FILE, required=False)
 @click.option("-o", "--output", type=FILE, help="Write the model here.  [default: in place]")
 @click.option("--extract", type=FILE, help="Add the model's tuning to this tuned file.")
-@click.option("--remove", is_flag=True, help="Take the tuning out of the model.")
+@click.option("--remove", is_flag=True, help="Take out the tuning that hal embedded.")
 @json_flag
 def embed(
     path: Path,
@@ -70,7 +73,8 @@ def embed(
         embedding.remove(model, target)
         say(f"Wrote {target}")
     elif tuned_file:
-        _show(embedding.embed(model, tuned_file, target), as_json)
+        embedding.embed(model, tuned_file, target)
+        _show(read_model(target, Cache(None)), as_json)
         say(f"Wrote {target}")
     else:
-        _show(embedding.embedded_entries(model), as_json)
+        _show(model, as_json)

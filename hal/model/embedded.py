@@ -57,11 +57,3 @@ def with_metadata(content: bytes, changes: Mapping[str, str | None]) -> bytes:
     view = memoryview(content)
     kept = (view[span] for number, span in _fields(content) if stays(number, span))
     return b"".join([*kept, added.SerializeToString()])
-
-
-def without_tuning(content: bytes) -> bytes:
-    return with_metadata(content, {KEY: None})
-
-
-def with_tuning(content: bytes, text: str) -> bytes:
-    return with_metadata(content, {KEY: text})

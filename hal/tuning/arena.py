@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hal import npz
 from hal.context import Context
 from hal.tuning.budget import SURE, Budget, Judge, Metric, Outputs
@@ -58,6 +56,8 @@ class Arena:
     model: Path
     context: Context
     """The caller's own choices, which every candidate keeps."""
+    device: str
+    """The kind that every candidate runs on."""
     folder: Path
     budget: Budget
     metric: Metric | None
@@ -75,7 +75,8 @@ class Arena:
 
     def fields(self, candidate: Candidate) -> dict[str, Any]:
         """What its entry would set: its own choices and the caller's."""
-        fixed = {name: value for name, value in self.context.given().items() if name in TUNABLE}
+        given = self.context.given()
+        fixed = {name: given[name] for name in TUNABLE[self.device] if name in given}
         return {**candidate.fields, **fixed}
 
     def start_trial(self, name: str) -> Trial:
@@ -96,6 +97,7 @@ class Arena:
         # The defaults give the results that the rest are judged by, so only they need verifying.
         plain = candidate == Candidate(candidate.backend) and rival is None
         context = self.context if plain else self.context.replace(verify=False)
+        timed = self.judged.paths[:_TIMED_SAMPLES]
         try:
             self.call(
                 trial,
@@ -107,11 +109,14 @@ class Arena:
                 context=context.to_json(),
                 tuned={
                     "fields": fields,
-                    "options": dict(candidate.options),
+                    "options": {**candidate.options, **candidate.while_tuning},
                     "lossy": candidate.lossy,
                 },
-                timed=self.judged.paths[:_TIMED_SAMPLES],
+                timed=timed,
             )
+            if self.device != "cpu" and not self.judged.one_shape:
+                # An accelerator picks its kernels, or records a graph, on each shape's first run.
+                self._time(contender, 0, len(timed), rival, grace=patience)
             # The first run may convert the model for its shapes, or open the streams.
             self._time(contender, 0, contender.burst, rival, grace=patience)
         except BaseException:
@@ -169,8 +174,7 @@ class Arena:
             path = self.folder / f"reference-{index}.npz"
             if not path.exists():
                 npz.write_arrays(path, self._outputs(baseline, slice(index, index + 1), False)[0])
-            with np.load(path) as saved:
-                yield dict(saved)
+            yield dict(npz.flattened(npz.read_arrays(path)))
 
     def judge(self, contender: Contender, baseline: Contender) -> bool:
         """Whether it meets the budget. Its attempt gets the figures."""

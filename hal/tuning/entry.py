@@ -13,6 +13,7 @@ from pydantic import (
     StrictInt,
     StringConstraints,
     ValidationError,
+    ValidationInfo,
     field_validator,
 )
 
@@ -22,8 +23,17 @@ from hal.errors import ContextError
 
 FORMAT = 1
 MAX_BYTES = 4 << 20
-TUNABLE = ("threads", "bind_mode", "cpu_fp16", "fast_math", "streams", "max_batch")
-PRECISION = ("cpu_fp16", "fast_math")
+_SCHEDULING = ("streams", "max_batch")
+PRECISION = {
+    "cpu": ("cpu_fp16", "fast_math"),
+    "gpu": ("gpu_fp16", "fast_math"),
+    "npu": ("fast_math",),
+}
+"""The fields that lower precision on each kind of device."""
+TUNABLE = {
+    kind: (*(("threads", "bind_mode") if kind == "cpu" else ()), *names, *_SCHEDULING)
+    for kind, names in PRECISION.items()
+}
 
 # Those that change which kernels a runtime picks. The rest vary among otherwise equal machines.
 _INSTRUCTIONS = re.compile(
@@ -36,13 +46,35 @@ class _Record(BaseModel):
 
 
 class Hardware(_Record):
-    instructions: list[str]
-    cores: int
+    device: Literal["cpu", "gpu", "npu"] = "cpu"
+    identity: str = ""
+    """What the plugin calls the device."""
+    instructions: list[str] = []
+    cores: int = 0
 
     @classmethod
-    def here(cls) -> "Hardware":
+    def here(cls, device: Any = "cpu", identity: str = "") -> "Hardware":
+        """An accelerator's entry serves whichever CPU stands beside it."""
+        if device != "cpu":
+            return cls(device=device, identity=identity)
         instructions = sorted(filter(_INSTRUCTIONS.fullmatch, cpu.features()))
-        return cls(instructions=instructions, cores=cpu.plan(Context()).threads)
+        return cls(identity=identity, instructions=instructions, cores=cpu.plan(Context()).threads)
+
+    def __str__(self) -> str:
+        cores = f"{self.cores} cores" if self.cores else ""
+        return ", ".join(filter(None, (self.device, self.identity, cores)))
+
+
+class Split(_Record):
+    """How the caller had the model shared between two backends."""
+
+    fallback: str | None = None
+    forced: list[StrictInt | str] = []
+
+    @classmethod
+    def of(cls, context: Context) -> "Split":
+        forced = sorted(set(context.force_unsupported or ()), key=repr)
+        return cls(fallback=context.fallback, forced=forced)
 
 
 class Derived(_Record):
@@ -53,15 +85,19 @@ class Derived(_Record):
 
 class Entry(_Record):
     model: str
-    """The model's content, less the tuning embedded in it."""
+    """The model's content, less its metadata."""
     model_name: str = ""
     hardware: Hardware
     goal: Literal["latency", "throughput"]
     backend: str
     runtime_version: str
+    split: Split = Split()
+    """What the caller's Context must say for the entry to apply. The entry sets none of it."""
     context: dict[str, Any] = {}
     # No text, so that an entry can never name an interpreter, a library or a place to write.
     options: dict[str, StrictBool | StrictInt | StrictFloat] = {}
+    tuning_results: list[dict[str, Any]] = []
+    """What the runtime's own tuner found. The backend's plugin checks them."""
     derived: Derived | None = None
     lossy: bool = False
     candidate: str = ""
@@ -71,9 +107,10 @@ class Entry(_Record):
 
     @field_validator("context")
     @classmethod
-    def _only_tunable(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        for name in fields.keys() - TUNABLE:
-            raise ValueError(f"tuning can't set {name!r}")
+    def _only_tunable(cls, fields: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        device = info.data.get("hardware", Hardware()).device
+        for name in fields.keys() - TUNABLE[device]:
+            raise ValueError(f"tuning for the {device} can't set {name!r:.80}")
         try:
             checked = Context(**fields).given()
         except ContextError as error:
@@ -82,11 +119,11 @@ class Entry(_Record):
 
     @property
     def lowers_precision(self) -> bool:
-        return self.lossy or any(self.context.get(name) for name in PRECISION)
+        return self.lossy or any(self.context.get(name) for name in PRECISION[self.hardware.device])
 
     @property
     def key(self) -> tuple[object, ...]:
-        return self.model, self.hardware, self.goal, self.backend, self.runtime_version
+        return self.model, self.goal, self.split, self.backend, self.runtime_version, self.hardware
 
 
 class _Document(_Record):

@@ -18,6 +18,7 @@ from hal.cache import Cache
 from hal.context import Context
 from hal.loading import cache_for, open_plan
 from hal.model import read_model
+from hal.model_config import with_model_config
 from hal.plan import Plan
 from hal.runtime.connect import connect
 from hal.session import Session
@@ -47,10 +48,11 @@ def load(
     cache, formats = cache_for(given, in_memory=False), registry.plugin(backend).backend.formats
     original = read_model(model, cache, formats)
     runs = read_model(derived, cache) if derived else original
-    plan = Plan.tuned(original, runs, backend, given, source="tuner", **tuned)
+    plan = with_model_config(Plan.tuned(original, runs, backend, given, source="tuner", **tuned))
     # A candidate whose own options have no effect is no candidate. The caller's may have none.
     own = {name: source for name, source in plan.sources.items() if source == "tuner"}
-    plan = dataclasses.replace(plan, context=plan.context.replace(strict=True), sources=own)
+    strict = plan.context.replace(strict=True)
+    plan = dataclasses.replace(plan, context=strict, sources=own, outcomes={})
     _sessions.append(Session(open_plan(plan), _no_recipe))
     _timed.extend(Spool(timed, _sessions[0].inputs))
 
@@ -71,6 +73,10 @@ def seconds_each(first: int, count: int, warm_up: int, together: bool) -> float:
         for _ in run(itertools.islice(itertools.cycle(_timed), start, start + size)):
             pass
     return (time.perf_counter() - began) / count
+
+
+def tuning_results() -> list[dict[str, Any]]:
+    return _sessions[0].get_tuning_results()
 
 
 def derive(

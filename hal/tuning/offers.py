@@ -1,4 +1,4 @@
-"""What plugins offer the tuner, and the job of deriving a model."""
+"""What plugins offer the tuner and read from a model, and the job of deriving a model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,12 @@ class Variant:
 
     name: str
     options: Mapping[str, bool | int | float]
+    """A tuned entry can set no other values than those that some variant does."""
     lossy: bool = False
+    combines: bool = False
+    """It may pay only together with others, so the search on an accelerator starts with it on."""
+    while_tuning: Mapping[str, bool | int | float] = field(default_factory=dict)
+    """Options that run the runtime's own tuner. The entry keeps what that finds, in their place."""
 
 
 @dataclass(frozen=True)
@@ -49,3 +54,30 @@ class Derivation:
     """Calls a function of the driver, as `Preparation.call` does."""
     memo: dict[Any, Any] = field(default_factory=dict)
     """Lasts from one job to the next on the same model, for work that recipes share."""
+
+
+@dataclass(frozen=True)
+class ResultsFormat:
+    """How a runtime keeps what its own tuning found, so that hal can carry that for it."""
+
+    key: str
+    """The key of an ONNX model's metadata under which the runtime reads them, as a JSON list."""
+    check: Callable[[Any], list[dict[str, Any]]]
+    """Gives those of a list that hold a choice. A list that is malformed is a ValueError."""
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The settings that a model's metadata holds for one backend."""
+
+    key: str
+    """The metadata key, for the report and for errors."""
+    unread: str = ""
+    """Why the settings weren't read, if they weren't."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of the Context. Nothing here may lower precision, name a library or write a file."""
+    options: Mapping[str, bool | int | float | str] = field(default_factory=dict)
+    run_options: Mapping[str, bool | int | float | str] = field(default_factory=dict)
+    """The session's default run entries."""
+    ignored: Mapping[str, str] = field(default_factory=dict)
+    """The settings that aren't honoured, each with the reason."""

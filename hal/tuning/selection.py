@@ -3,21 +3,21 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from hal import registry
 from hal.backend import REFERENCE
 from hal.cache import Cache
 from hal.context import Context
-from hal.errors import ContextError, Error, ModelError
+from hal.errors import ContextError, Error, ModelError, UnsupportedError
 from hal.model import Model
 from hal.plan import Plan
-from hal.runtime.connect import runtime_facts
-from hal.tuning.embedding import embedded_entries
-from hal.tuning.entry import PRECISION, Entry, Hardware
+from hal.tuning.embedding import checked_results, embedded_entries
+from hal.tuning.entry import PRECISION, Entry, Hardware, Split
+from hal.tuning.offers import Variant
+from hal.tuning.target import Target
 from hal.tuning.tuned_file import read_derived, read_entries
 
 
-def _other_hardware(entry: Entry) -> str:
-    here, there = Hardware.here(), entry.hardware
+def _other_cpu(entry: Entry) -> str:
+    here, there = Hardware.here(entry.hardware.device), entry.hardware
     if here.cores != there.cores:
         return f"it was tuned for {there.cores} cores, and {here.cores} are usable here"
     different = sorted(set(here.instructions) ^ set(there.instructions))
@@ -26,7 +26,7 @@ def _other_hardware(entry: Entry) -> str:
 
 def _other_precision(entry: Entry, context: Context) -> str:
     for name, value in context.given().items():
-        if name not in PRECISION:
+        if name not in PRECISION[entry.hardware.device]:
             continue
         wants_fp32 = name == "fast_math" and not value
         if value != entry.context.get(name, False) or (wants_fp32 and entry.lowers_precision):
@@ -34,16 +34,30 @@ def _other_precision(entry: Entry, context: Context) -> str:
     return ""
 
 
-def _other_runtime(entry: Entry, context: Context) -> str:
+def _other_split(entry: Entry, context: Context) -> str:
+    here, there = Split.of(context), entry.split
+    if there.fallback not in (None, here.fallback):
+        return f"it was tuned with fallback={there.fallback!r}"
+    if there.forced != here.forced:
+        return f"it was tuned with force_unsupported={there.forced or None}"
+    return ""
+
+
+def _other_device(entry: Entry, context: Context) -> str:
     try:
-        facts = runtime_facts(registry.plugin(entry.backend), context)
+        here, there = Target.of(entry.backend, context).kind, entry.hardware.device
     except Error as error:
         return f"it needs {entry.backend}: {error}"
-    if facts["version"] != entry.runtime_version:
-        return f"it is for {entry.backend} {entry.runtime_version}, and this is {facts['version']}"
-    present = {name for device in facts["devices"] for name in (device, device.partition(":")[0])}
-    device = next((choice for choice in context.devices if choice in present), context.devices[0])
-    return "" if device == "cpu" else f"it is for the CPU, not the {device}"
+    hint = f": set devices=[{there!r}] to use it" if "devices" not in context.given() else ""
+    return "" if here == there else f"it was tuned for the {there}, not the {here}{hint}"
+
+
+def _other_runtime(entry: Entry, target: Target) -> str:
+    if (here := target.hardware) != entry.hardware:
+        return f"it was tuned on another device ({entry.hardware}) than this one ({here})"
+    if (version := target.runtime["version"]) != entry.runtime_version:
+        return f"it is for {entry.backend} {entry.runtime_version}, and this is {version}"
+    return ""
 
 
 def _pick(
@@ -52,16 +66,18 @@ def _pick(
     """The first entry that suits, or why the one that came nearest doesn't."""
     objections: list[Callable[[Entry], str]] = [
         lambda e: "" if e.model == model.identity else "no entry is for this model",
-        _other_hardware,
+        _other_cpu,
         lambda e: "" if e.goal == context.tuning_goal else f"it was tuned for {e.goal}",
         lambda e: "" if backend in (None, e.backend) else f"it chose {e.backend}, not {backend}",
+        lambda e: _other_split(e, context),
+        lambda e: _other_device(e, context),
         lambda e: _other_precision(e, context),
         lambda e: (
             "it lowers precision: set embedded_tuning='all' to accept that"
             if e.lowers_precision and not lossy_ok
             else ""
         ),
-        lambda e: _other_runtime(e, context),
+        lambda e: _other_runtime(e, Target.of(e.backend, context)),
     ]
     nearest = (-1, "it has no entries")
     for entry in entries:
@@ -74,7 +90,25 @@ def _pick(
     return nearest[1]
 
 
+def _check_options(entry: Entry, model: Model, target: Target) -> None:
+    """Among a backend's switches are some that write files or lower precision."""
+    try:
+        offers = target.offers(model, "exhaustive", one_shape=True) if entry.options else ()
+    except UnsupportedError:
+        offers = ()
+    allowed = [
+        setting
+        for offer in offers
+        if isinstance(offer, Variant) and (entry.lossy or not offer.lossy)
+        for setting in offer.options.items()
+    ]
+    for name, value in entry.options.items():
+        if (name, value) not in allowed:
+            raise ContextError(f"tuning can't set {name!r:.80} to {value} in such an entry")
+
+
 def _plan(entry: Entry, model: Model, runs: Model, context: Context, source: str) -> Plan:
+    _check_options(entry, model, Target.of(entry.backend, context))
     return Plan.tuned(
         model,
         runs,
@@ -84,7 +118,7 @@ def _plan(entry: Entry, model: Model, runs: Model, context: Context, source: str
         options=entry.options,
         lossy=entry.lowers_precision,
         source=source,
-    )
+    ).with_tuning_results(checked_results(entry), source)
 
 
 def _applied(entry: Entry) -> tuple[bool, str]:

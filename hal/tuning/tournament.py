@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import math
+from typing import Any
 
 from hal.errors import Error, RunTimeoutError, UnsupportedError, WorkerError
 from hal.progress import Progress
@@ -109,3 +110,8 @@ class Tournament:
                 winner = self.baseline
         winner.attempt.verdict = "chosen"
         return winner
+
+    def tuning_results(self, winner: Contender) -> Any:
+        """What the runtime's own tuner found while the winner ran."""
+        self._revive()
+        return self.arena.call(winner.trial, "tuning_results")

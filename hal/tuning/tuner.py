@@ -4,7 +4,6 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,20 +12,20 @@ from hal import registry
 from hal.backend import REFERENCE
 from hal.cache import Cache
 from hal.context import Context
-from hal.errors import ContextError, Error, InputError, UnsupportedError
+from hal.errors import ContextError, InputError
 from hal.loading import checked_context, reload
 from hal.model import Model, ModelSource, read_model
 from hal.progress import Progress, silent
-from hal.runtime.connect import runtime_facts
 from hal.tuning import tuned_file
 from hal.tuning.arena import Arena, Contender
 from hal.tuning.budget import Budget, Metric
 from hal.tuning.candidate import Attempt
-from hal.tuning.entry import PRECISION, Entry, Hardware
-from hal.tuning.offers import Recipe, Variant
+from hal.tuning.entry import PRECISION, Entry, Split
+from hal.tuning.lineup import Lineup
 from hal.tuning.recipes import Recipes
 from hal.tuning.samples import Samples, gather
 from hal.tuning.search import Search
+from hal.tuning.target import Target
 from hal.tuning.tournament import Tournament
 
 
@@ -76,7 +75,8 @@ def tune(
     `samples` is an `.npz` whose first axis counts them, a folder of `.npz` files, or an iterable
     of inputs. With no budget, only results equal to fp32 within rounding qualify. `metric` scores
     one sample from its position and its outputs. `backend` keeps the search to one backend, and
-    whatever `context` sets is left as it is. `embeddable` leaves out derived models.
+    whatever `context` sets is left as it is: its `devices` say where to search. `embeddable` leaves
+    out derived models.
     """
     context = checked_context(context)
     if output is not None:
@@ -96,6 +96,12 @@ def tune(
     return job.run(samples, time_limit, only_if_missing=False)
 
 
+def _where(target: Target) -> dict[str, Any]:
+    """The fields of an entry that say where it applies."""
+    version = target.runtime["version"]
+    return {"backend": target.plugin.name, "runtime_version": version, "hardware": target.hardware}
+
+
 @dataclass
 class Job:
     model: Model
@@ -109,22 +115,23 @@ class Job:
     def run(self, samples: Any, time_limit: float | None, only_if_missing: bool) -> Tuning:
         deadline = time.monotonic() + (time_limit or _LEVELS[self.context.tuning_level].seconds)
         path = self._checked_path()
-        for name in PRECISION:
+        for name in sorted({name for names in PRECISION.values() for name in names}):
             if getattr(self.context, name):
                 raise ContextError(
                     f"tuning compares with fp32, so {name} can't be set: under a budget, "
                     "the search tries it by itself"
                 )
         self.progress("Asking the backends")
-        facts, skipped = self._runtimes()
+        lineup = Lineup(self.model, self.backend, self.context, self.embeddable)
         with tempfile.TemporaryDirectory(prefix="hal-tune-") as name:
             folder = Path(name)
             self.progress("Reading the samples")
-            calibration, judged = self._split(samples, next(iter(facts)), folder)
-            offers = self._offers(facts, judged.one_shape, skipped)
+            calibration, judged = self._split(samples, next(iter(lineup.targets)), folder)
+            offers = lineup.offers(judged.one_shape)
             arena = Arena(
                 self._on_disk(folder),
                 self._trial_context(folder),
+                lineup.device,
                 folder,
                 self.budget,
                 self.metric,
@@ -133,12 +140,16 @@ class Job:
             )
             with arena.trials:
                 tournament = Tournament(arena, next(iter(offers)), deadline, self.progress)
-                recipes = Recipes(self._recipes(offers), list(offers), calibration)
+                recipes = Recipes(lineup.recipes(offers), list(offers), calibration)
                 winner = Search(tournament, offers, recipes).run()
+                entry = self._entry(
+                    winner, tournament, lineup.targets[winner.candidate.backend], path
+                )
             self.model.check_unchanged()
-            entry = self._entry(winner, arena, facts[winner.candidate.backend]["version"], path)
             # The entries that this search could have found again.
-            outdated = [(*entry.key[:3], name, found["version"]) for name, found in facts.items()]
+            outdated = [
+                entry.model_copy(update=_where(target)).key for target in lineup.targets.values()
+            ]
 
             def change(entries: list[Entry]) -> list[Entry]:
                 if not only_if_missing:
@@ -147,7 +158,7 @@ class Job:
                 return entries if present else [*entries, entry]
 
             tuned_file.update(path, change, winner.candidate.derived)
-        return Tuning(path, entry, [*tournament.attempts, *skipped])
+        return Tuning(path, entry, [*tournament.attempts, *lineup.skipped])
 
     def _checked_path(self) -> Path:
         """Before the search, so that none of it is wasted."""
@@ -158,56 +169,6 @@ class Job:
         if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise ContextError(f"can't write {path}: {path.parent} is missing or read-only")
         return path
-
-    def _runtimes(self) -> tuple[dict[str, Mapping[str, Any]], list[Attempt]]:
-        """What each usable backend says of itself, the default first, and why not the rest."""
-        names = sorted(registry.names(), key=lambda name: name != REFERENCE)
-        facts, skipped = {}, []
-        for name in [self.backend] if self.backend else names:
-            try:
-                plugin = registry.plugin(name)
-                if self.model.format not in plugin.backend.formats:
-                    raise UnsupportedError(f"{name} doesn't take .{self.model.format} models")
-                facts[name] = runtime_facts(plugin, self.context)
-            except Error as error:
-                skipped.append(Attempt(name, verdict=f"unavailable: {error}"))
-                if self.backend:
-                    raise
-        if not facts:
-            raise UnsupportedError("; ".join(attempt.verdict for attempt in skipped))
-        return facts, skipped
-
-    def _offers(
-        self, facts: Mapping[str, Mapping[str, Any]], one_shape: bool, skipped: list[Attempt]
-    ) -> dict[str, Sequence[Variant | Recipe]]:
-        offers: dict[str, Sequence[Variant | Recipe]] = {}
-        for name, runtime in facts.items():
-            try:
-                offered = registry.plugin(name).hook.hal_tuning_candidates(
-                    model=self.model,
-                    runtime=runtime,
-                    level=self.context.tuning_level,
-                    one_shape=one_shape,
-                )
-                wanted = Variant if self.embeddable else (Variant, Recipe)
-                offers[name] = [offer for offer in offered or () if isinstance(offer, wanted)]
-            except Exception as error:  # A broken plugin harms no other.
-                if offers:
-                    skipped.append(Attempt(name, verdict=f"not tried: {error}"))
-                else:
-                    offers[name] = ()
-        return offers
-
-    def _recipes(
-        self, offers: Mapping[str, Sequence[Variant | Recipe]]
-    ) -> list[tuple[str, Recipe]]:
-        """Each with the backend that carries it out, which need not be one that is searched."""
-        found = [(name, x) for name in offers for x in offers[name] if isinstance(x, Recipe)]
-        if REFERENCE not in offers and self.model.format == "onnx":
-            facts = {REFERENCE: runtime_facts(registry.plugin(REFERENCE), self.context)}
-            lent = self._offers(facts, False, [])[REFERENCE]
-            found += [(REFERENCE, x) for x in lent if isinstance(x, Recipe) and x.portable]
-        return found
 
     def _split(self, source: Any, backend: str, folder: Path) -> tuple[list[str], Samples]:
         """The samples to calibrate on, and the others, to judge by."""
@@ -237,22 +198,23 @@ class Job:
         return path
 
     def _trial_context(self, folder: Path) -> Context:
-        # The losers shouldn't fill the user's cache.
-        return self.context.without("tuned_file", "tuning_mode", "strict").replace(
-            cache=True, cache_dir=folder / "cache"
-        )
+        """Trials record nothing, which would slow them, and the losers fill no cache."""
+        dropped = ("tuned_file", "tuning_mode", "strict", "dump_dir", "profiling")
+        return self.context.without(*dropped).replace(cache=True, cache_dir=folder / "cache")
 
-    def _entry(self, winner: Contender, arena: Arena, version: str, path: Path) -> Entry:
-        candidate = winner.candidate
+    def _entry(
+        self, winner: Contender, tournament: Tournament, target: Target, path: Path
+    ) -> Entry:
+        candidate, form = winner.candidate, target.plugin.hook.hal_tuning_results_format()
         return Entry(
             model=self.model.identity,
             model_name=ascii(self.model.path.name)[1:-1] if self.model.path else "",
-            hardware=Hardware.here(),
             goal=self.context.tuning_goal,
-            backend=candidate.backend,
-            runtime_version=version,
-            context=arena.fields(candidate),
+            **_where(target),
+            split=Split.of(self.context),
+            context=tournament.arena.fields(candidate),
             options=dict(candidate.options),
+            tuning_results=form.check(tournament.tuning_results(winner)) if form else [],
             derived=tuned_file.name_derived(path, candidate.derived) if candidate.derived else None,
             lossy=not winner.exact,
             candidate=candidate.name,

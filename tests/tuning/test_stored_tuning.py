@@ -155,6 +155,13 @@ def test_a_derived_model_that_changed_or_is_missing_is_an_error(tmp_path):
         {"context": {"threads": 0}},
         {"options": {"python": "/bin/sh"}},
         {"options": {"unheard_of": 1}},
+        {"options": {"session.disable_prepacking": 1}},
+        {"options": {"raw": {"session.disable_prepacking": 1}}},
+        {"options": {"provider_options.use_ep_level_unified_stream": 1}},
+        {"options": {"trt_dump_subgraphs": True}},
+        {"options": {"trt_fp16_enable": True}},
+        {"options": {"read_model_config": True}},
+        {"tuning_results": [{"ep": "CUDAExecutionProvider"}]},
         {"derived": {"file": "../other.onnx", "checksum": ""}},
     ],
     ids=str,
@@ -225,9 +232,10 @@ def embed(line):
 
 def test_embedded_tuning_applies_on_load_and_comes_out_again(tmp_path):
     original = (tmp_path / "m.onnx").read_bytes()
+    stored = Entry(**entry()).model_dump()
     write(entry(), entry(model="another"))
     assert embed("m.onnx tuned/t.json").exit_code == embed("m.onnx tuned/t.json").exit_code == 0
-    assert json.loads(embed("m.onnx --json").stdout) == [entry()]
+    assert json.loads(embed("m.onnx --json").stdout)["entries"] == [stored]
     plain = onnxruntime.InferenceSession("m.onnx").run(None, {"x": X})[0]
     np.testing.assert_allclose(plain, graphs.mlp_result(X), atol=1e-5)
 
@@ -243,7 +251,7 @@ def test_embedded_tuning_applies_on_load_and_comes_out_again(tmp_path):
         assert session.report["threads"].source == "tuned file"
 
     assert embed("m.onnx --extract out.json --remove").exit_code == 0
-    assert json.loads((tmp_path / "out.json").read_text())["entries"] == [entry()]
+    assert json.loads((tmp_path / "out.json").read_text())["entries"] == [stored]
     assert (tmp_path / "m.onnx").read_bytes() == original
 
 

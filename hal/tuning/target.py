@@ -1,0 +1,49 @@
+"""A backend as one Context would use it on this machine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from hal import registry
+from hal.context import Context
+from hal.devices import choose_device, kind_of
+from hal.model import Model
+from hal.runtime.connect import runtime_facts
+from hal.tuning.entry import Hardware
+from hal.tuning.offers import Recipe, Variant
+
+
+@dataclass(frozen=True)
+class Target:
+    plugin: registry.Plugin
+    context: Context
+    runtime: Mapping[str, Any]
+    """What the driver's `probe` returned."""
+    device: str
+
+    @classmethod
+    def of(cls, backend: str, context: Context) -> Self:
+        plugin = registry.plugin(backend)
+        runtime = runtime_facts(plugin, context)
+        return cls(plugin, context, runtime, choose_device(plugin, context, runtime))
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.device)
+
+    @property
+    def hardware(self) -> Hardware:
+        return Hardware.here(self.kind, self._ask("hal_identify_device") or "")
+
+    def offers(self, model: Model, level: str, one_shape: bool) -> Sequence[Variant | Recipe]:
+        offered = self._ask("hal_tuning_candidates", model=model, level=level, one_shape=one_shape)
+        return list(offered or ())
+
+    def _ask(self, hook: str, **arguments: Any) -> Any:
+        return getattr(self.plugin.hook, hook)(
+            context=self.context,
+            options=self.plugin.backend.options_in(self.context),
+            runtime=self.runtime,
+            device=self.device,
+            **arguments,
+        )
