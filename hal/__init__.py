@@ -21,6 +21,7 @@ from hal.errors import (
 if TYPE_CHECKING:
     from hal.comparing import Comparison, compare
     from hal.context import BindMode, Context
+    from hal.folders import FolderRun, run_folder
     from hal.loading import load
     from hal.profiling import Profile
     from hal.report import Outcome, Placement, Report, Status
@@ -36,6 +37,7 @@ _HOMES = {
     "BindMode": "hal.context",
     "Comparison": "hal.comparing",
     "Context": "hal.context",
+    "FolderRun": "hal.folders",
     "Outcome": "hal.report",
     "Placement": "hal.report",
     "Profile": "hal.profiling",
@@ -48,6 +50,7 @@ _HOMES = {
     "backends": "hal.runtime.catalogue",
     "compare": "hal.comparing",
     "load": "hal.loading",
+    "run_folder": "hal.folders",
     "tune": "hal.tuning.tuner",
 }
 
@@ -60,6 +63,7 @@ __all__ = [
     "Context",
     "ContextError",
     "Error",
+    "FolderRun",
     "InputError",
     "MismatchError",
     "ModelError",
@@ -80,6 +84,7 @@ __all__ = [
     "backends",
     "compare",
     "load",
+    "run_folder",
     "tune",
 ]
 

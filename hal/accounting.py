@@ -1,7 +1,5 @@
 """Reporting the options that the core carries out itself, the same way on every backend."""
 
-from collections.abc import Sequence
-
 from hal.cache import Cache
 from hal.devices import kind_of
 from hal.plan import Plan
@@ -106,12 +104,17 @@ def report_tuning(request: Request, plan: Plan) -> None:
             request.unsupported(name, lack)
 
 
-def report_the_rest(request: Request, others: Sequence[Request]) -> None:
-    """`others` are the requests made of a fallback, whose own options join the report."""
-    for other in others:
-        other.account_for_the_rest()
-        prefix = f"{other.backend}."
-        request.outcomes |= {k: v for k, v in other.outcomes.items() if k.startswith(prefix)}
+def report_fallback(request: Request, other: Request) -> None:
+    """The fallback's own options join the report, and so does a precision that only it takes."""
+    other.account_for_the_rest()
+    prefix = f"{other.backend}."
+    request.outcomes |= {k: v for k, v in other.outcomes.items() if k.startswith(prefix)}
+    for name in ("cpu_fp16", "gpu_fp16", "fast_math"):
+        if other.took_effect(name) and not request.took_effect(name):
+            request.applied(name, f"only for the nodes that fall back to {other.backend}")
+
+
+def report_the_rest(request: Request) -> None:
     request.account_for_the_rest()
     request.object_to_unsupported()
     # One Context may serve several backends, so the rest are no cause for a warning.

@@ -68,6 +68,9 @@ class Backend:
     int8_kernels: bool = False
     """It runs quantised ONNX models quickly, so tuning tries other plugins' recipes on it."""
 
+    refuses_nan: bool = False
+    """It raises for a NaN that int8 would hide, so hal needn't scan a tuned model's inputs."""
+
     operators: frozenset[str] = frozenset()
     """ONNX operators that it promises for ordinary float32 use. Conformance holds it to them."""
 

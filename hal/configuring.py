@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 
 
 def configure(
-    plan: Plan, cache: Cache, recorder: Recorder | None, resources: contextlib.ExitStack
+    plan: Plan,
+    cache: Cache,
+    recorder: Recorder | None,
+    resources: contextlib.ExitStack,
+    takes_turns: bool = False,
 ) -> Factory:
     """The runtime stays open until `resources` are closed."""
     plugin, model, context = registry.plugin(plan.backend), plan.runs, plan.context
@@ -48,12 +52,13 @@ def configure(
         isolated=not isinstance(runtime, LocalRuntime),
         sources=plan.sources,
         tuning_results=plan.tuning_results,
-        takes_turns=context.fallback is not None,
+        takes_turns=takes_turns or context.fallback not in (None, plugin.name),
     )
     accounting.report_placing(request)
     accounting.report_process(request, location)
     accounting.report_tuning(request, plan)
     settings = plugin.hook.hal_configure(request=request) or Settings()
+    request.outcomes |= plan.outcomes
     accounting.report_what_plugins_may_leave(request)
     return Factory(plugin, runtime, request, settings, cache, recorder, model)
 
@@ -62,4 +67,15 @@ def plan_of_a_copy(plan: Plan, **changes: Any) -> Plan:
     """For a further network of the same session, which does no accounting or dumping of its own."""
     context = plan.context.replace(streams=1, max_batch=1, dump_dir=None, run_options={}, **changes)
     # With no sources, nothing is warned of a second time.
-    return dataclasses.replace(plan, context=context, sources={})
+    return dataclasses.replace(plan, context=context, sources={}, outcomes={})
+
+
+def plan_of_the_fallback(plan: Plan) -> Plan:
+    """What the chosen backend's device leaves over may always go to the CPU."""
+    context = plan.context
+    if "cpu" not in context.devices:
+        context = context.replace(devices=[*context.devices, "cpu"])
+    backend = str(context.fallback)
+    return dataclasses.replace(
+        plan, backend=backend, context=context, tuning_results=(), outcomes={}
+    )

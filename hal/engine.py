@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hal import cpu, files, forking
+from hal.backend import REFERENCE
 from hal.boundary import Boundary
 from hal.cache import Build, Cache, Entry
 from hal.errors import InputError, ModelError, UnsupportedError
@@ -55,8 +56,6 @@ class Factory:
     model: Model
     """The request's, or a piece of it."""
     label: str = "model"
-    loaded: bool = False
-    """Set when `load` ends, after which the model's files may have changed."""
 
     def fetch(self, what: object, build: Build) -> Entry:
         version = self.request.runtime["version"]
@@ -68,25 +67,39 @@ class Factory:
                 sorted(cpu.features()),
             ]
         key = files.digest_json([what, *identity])
-        return self.cache.fetch(key, build, model=self.model.name, backend=self.plugin.name)
+        try:
+            return self.cache.fetch(key, build, model=self.model.name, backend=self.plugin.name)
+        except UnsupportedError as error:
+            raise self.with_the_way_out(error) from error.__cause__
+
+    def with_the_way_out(self, error: UnsupportedError) -> UnsupportedError:
+        if self.request.context.fallback or self.model.format != "onnx":
+            return error
+        other = "a backend that can" if self.plugin.name == REFERENCE else REFERENCE
+        hint = (
+            f"To run what {self.plugin.name} can't elsewhere, set fallback (--fallback) to {other}"
+        )
+        return UnsupportedError(f"{error}\n{hint}", error.refusals)
 
     def _prepare(self, shapes: Shapes | None, folder: Path) -> dict[str, Any]:
         kept = folder.parent == self.cache.folder
         job = Preparation(
             self.plugin, self.runtime, self.model, self.settings.prepare, shapes, folder, kept
         )
-        record = job.run()
+        try:
+            record = job.run()
+        except MemoryError:
+            raise ModelError(
+                f"{self.model.name} needs more memory to prepare than this process can have"
+            ) from None
         self.model.check_unchanged()  # Or another model would be stored under this one's key.
         return record
 
     def engine(self) -> Engine:
         if not self.plugin.implements("hal_prepare"):
             return Single(self, None)
-        specs = self.model.description.inputs
-        tensors = all(spec.kind == "tensor" and not spec.optional for spec in specs)
-        dynamic = tensors and any(spec.static_shape is None for spec in specs)
         lowers = self.model.format == "onnx" and self.plugin.implements("hal_check_node")
-        if not (dynamic and lowers):
+        if not (lowers and self.model.description.has_free_shapes):
             return self.single(None)
         entry = self.fetch(None, self._prepare_dynamic)
         if entry.record.get("per_shape"):
@@ -126,7 +139,7 @@ class Single:
         converted = "boundary" in record
 
         def arguments() -> dict[str, Any]:
-            if factory.loaded and not converted:
+            if factory.request.loaded and not converted:
                 factory.model.check_unchanged()
             return factory.plugin.hook.hal_open(  # type: ignore[no-any-return]
                 model=factory.model,
@@ -137,9 +150,11 @@ class Single:
 
         try:
             self.network = network = factory.runtime.open(arguments)
-        except BaseException:
+        except BaseException as error:
             if entry:
                 entry.release()
+            if isinstance(error, UnsupportedError):
+                raise factory.with_the_way_out(error) from error.__cause__
             raise
         try:
             factory.plugin.hook.hal_opened(

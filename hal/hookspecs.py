@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from hal.progress import Progress
     from hal.request import Request, RunRequest, Settings
     from hal.runtime.interpreter import Interpreter
-    from hal.tuning.offers import Derivation, Recipe, Variant
+    from hal.tuning.offers import Derivation, ModelConfig, Recipe, ResultsFormat, Variant
 
 hookimpl = pluggy.HookimplMarker("hal")
 _hookspec = pluggy.HookspecMarker("hal")(firstresult=True)
@@ -49,8 +49,13 @@ def hal_interpreter(folder: Path) -> Interpreter:
 
 
 @_hookspec
-def hal_model_config(model: Model, options: Any) -> Any:
-    """Read the configuration that the model carries in the runtime's own format."""
+def hal_model_config(model: Model, options: Any) -> ModelConfig | None:
+    """What the model's metadata asks of this backend. The caller's and tuned settings win."""
+
+
+@_hookspec
+def hal_tuning_results_format() -> ResultsFormat | None:
+    """Where in a model, and in what form, the runtime keeps its own tuning results."""
 
 
 @_hookspec
@@ -59,6 +64,13 @@ def hal_choose_device(context: Context, options: Any, runtime: Mapping[str, Any]
 
     None stands for the first of the context's devices that `runtime["devices"]` has.
     """
+
+
+@_hookspec
+def hal_identify_device(
+    context: Context, options: Any, runtime: Mapping[str, Any], device: str
+) -> str | None:
+    """Name the accelerator that `device` stands for, alike on machines that can share tuning."""
 
 
 @_hookspec
@@ -112,13 +124,20 @@ def hal_opened(request: Request, prepared: dict[str, Any], info: Mapping[str, An
 
 @_hookspec
 def hal_tuning_candidates(
-    model: Model, runtime: Mapping[str, Any], level: str, one_shape: bool
+    model: Model,
+    runtime: Mapping[str, Any],
+    level: str,
+    one_shape: bool,
+    context: Context,
+    options: Any,
+    device: str,
 ) -> Sequence[Variant | Recipe] | None:
     """What the tuner should try on this backend, most promising first.
 
     It tries the defaults, threads, binding, precision, streams and batches without being told.
     `runtime` is what the driver's `probe` returned, and `one_shape` says that all the samples have
     the same shapes. Raise UnsupportedError if the backend isn't worth trying unless it is named.
+    On an accelerator, only variants are tried.
     """
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Sequence
@@ -12,11 +13,12 @@ from hal import accounting, files, registry
 from hal.backend import REFERENCE
 from hal.cache import Cache
 from hal.calls import Calls
-from hal.configuring import configure, plan_of_a_copy
+from hal.configuring import configure, plan_of_a_copy, plan_of_the_fallback
 from hal.context import Context
+from hal.devices import kind_of
 from hal.dumps import Dumper
 from hal.engine import Engine, Factory, Single
-from hal.errors import ContextError
+from hal.errors import BackendUnavailableError, ContextError
 from hal.inputs import finite_only
 from hal.model import Description, Model, ModelSource, read_model
 from hal.model_config import with_model_config
@@ -62,17 +64,24 @@ def cache_for(context: Context, in_memory: bool) -> Cache:
     return Cache(context.cache_dir or files.cache_folder())
 
 
+def plan_for(model: Model, backend: str | None, context: Context) -> Plan:
+    """What a session would run, once tuning and the model's own configuration have had a say."""
+    if context.tuned_file is None and model.description.tuning is None:
+        return with_model_config(Plan.untuned(model, backend or REFERENCE, context))
+    from hal.tuning.selection import select
+
+    return with_model_config(select(model, backend, context, cache_for(context, not model.path)))
+
+
 def _load(model: Model, backend: str | None, context: Context) -> Session:
     recipe = functools.partial(reload, model, backend, context)
     if context.tuned_file is None and model.description.tuning is None:
-        plan = Plan.untuned(model, backend or REFERENCE, context)
-        return Session(open_plan(with_model_config(plan)), recipe)
+        return Session(open_plan(plan_for(model, backend, context)), recipe)
     from hal.runtime.remote import reuse_workers
-    from hal.tuning.selection import select
 
     with reuse_workers():  # The worker that is asked for its version goes on to run the model.
-        plan = select(model, backend, context, cache_for(context, model.path is None))
-        parts = open_plan(with_model_config(plan))
+        plan = plan_for(model, backend, context)
+        parts = open_plan(plan)
     if context.tuned_file and context.tuning_mode == "update" and not plan.tuning["tuned_file"][0]:
         from hal.tuning.updating import UpdatingSession
 
@@ -85,6 +94,33 @@ def open_plan(plan: Plan, recorder: Recorder | None = None) -> Parts:
 
     `recorder` is the session's, if this is a further network for it.
     """
+    try:
+        return _open_plan(plan, recorder)
+    except _DeviceFailed as failed:
+        error, wanted = failed.error, plan.context.devices
+        rest = [
+            choice for choice in wanted if choice not in (failed.device, kind_of(failed.device))
+        ]
+        if not rest or "devices" not in plan.context.given():
+            raise error from error.__cause__
+    # Some devices are listed as present, and turn out not to work only when they are opened.
+    try:
+        parts = open_plan(
+            dataclasses.replace(plan, context=plan.context.replace(devices=rest)), recorder
+        )
+    except BackendUnavailableError:
+        raise error from error.__cause__
+    parts.request.applied("devices", f"an earlier one failed: {error}", [parts.request.device])
+    return parts
+
+
+@dataclasses.dataclass
+class _DeviceFailed(Exception):
+    device: str
+    error: BackendUnavailableError
+
+
+def _open_plan(plan: Plan, recorder: Recorder | None) -> Parts:
     context = plan.context
     cache = cache_for(context, in_memory=plan.model.path is None)
     if context.profiling and recorder is None:
@@ -97,22 +133,30 @@ def open_plan(plan: Plan, recorder: Recorder | None = None) -> Parts:
         dumper = Dumper(request, context.dump_dir) if context.dump_dir else None
         if context.strict:
             request.object_to_unsupported()  # Before the slow part.
-        engine, factories = _open_engine(plan, factory, resources)
+        try:
+            engine, factories = _open_engine(plan, factory, resources)
+        except BackendUnavailableError as error:
+            if request.device == "cpu":
+                raise
+            raise _DeviceFailed(request.device, error) from None
         resources.callback(engine.close)
         for each in factories:
             resources.callback(each.runtime.close)  # Again, to come first: it ends a hung run.
-            each.loaded = True
+            each.request.loaded = True
         accounting.report_cache(request, cache)
+        for other in factories[1:]:
+            accounting.report_fallback(request, other.request)
         reference = functools.partial(_reference, request)
         verifier = start_verifying(request, engine.entry, reference, plan.lossy)
         batcher = Batcher(request, engine.entry, plan.lossy, plan.measured_batch)
         streams = _stream_plans(plan, request)
-        accounting.report_the_rest(request, [each.request for each in factories[1:]])
+        accounting.report_the_rest(request)
         in_process = not all(each.request.isolated for each in factories)
         can_isolate = in_process and context.isolate is None and os.name == "posix"
         calls = Calls(factories, can_isolate)
         compute = engine.run
-        if plan.runs is not plan.model and plan.runs.description.quantises:
+        quantised = plan.runs is not plan.model and plan.runs.description.quantises
+        if quantised and not all(each.plugin.backend.refuses_nan for each in factories):
             compute = finite_only(compute)
         return Parts(
             plan=plan,
@@ -135,6 +179,27 @@ def open_plan(plan: Plan, recorder: Recorder | None = None) -> Parts:
 def _open_engine(
     plan: Plan, factory: Factory, resources: contextlib.ExitStack
 ) -> tuple[Engine, list[Factory]]:
+    """The engine, and the factory of each backend that it uses."""
+    request, context = factory.request, plan.context
+    if not (context.fallback or context.force_unsupported):
+        return factory.engine(), [factory]
+    from hal.fallback.engine import Splitter
+    from hal.fallback.forcing import forced_nodes, refuse_forced
+
+    forced = forced_nodes(request)
+    other = context.fallback and registry.plugin(context.fallback)
+    if other and other.name == request.backend:
+        request.applied("fallback", "the session runs on that backend anyway")
+        return factory.engine(), [factory]
+    if other and plan.runs.format in other.backend.formats and plan.runs.description.outputs:
+        second = configure(
+            plan_of_the_fallback(plan), factory.cache, factory.recorder, resources, takes_turns=True
+        )
+        return Splitter(factory, second, forced).engine(), [factory, second]
+    if forced:
+        raise factory.with_the_way_out(refuse_forced(request, forced))
+    if other:
+        request.unsupported("fallback", f"{other.name} can't run .{plan.runs.format} models")
     return factory.engine(), [factory]
 
 

@@ -27,7 +27,7 @@ def _listed(value: object) -> object:
 
 
 def _anchored(path: Path) -> Path:
-    if "\0" in str(path):
+    if b"\0" in os.fsencode(path):
         raise ValueError("a path can't hold a null character")
     return Path(os.path.abspath(os.path.expanduser(path)))
 

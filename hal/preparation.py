@@ -60,8 +60,8 @@ class Preparation:
             self._lowered = lower(self.model, self._plugin, self._shapes)
             inferred = {value.name: _spec(value) for value in self._lowered.model.graph.outputs}
             self._outputs = [
-                dataclasses.replace(inferred.get(spec.name, spec), dtype=spec.dtype)
-                if spec.name in inferred
+                dataclasses.replace(inferred[name], dtype=spec.dtype)
+                if (name := self._lowered.renamed.get(spec.name, spec.name)) in inferred
                 else TensorSpec(spec.name, spec.dtype, None)
                 for spec in self.model.description.outputs
             ]

@@ -92,6 +92,8 @@ class Request(_Account):
     """What the runtime's own tuner found earlier, in the form that the driver gave it."""
     takes_turns: bool = False
     """Another runtime computes between this one's runs, so idle threads shouldn't spin."""
+    loaded: bool = False
+    """Set when `load` ends, after which the model's files may have changed."""
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     places: dict[str, tuple[str, str]] = field(default_factory=dict)
 

@@ -53,7 +53,7 @@ class Target:
     folder: Path
     """Empty, and deleted after the case."""
     base: Mapping[str, Any]
-    """The `devices` and `options` that the whole run is for."""
+    """The `devices`, `vendor`, `fallback` and `options` that the whole run is for."""
 
     def load(self, model: Any, **options: Any) -> "hal.Session":
         """Verification is off unless asked for, so that the plugin itself is judged.

@@ -50,7 +50,8 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     faulthandler.enable()
-    warnings.simplefilter("ignore", hal.OptionWarning)
+    for category in (hal.OptionWarning, hal.BackendWarning):
+        warnings.simplefilter("ignore", category)
     backend = registry.plugin(settings.backend).backend
 
     @functools.cache

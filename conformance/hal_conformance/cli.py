@@ -32,11 +32,18 @@ def _saved(paths: Sequence[Path]) -> list[Run]:
     return runs
 
 
-def _run(names: Sequence[str], jobs: int | None, context: Path | None, **choice: Any) -> list[Run]:
+def _run(
+    names: Sequence[str],
+    jobs: int | None,
+    context: Path | None,
+    fallback: str | None,
+    **choice: Any,
+) -> list[Run]:
     from hal_conformance.reports.terminal import progress_bar
     from hal_conformance.suite import Suite
 
-    base = hal.Context.from_file(context) if context else None
+    base = hal.Context.from_file(context) if context else hal.Context()
+    base = base.replace(fallback=fallback) if fallback else base
     with progress_bar() as progress:
         progress("Finding the cases")
         # All of them first, so that a misspelt last name doesn't wait for the others to finish.
@@ -92,6 +99,11 @@ def _write(runs: list[Run], outputs: Mapping[str, Path]) -> None:
     help="Seconds after which a case has hung.",
 )
 @click.option("--context", type=_IN, help="A context file with the devices and options to test.")
+@click.option(
+    "--fallback",
+    metavar="NAME",
+    help="Split models with this backend. Each node case that either passes alone must then pass.",
+)
 @click.option(
     "--from", "saved", type=_IN, multiple=True, help="Report saved results. May be repeated."
 )

@@ -32,9 +32,10 @@ class Suite:
         context: hal.Context | None = None,
     ) -> None:
         base = (context or hal.Context()).given()
-        if others := sorted(set(base) - {"devices", "options"}):
+        if others := sorted(set(base) - {"devices", "vendor", "fallback", "options"}):
             raise hal.ContextError(
-                f"the cases set {', '.join(others)} themselves: give only devices and options"
+                f"the cases set {', '.join(others)} themselves: give only devices, vendor, "
+                "fallback and options"
             )
         plugin = registry.plugin(backend)
         python = base.get("options", {}).get(plugin.name, {}).get("python")

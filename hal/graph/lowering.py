@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from hal.boundary import IndexLimit
 from hal.errors import ModelError, Refusal, UnsupportedError, printable
-from hal.graph.draft import Draft, assemble
+from hal.graph.draft import Draft, Names, assemble
 from hal.graph.legalize import legalize
 from hal.graph.limits import add_limits
 from hal.graph.nodes import constant, origin
@@ -27,6 +27,8 @@ class Lowered:
     constants: dict[str, Array]
     """The model's outputs that are the same on every run, which the graph leaves out."""
     limits: list[IndexLimit]
+    renamed: dict[str, str]
+    """The graph's name for each output that is also an input, as two values can't share one."""
 
 
 def unsupported(backend: str, refusals: Sequence[Refusal]) -> UnsupportedError:
@@ -63,9 +65,14 @@ def _require_tensors(model: Model, plugin: Plugin) -> None:
             raise _refuse_whole(model, plugin.name, f"{spec.name!r} is {kind}, not a plain tensor")
 
 
-def _legalize_for(draft: Draft, plugin: Plugin) -> dict[ir.Node, str]:
+def refused_in(
+    draft: Draft, plugin: Plugin, name: str
+) -> tuple[list[IndexLimit], dict[ir.Node, str]]:
+    """Make the draft fit the plugin. Gives its limits, and the nodes that are still refused."""
     hook = plugin.hook
-    return legalize(draft, lambda node: hook.hal_check_node(node=node), hook.hal_rewrites())
+    with blaming(name):
+        limits = add_limits(draft)
+    return limits, legalize(draft, lambda node: hook.hal_check_node(node=node), hook.hal_rewrites())
 
 
 def _computes(draft: Draft) -> bool:
@@ -77,28 +84,27 @@ def lower(model: Model, plugin: Plugin, shapes: Shapes | None) -> Lowered:
     draft = simplify(model, shapes)
     if not _computes(draft) and {"Shape", "Size"}.issuperset(model.description.operators):
         draft = simplify(model, shapes, verbatim=True)  # The runtime may have these itself.
-    with blaming(model.name):
-        limits = add_limits(draft)
-    if refused := _legalize_for(draft, plugin):
+    limits, refused = refused_in(draft, plugin, model.name)
+    if refused:
         raise unsupported(plugin.name, _refusals(refused))
     if not _computes(draft):
         reason = "its outputs are constant: nothing is left to compute"
         raise _refuse_whole(model, plugin.name, reason)
-    for value in draft.inputs:
-        if value.name in draft.outputs:  # A graph can't give one name to two values.
-            reason = f"{value.name!r} is both an input and an output: put an Identity between them"
-            raise _refuse_whole(model, plugin.name, reason)
     if any(
         v.dtype == ir.DataType.STRING and constant(v) is not None for v in draft.outputs.values()
     ):
         raise _refuse_whole(model, plugin.name, "one of its outputs is constant text")
     arrays = {name: constant(value) for name, value in draft.outputs.items()}
     constants = {name: array for name, array in arrays.items() if array is not None}
-    draft.outputs = {name: value for name, value in draft.outputs.items() if name not in constants}
-    return Lowered(assemble(draft), constants, [x for x in limits if x.tensor not in constants])
+    inputs = [spec.name for spec in model.description.inputs]
+    names = Names([*inputs, *draft.outputs])
+    renamed = {name: names.fresh(name) for name in inputs if name in draft.outputs}
+    draft.outputs = {renamed.get(n, n): v for n, v in draft.outputs.items() if n not in constants}
+    limits = [limit for limit in limits if limit.tensor not in constants]
+    return Lowered(assemble(draft), constants, limits, renamed)
 
 
-def _trial_shapes(model: Model) -> Iterator[Shapes]:
+def trial_shapes(model: Model) -> Iterator[Shapes]:
     specs = model.description.inputs
     for batch, channels, other in _TRIAL_SIZES:
         named: dict[str, int] = {}
@@ -123,7 +129,7 @@ def check_ahead(model: Model, plugin: Plugin) -> None:
     draft = simplify(model)
     certain = _refusals({n: n.meta["refusal"] for n in draft.nodes if "refusal" in n.meta})
     errors: list[UnsupportedError] = []
-    for shapes in _trial_shapes(model):
+    for shapes in trial_shapes(model):
         try:
             lower(model, plugin, shapes)
         except ModelError:

@@ -1,12 +1,14 @@
 """From a model of any opset to a draft of the newest, inferred and folded, in one pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from hal.errors import ModelError, printable
+from hal.graph.allowance import Allowance
 from hal.graph.builder import MALFORMED, Builder
 from hal.graph.draft import Draft, is_tensor, prune
 from hal.graph.inference import read_type
@@ -41,6 +43,28 @@ def _input(declared: onnx.ValueInfoProto, spec: TensorSpec, shapes: Shapes | Non
     return value
 
 
+def _named_sizes(model: Model, shapes: Shapes | None) -> dict[str | None, int | str | None]:
+    """What each free dimension of the inputs stands for."""
+    return {
+        name: size
+        for spec in model.description.inputs
+        for name, size in zip(
+            spec.shape or (None,),
+            (shapes or {}).get(spec.name, spec.shape) or (None,),
+            strict=False,
+        )
+        if not isinstance(name, int)
+    }
+
+
+def _trusted(declared: ir.Shape | None, sizes: Mapping[str | None, int | str | None]) -> Any:
+    """A declared shape that names none of the free dimensions may predate their being freed."""
+    names = [size if isinstance(size, int) else size.value for size in declared or ()]
+    if declared is None or (sizes and not any(name and name in sizes for name in names)):
+        return None
+    return ir.Shape([sizes.get(name) if isinstance(name, str) else name for name in names])
+
+
 def _describe(node: onnx.NodeProto, scope: Scope) -> str:
     shapes = [dimensions(scope.get(name)) for name in node.input[:4] if name]
     return ", ".join("?" if shape is None else str(list(shape)) for shape in shapes) or "nothing"
@@ -60,7 +84,13 @@ def simplify(model: Model, shapes: Shapes | None = None, *, verbatim: bool = Fal
     A node that can't be brought to the newest form stays, with the reason in `meta["refusal"]`.
     With `verbatim`, nothing is folded.
     """
-    proto = model.proto()
+    return read(model, model.proto(), shapes, verbatim=verbatim)[0]
+
+
+def read(
+    model: Model, proto: onnx.ModelProto, shapes: Shapes | None, *, verbatim: bool = False
+) -> tuple[Draft, Scope]:
+    """Like `simplify`, and it gives what became of each of the model's values, by name."""
     graph = proto.graph
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
     reader = Reader(opset_of(proto.opset_import, 1), Weights(model.external_files), functions)
@@ -69,7 +99,8 @@ def simplify(model: Model, shapes: Shapes | None = None, *, verbatim: bool = Fal
         inputs = [_input(declared[spec.name], spec, shapes) for spec in model.description.inputs]
         scope = reader.initializers(graph) | {value.name or "": value for value in inputs}
         order = in_order(graph.node)
-    b, origins = Builder(verbatim=verbatim), {}
+    sizes = _named_sizes(model, shapes)
+    b, origins = Builder(allowance=Allowance(model.size), verbatim=verbatim), {}
     for index in order:
         node = graph.node[index]
         b.origin = Origin(index, node_name(node, index), node.op_type)
@@ -80,9 +111,10 @@ def simplify(model: Model, shapes: Shapes | None = None, *, verbatim: bool = Fal
                 value, origins[name] = scope[name], b.origin
                 value.name = value.name or name
                 if value.type is None and name in declared:
-                    value.type = read_type(declared[name].type)[0]
+                    value.type, shape = read_type(declared[name].type)
+                    value.shape = _trusted(shape, sizes)
     with blaming(model.name):
         outputs = {output.name: look_up(scope, output.name) for output in graph.output}
     nodes = prune(b.nodes, outputs.values())
     _drop_unused_extras(nodes, set(outputs.values()))
-    return Draft(inputs, nodes, outputs, origins)
+    return Draft(inputs, nodes, outputs, origins, b.allowance), scope

@@ -32,6 +32,12 @@ class Description:
             name.endswith("QuantizeLinear") or name.startswith("QLinear") for name in self.operators
         )
 
+    @property
+    def has_free_shapes(self) -> bool:
+        """Whether its inputs are all plain tensors, and some have no fixed shape."""
+        plain = all(spec.kind == "tensor" and not spec.optional for spec in self.inputs)
+        return plain and any(spec.static_shape is None for spec in self.inputs)
+
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {
             "inputs": [spec.to_json() for spec in self.inputs],

@@ -50,7 +50,7 @@ from hal.progress import Progress
 from hal.request import Request, RunRequest, Settings
 from hal.runtime.interpreter import Interpreter
 from hal.tensors import Array, TensorSpec
-from hal.tuning.offers import Derivation, Recipe, Variant
+from hal.tuning.offers import Derivation, ModelConfig, Recipe, ResultsFormat, Variant
 
 __all__ = [
     "API_VERSION",
@@ -71,6 +71,7 @@ __all__ = [
     "Listed",
     "Location",
     "Model",
+    "ModelConfig",
     "ModelError",
     "Options",
     "Preparation",
@@ -78,6 +79,7 @@ __all__ = [
     "Recipe",
     "Refusal",
     "Request",
+    "ResultsFormat",
     "RunRequest",
     "RunTimeoutError",
     "Settings",

@@ -4,6 +4,7 @@ Importing this imports onnx, so do it inside the hooks that need it.
 """
 
 from hal.graph.builder import Builder, Rewrite
+from hal.graph.hazards import Hazards
 from hal.graph.narrowing import narrow
 from hal.graph.nodes import (
     Origin,
@@ -20,6 +21,7 @@ from hal.graph.nodes import (
 
 __all__ = [
     "Builder",
+    "Hazards",
     "Origin",
     "Rewrite",
     "attribute",

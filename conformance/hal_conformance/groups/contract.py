@@ -2,8 +2,8 @@
 
 from hal.backend import Backend
 from hal_conformance.case import Case
-from hal_conformance.groups import lifecycle, scheduling, tensors, values
+from hal_conformance.groups import lifecycle, models, scheduling, tensors, values
 
 
 def cases(backend: Backend) -> list[Case]:
-    return [*tensors.CASES, *values.CASES, *lifecycle.CASES, *scheduling.CASES]
+    return [*tensors.CASES, *models.CASES, *values.CASES, *lifecycle.CASES, *scheduling.CASES]

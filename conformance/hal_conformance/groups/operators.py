@@ -10,7 +10,7 @@ import onnx
 import hal
 from hal import registry
 from hal.backend import REFERENCE, Backend
-from hal_conformance.case import Case, Permitted, Target, Wrong, expect
+from hal_conformance.case import CLEAN_ERRORS, Case, Permitted, Target, Wrong, expect
 from hal_conformance.comparison import Tolerance, outputs_difference, rounding_of
 from hal_conformance.node_cases import NodeCase, node_cases
 from hal_conformance.permitted import is_permitted
@@ -39,6 +39,36 @@ _QUICK = {
 
 
 def check(case: NodeCase, constant: bool, target: Target) -> None:
+    used: set[str] = set()
+    if not (fallback := target.base.get("fallback")):
+        return _check(case, constant, target, used)
+    base = {name: value for name, value in target.base.items() if name != "fallback"}
+    alone = dataclasses.replace(target, base=base, verify=False)
+    other = dataclasses.replace(alone, backend=registry.plugin(fallback).backend, base={})
+    excuses = {**other.backend.known_differences, **target.backend.known_differences}
+    both = dataclasses.replace(target.backend, known_differences=excuses)
+    try:
+        _check(case, constant, dataclasses.replace(target, backend=both), used)
+    except CLEAN_ERRORS as error:
+        for side in (other, alone):
+            expect(
+                not _passes(case, constant, side), f"{side.backend.name} passes it alone: {error}"
+            )
+        raise
+    needless = used != {target.backend.name} and _passes(case, constant, alone)
+    return expect(not needless, "it fell back, and it passes without a fallback")
+
+
+def _passes(case: NodeCase, constant: bool, target: Target) -> bool:
+    try:
+        _check(case, constant, target, set())
+    except (*CLEAN_ERRORS, hal.ModelError, Permitted):
+        return False
+    return True
+
+
+def _check(case: NodeCase, constant: bool, target: Target, used: set[str]) -> None:
+    """The backends that compute any of it are added to `used`."""
     model, feeds, expected = case.read(constant)
     everything = [*case.read(constant=False)[1].values(), *expected]
     tolerance = Tolerance(case.rtol, case.atol, rounding_of(everything))
@@ -53,6 +83,7 @@ def check(case: NodeCase, constant: bool, target: Target) -> None:
                 outputs = session.run(feeds)
                 if how := outputs_difference(outputs, expected, tolerance):
                     break
+            used.update(place.backend for place in session.placement)
         if not how:
             continue
         if not is_permitted(model, case.operator, feeds, [*outputs.values()], expected, tolerance):
