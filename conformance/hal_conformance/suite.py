@@ -40,6 +40,10 @@ class Suite:
         plugin = registry.plugin(backend)
         python = base.get("options", {}).get(plugin.name, {}).get("python")
         self._version = examine(plugin, locate(plugin, python)).version or ""
+        if fallback := base.get("fallback"):
+            self._version += (
+                f" with {fallback}"  # So that no table takes this for the backend's own.
+            )
         self._backend = plugin.backend
         self._whole = set(groups) == set(GROUPS) and not (patterns or quick)
         self.settings = Settings(plugin.name, verify, timeout, base)

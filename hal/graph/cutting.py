@@ -38,10 +38,13 @@ class Step:
 
 
 class Cutter:
-    def __init__(self, model: Model, shapes: Shapes | None = None) -> None:
+    def __init__(
+        self, model: Model, shapes: Shapes | None = None, *, verbatim: bool = False
+    ) -> None:
+        """With `verbatim`, nothing is folded."""
         self.model = model
         self._proto = model.proto()
-        self.draft, scope = read(model, self._proto, shapes)
+        self.draft, scope = read(model, self._proto, shapes, verbatim=verbatim)
         """The simplified graph, which the caller may change."""
         self._constants = {name: v for name, v in scope.items() if v.const_value is not None}
         self._types = {name: type_proto(v) for name, v in scope.items() if v.type is not None}

@@ -6,7 +6,19 @@ import sys
 import time
 from pathlib import Path
 
-from hal.plugin import Backend, BackendOptions, Interpreter, Recipe, Settings, Variant, hookimpl
+from pydantic import Field
+
+from hal.plugin import (
+    Backend,
+    BackendOptions,
+    Flag,
+    Interpreter,
+    Options,
+    Recipe,
+    Settings,
+    Variant,
+    hookimpl,
+)
 
 preparations = []
 HARM = {"a": 0.6, "b": 0.2, "c": 0.1, "d": 0.05, "e": 0.03, "f": 0.02}
@@ -21,6 +33,13 @@ class FakeOptions(BackendOptions):
     error: float = 0
 
 
+class FakeRunOptions(Options):
+    offset: float = Field(0, alias="output.offset")
+    scale: float = 1
+    colour: str = ""
+    """It has no effect, and the plugin forgets to say so."""
+
+
 @hookimpl
 def hal_describe():
     return Backend(
@@ -29,6 +48,12 @@ def hal_describe():
         driver=Path(__file__).with_name("driver.py"),
         module=os.environ.get("FAKE_RUNTIME", "numpy"),
         options=FakeOptions,
+        run_options=FakeRunOptions,
+        flags=(
+            Flag("--fakeThreads", "threads"),
+            Flag("--fake-many", "threads", bare="2"),
+            Flag("--fake-error", "error", bare="1", convert=float),
+        ),
     )
 
 
@@ -49,7 +74,15 @@ def hal_configure(request):
     options = request.options.model_dump(exclude={"python"})
     for name in options:
         request.applied(name)
-    return Settings(open=options)
+    return Settings(open=options | {"device": request.device})
+
+
+@hookimpl
+def hal_configure_run(request):
+    given = {name: value for name, value in request.options.given().items() if name != "colour"}
+    for name in given:
+        request.applied(name)
+    return given
 
 
 @hookimpl

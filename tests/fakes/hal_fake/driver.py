@@ -52,17 +52,21 @@ class Network:
         self.fault, self.crash = fault, crash
         self.seconds = 0.01 if hurry else 0.05
 
-    def run(self, feeds):
+    def run(self, feeds, settings=None):
         x = next(iter(feeds.values()))
         clock[0] += self.seconds
         if self.crash:
             crash(x)
         if self.fault and x.size and x.flat[0] == 13:
             x = FAULTS[self.fault](x)
+        if settings:
+            return [x * self.factor * settings.get("scale", 1) + settings.get("offset", 0)]
         return [x * self.factor]
 
 
-def open_network(factor_file, fault, **options):
+def open_network(factor_file, fault, device, **options):
+    if fault == f"no {device}":
+        raise ImportError("its firmware is missing")
     if fault == "hang at load":
         hang(None)
     with open(factor_file) as file:
