@@ -42,6 +42,10 @@ class Difference:
     half: bool = False
     """Its own type holds no more than fp16 does."""
 
+    @property
+    def adds_non_finite(self) -> bool:
+        return self.nans[1] + self.infinities[1] > self.nans[0] + self.infinities[0]
+
     def beyond(self, tolerance: float) -> bool:
         return self.needs > (max(tolerance, FP16_TOLERANCE) if self.half else tolerance)
 

@@ -1,1 +1,10 @@
-"""Comparing two backends or contexts, and finding the node where they part."""
+"""Comparing two backends or contexts, and finding the node where they part.
+
+`comparison` judges the outputs. `search` then checks each node alone through `survey`, and
+confirms or narrows what it finds through `cuts`.
+"""
+
+from hal.comparing.comparison import compare
+from hal.comparing.results import Comparison, Divergence, Reproduction
+
+__all__ = ["Comparison", "Divergence", "Reproduction", "compare"]

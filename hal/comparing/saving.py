@@ -1,0 +1,35 @@
+"""A failing cut as files for a bug report."""
+
+from pathlib import Path
+
+from hal import npz
+from hal.comparing.command import TUNING, command_line, flags
+from hal.comparing.flow import Piece
+from hal.comparing.results import Reproduction, Tolerance
+from hal.comparing.sides import Side
+from hal.graph import cutting
+
+
+def save(
+    folder: Path, piece: Piece, trusted: Side, suspect: Side, tolerance: Tolerance
+) -> Reproduction:
+    folder.mkdir(exist_ok=True)
+    model, inputs, proto = folder / "model.onnx", folder / "inputs.npz", piece.proto()
+    nodes = [(node.name, node.op_type) for node in proto.graph.node]
+    cutting.save(proto, model)
+    npz.write_arrays(inputs, piece.feeds)
+    # Whatever isn't the reference is isolated without being asked.
+    first, second = (s.context_for(nodes).without(*TUNING, "isolate") for s in (trusted, suspect))
+    arguments: list[object] = ["-b", suspect.plan.backend]
+    if trusted.is_reference:
+        arguments += flags(second)
+    else:
+        arguments = ["-b", trusted.plan.backend, *arguments, *flags(first)]
+        if list(flags(first)) != list(flags(second)):
+            (folder / "versus.json").write_text(second.to_json(), "utf-8")
+            arguments += ["--versus", folder / "versus.json"]
+    if tolerance.stated:
+        arguments += ["--tolerance", tolerance.value]
+    command = command_line(model, inputs, *arguments)
+    (folder / "command.txt").write_text(f"{command}\n", "utf-8")
+    return Reproduction(model, inputs, len(nodes), command)

@@ -1,0 +1,75 @@
+"""Exposing every tensor, to check each node on its own in very few loads."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hal.comparing.flow import Flow
+from hal.comparing.results import Tolerance
+from hal.comparing.tensors import Tensors
+from hal.difference import SMALLEST_SCALE, Difference, difference
+
+_SAMPLED = 4096
+_USUAL_RANGE = 1000
+
+
+def _unmasked_error(actual: Any, expected: Any, found: Difference) -> float:
+    """Like the relative error, but huge values such as an attention mask's don't set the scale."""
+    if getattr(expected, "dtype", None) != np.float32 or not 0 < found.needs < math.inf:
+        return found.needs
+    sample = np.abs(expected.reshape(-1)[:: expected.size // _SAMPLED | 1])
+    sample = sample[np.isfinite(sample) & (sample > 0)]
+    if not sample.size:
+        return found.needs
+    scale = max(_USUAL_RANGE * float(np.quantile(sample, 0.1)), SMALLEST_SCALE)
+    with np.errstate(all="ignore"):
+        errors = np.abs(actual - expected) / np.maximum(np.abs(expected), scale)
+    return float(np.fmax.reduce(errors, axis=None, initial=found.needs))
+
+
+class Survey:
+    """The suspect side runs with every tensor as an output. The trusted side then computes each
+    node from the suspect's own inputs to it, so no error is carried from one node to the next."""
+
+    def __init__(self, flow: Flow, trusted: Tensors, suspect: Tensors) -> None:
+        self._flow, self._trusted, self._suspect = flow, trusted, suspect
+        self.own: dict[str, Difference] = {}
+        """The error that each tensor's node adds."""
+        self.unmasked: dict[str, float] = {}
+        self.carried: dict[str, Difference] = {}
+        """The error of each tensor when each side runs from the model's inputs."""
+
+    def suspects(self, steps: Sequence[int], limit: Tolerance) -> Iterator[list[str]]:
+        """For each part of the model that fits in memory, the tensors whose nodes differ."""
+        for window in self._flow.windows(steps):
+            if names := self._flow.made_by(at for at in window if at in self._flow.repeatable):
+                self._check_alone(window, names)
+                yield [name for name in names if not limit.passes(self.own[name])]
+                ours, theirs = self._trusted.get(names), self._suspect.get(names)
+                self.carried |= {name: difference(theirs[name], ours[name]) for name in names}
+                del ours, theirs
+
+    def _check_alone(self, window: Sequence[int], names: Sequence[str]) -> None:
+        steps = self._flow.needed(names, within=self._flow.repeatable.intersection(window))
+        theirs = self._suspect.get([*self._flow.read_by(steps), *names])
+        alone = self._trusted.side.run(self._flow.apart(steps, names, theirs))
+        for name in names:
+            self.own[name] = found = difference(theirs[name], alone[name])
+            self.unmasked[name] = _unmasked_error(theirs[name], alone[name], found)
+
+
+def first_beyond(
+    flow: Flow, errors: Mapping[str, Difference], output: str, tolerance: Tolerance
+) -> str:
+    """Follow an output's error upstream, to the tensor where it first passes the tolerance."""
+    name = output
+    while True:
+        reads = flow.steps[flow.makers[name]].reads
+        between = flow.upstream(reads, stop=errors.__contains__)
+        nearest = [read for read in (*reads, *flow.read_by(between)) if read in errors]
+        beyond = [read for read in nearest if not tolerance.passes(errors[read])]
+        if not beyond:
+            return name
+        name = max(beyond, key=lambda read: errors[read].needs)
