@@ -5,9 +5,10 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 # These count the threads that work, which takes idle cores.
 QUIET_TESTS := tests/conformance/test_real_backends.py
+FULL := HAL_TEST_DATA=$(abspath $(DATA)) $(BIN)/pytest -q --full
 BACKENDS := onnxruntime openvino armnn mindspore-lite
 
-.PHONY: demo test lint runtimes models conformance bench bench-tuned lock
+.PHONY: demo test lint runtimes models conformance soak lanes cuda bench bench-tuned lock
 
 # A platform that can't have a runtime says why, and the demo goes on without it.
 demo: $(READY)
@@ -31,6 +32,21 @@ runtimes: $(READY)
 
 conformance: runtimes
 	$(BIN)/hal conformance $(BACKENDS) --markdown docs/operators.md
+	$(BIN)/hal conformance armnn mindspore-lite --group operators --fallback onnxruntime --no-verify
+
+soak: runtimes
+	$(FULL) tests/production tests/compare tests/folders
+
+lanes: runtimes
+	$(FULL) tests/lanes
+
+# onnxruntime and onnxruntime-gpu install over each other, so they can't share an environment.
+cuda:
+	$(MAKE) VENV=.venv-cuda .venv-cuda/.ready
+	.venv-cuda/bin/python -m pip uninstall --quiet --yes onnxruntime
+	.venv-cuda/bin/python -m pip install --quiet "onnxruntime-gpu[cuda,cudnn]"
+	.venv-cuda/bin/pytest -q -m cuda
+	.venv-cuda/bin/python benchmarks/cuda.py
 
 # PyTorch takes several gigabytes, so it has an environment of its own.
 models: .venv-export/.ready
@@ -38,6 +54,7 @@ models: .venv-export/.ready
 
 bench: runtimes models
 	$(BIN)/python benchmarks/overhead.py build/models $(DATA)
+	$(BIN)/python benchmarks/fallback.py build/models
 
 bench-tuned: runtimes models
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock -r benchmarks/requirements.txt
