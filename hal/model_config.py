@@ -41,8 +41,9 @@ def _outcomes(config: ModelConfig, backend: str) -> dict[str, Outcome]:
 
 def _over(plan: Plan, config: ModelConfig) -> Plan:
     tables = {"options": config.options, "run_options": config.run_options}
+    own: dict[str, Any] = {name: {plan.backend: table} for name, table in tables.items() if table}
     try:
-        below = Context(**config.fields, **{k: {plan.backend: v} for k, v in tables.items() if v})
+        below = Context(**config.fields, **own)
     except ContextError as error:
         raise _malformed(plan.model, config.key, error) from None
     return dataclasses.replace(plan.over(below, "model"), outcomes=_outcomes(config, plan.backend))

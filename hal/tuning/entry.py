@@ -1,5 +1,6 @@
 """The stored form of a tuning result. It is data from elsewhere, so it can hold only so much."""
 
+import collections
 import json
 import re
 from typing import Annotated, Any, Literal
@@ -42,13 +43,13 @@ _INSTRUCTIONS = re.compile(
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class Hardware(_Record):
     device: Literal["cpu", "gpu", "npu"] = "cpu"
     identity: str = ""
-    """What the plugin calls the device."""
+    """What the plugin calls an accelerator. CPUs are told apart by the next two."""
     instructions: list[str] = []
     cores: int = 0
 
@@ -58,7 +59,7 @@ class Hardware(_Record):
         if device != "cpu":
             return cls(device=device, identity=identity)
         instructions = sorted(filter(_INSTRUCTIONS.fullmatch, cpu.features()))
-        return cls(identity=identity, instructions=instructions, cores=cpu.plan(Context()).threads)
+        return cls(instructions=instructions, cores=cpu.plan(Context()).threads)
 
     def __str__(self) -> str:
         cores = f"{self.cores} cores" if self.cores else ""
@@ -131,12 +132,20 @@ class _Document(_Record):
     entries: list[Entry]
 
 
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """After a bad merge, the entries under the first of two keys would be lost without a word."""
+    for key, count in collections.Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r:.80} is given twice")
+    return dict(pairs)
+
+
 def parse(content: bytes) -> list[Entry]:
     """Raises ValueError, with the cause."""
     if len(content) > MAX_BYTES:
         raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
     try:
-        document = json.loads(content.decode("utf-8-sig"))
+        document = json.loads(content, object_pairs_hook=_once_each)
         version = document.get("format") if isinstance(document, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise ValueError(f"it has format {version}, from a later hal: upgrade hal")
@@ -144,7 +153,10 @@ def parse(content: bytes) -> list[Entry]:
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"])) or "the top level"
-        raise ValueError(f"at {where}: {problem['msg'].removeprefix('Value error, ')}") from None
+        found = problem["input"]
+        shown = "" if isinstance(found, dict | list) else f", and it is {json.dumps(found):.80}"
+        cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        raise ValueError(f"at {where:.200}: {cause}{shown}") from None
     except RecursionError:
         raise ValueError("it nests too deeply") from None
 

@@ -33,7 +33,8 @@ class Target:
 
     @property
     def hardware(self) -> Hardware:
-        return Hardware.here(self.kind, self._ask("hal_identify_device") or "")
+        identity = None if self.kind == "cpu" else self._ask("hal_identify_device")
+        return Hardware.here(self.kind, identity or "")
 
     def offers(self, model: Model, level: str, one_shape: bool) -> Sequence[Variant | Recipe]:
         offered = self._ask("hal_tuning_candidates", model=model, level=level, one_shape=one_shape)

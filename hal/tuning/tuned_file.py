@@ -91,6 +91,7 @@ def _used_by_neighbour(path: Path, name: str) -> bool:
     for other in path.parent.iterdir():
         with contextlib.suppress(OSError):
             small = other.is_file() and other.stat().st_size <= MAX_BYTES
-            if small and name.encode() in other.read_bytes():
+            # Without its zero bytes, ASCII text reads the same in UTF-16.
+            if small and name.encode() in other.read_bytes().replace(b"\0", b""):
                 return True
     return False

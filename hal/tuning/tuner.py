@@ -1,18 +1,18 @@
 """`hal.tune`: search, and record the winner."""
 
+import errno
 import math
 import os
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hal import registry
+from hal import holding, registry
 from hal.backend import REFERENCE
 from hal.cache import Cache
 from hal.context import Context
-from hal.errors import ContextError, InputError
+from hal.errors import ContextError, InputError, RunError
 from hal.loading import checked_context, reload
 from hal.model import Model, ModelSource, read_model
 from hal.progress import Progress, silent
@@ -123,42 +123,49 @@ class Job:
                 )
         self.progress("Asking the backends")
         lineup = Lineup(self.model, self.backend, self.context, self.embeddable)
-        with tempfile.TemporaryDirectory(prefix="hal-tune-") as name:
-            folder = Path(name)
-            self.progress("Reading the samples")
-            calibration, judged = self._split(samples, next(iter(lineup.targets)), folder)
-            offers = lineup.offers(judged.one_shape)
-            arena = Arena(
-                self._on_disk(folder),
-                self._trial_context(folder),
-                lineup.device,
-                folder,
-                self.budget,
-                self.metric,
-                judged,
-                _LEVELS[self.context.tuning_level].judged,
-            )
-            with arena.trials:
-                tournament = Tournament(arena, next(iter(offers)), deadline, self.progress)
-                recipes = Recipes(lineup.recipes(offers), list(offers), calibration)
-                winner = Search(tournament, offers, recipes).run()
-                entry = self._entry(
-                    winner, tournament, lineup.targets[winner.candidate.backend], path
-                )
-            self.model.check_unchanged()
-            # The entries that this search could have found again.
-            outdated = [
-                entry.model_copy(update=_where(target)).key for target in lineup.targets.values()
-            ]
+        try:
+            with holding.temporary_folder() as folder:
+                entry, derived, attempts = self._search(lineup, samples, folder, deadline)
+                self.model.check_unchanged()
+                # The entries that this search could have found again.
+                outdated = [entry.model_copy(update=_where(x)).key for x in lineup.targets.values()]
 
-            def change(entries: list[Entry]) -> list[Entry]:
-                if not only_if_missing:
-                    return [entry, *(other for other in entries if other.key not in outdated)]
-                present = any(e.key == entry.key and not e.lowers_precision for e in entries)
-                return entries if present else [*entries, entry]
+                def change(entries: list[Entry]) -> list[Entry]:
+                    if not only_if_missing:
+                        return [entry, *(other for other in entries if other.key not in outdated)]
+                    present = any(e.key == entry.key and not e.lowers_precision for e in entries)
+                    return entries if present else [*entries, entry]
 
-            tuned_file.update(path, change, winner.candidate.derived)
-        return Tuning(path, entry, [*tournament.attempts, *lineup.skipped])
+                tuned_file.update(path, change, derived)
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            hint = ": make room in the temporary folder, or set TMPDIR" if full else ""
+            raise RunError(f"tuning failed ({error}){hint}") from error
+        return Tuning(path, entry, [*attempts, *lineup.skipped])
+
+    def _search(
+        self, lineup: Lineup, samples: Any, folder: Path, deadline: float
+    ) -> tuple[Entry, Path | None, list[Attempt]]:
+        """The winner's entry, the derived model that it runs, and the table of candidates."""
+        self.progress("Reading the samples")
+        calibration, judged = self._split(samples, next(iter(lineup.targets)), folder)
+        offers = lineup.offers(judged.one_shape)
+        arena = Arena(
+            self._on_disk(folder),
+            self._trial_context(folder),
+            lineup.device,
+            folder,
+            self.budget,
+            self.metric,
+            judged,
+            _LEVELS[self.context.tuning_level].judged,
+        )
+        with arena.trials:
+            tournament = Tournament(arena, next(iter(offers)), deadline, self.progress)
+            recipes = Recipes(lineup.recipes(offers), list(offers), calibration)
+            winner = Search(tournament, offers, recipes).run()
+            entry = self._entry(winner, tournament, lineup.targets[winner.candidate.backend])
+        return entry, winner.candidate.derived, tournament.attempts
 
     def _checked_path(self) -> Path:
         """Before the search, so that none of it is wasted."""
@@ -202,10 +209,9 @@ class Job:
         dropped = ("tuned_file", "tuning_mode", "strict", "dump_dir", "profiling")
         return self.context.without(*dropped).replace(cache=True, cache_dir=folder / "cache")
 
-    def _entry(
-        self, winner: Contender, tournament: Tournament, target: Target, path: Path
-    ) -> Entry:
-        candidate, form = winner.candidate, target.plugin.hook.hal_tuning_results_format()
+    def _entry(self, winner: Contender, tournament: Tournament, target: Target) -> Entry:
+        candidate, path = winner.candidate, self._checked_path()
+        form = target.plugin.hook.hal_tuning_results_format()
         return Entry(
             model=self.model.identity,
             model_name=ascii(self.model.path.name)[1:-1] if self.model.path else "",

@@ -39,7 +39,7 @@ class _Config(_Strict):
 class _Results(_Strict):
     ep: str
     validators: dict[str, str]
-    results: dict[str, dict[str, Annotated[int, Field(ge=-(2**31), lt=2**31)]]]
+    results: dict[str, dict[str, Annotated[int, Field(ge=-(2**31), lt=2**31, strict=False)]]]
 
 
 def _cause(error: ValidationError) -> str:

@@ -1,5 +1,6 @@
 """Tuned files and embedded tuning, written by hand so that no test depends on a timing."""
 
+import errno
 import json
 import pickle
 import shutil
@@ -182,6 +183,43 @@ def test_a_damaged_file_is_an_error_and_is_never_overwritten(tmp_path, content):
     with pytest.raises(hal.ContextError, match="damaged"):
         hal.tune("m.onnx", X, "tuned/t.json")
     assert (tmp_path / "tuned/t.json").read_bytes() == content
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_reads_the_same_after_other_tools_have_saved_it(tmp_path, encoding):
+    document = {"format": 1.0, "entries": [entry(context={"threads": 3.0}, model_name="模型")]}
+    text = json.dumps(document, indent="\t", ensure_ascii=False)
+    (tmp_path / "tuned/t.json").write_text(text, encoding, newline="\r\n")
+    with load() as session:
+        assert session.report["threads"].value == 3
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"latency"', '"Latency"', r"entries\.0\.goal: should be 'latency'.* it is \"Latency\""),
+        ("1.5", "NaN", r"entries\.0\.speedup: should be a finite number"),
+        ("}]}", '}], "entries": []}', "'entries' is given twice"),
+    ],
+)
+def test_a_bad_edit_is_refused_with_its_place(tmp_path, old, new, cause):
+    text = json.dumps({"format": 1, "entries": [entry()]})
+    (tmp_path / "tuned/t.json").write_text(text.replace(old, new))
+    with pytest.raises(hal.ContextError, match=cause):
+        load()
+
+
+def test_a_full_disk_fails_tuning_but_no_run(monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("hal.npz.write_arrays", full)
+    with pytest.raises(hal.RunError, match=r"No space left.*TMPDIR"):
+        hal.tune("m.onnx", X, "tuned/t.json", backend="onnxruntime")
+    with load("onnxruntime", tuning_mode="update") as session:
+        with pytest.warns(hal.OptionWarning, match="couldn't be updated"):
+            result = session.run(X)["y"]
+        np.testing.assert_allclose(result, graphs.mlp_result(X), atol=1e-5)
 
 
 @settings(
