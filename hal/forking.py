@@ -69,7 +69,7 @@ def _importing_for_hal(innermost: FrameType) -> bool:
     for frame, _ in traceback.walk_stack(innermost):
         module = str(frame.f_globals.get("__name__"))
         importing |= module.startswith(("importlib._bootstrap", "_frozen_importlib"))
-        if importing and module.startswith(("hal.", "hal_")):
+        if importing and (module == "hal" or module.startswith(("hal.", "hal_"))):
             return True
     return False
 
