@@ -12,8 +12,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
+from hal.errors import UnsupportedError, printable
 from hal.graph import spans
 from hal.graph.folding import RESHAPES
 from hal.graph.nodes import constant, origin
@@ -23,6 +25,10 @@ _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 # If NaN or infinity goes into one of these, one comes out, so the check can be made earlier.
 _PASSING_ON = {"Add", "BatchNormalization", "Concat", "Div", "LayerNormalization", "Mul", "Pad"}
 _PASSING_ON |= {"ReduceMean", "Sub", "Transpose", *RESHAPES}
+# An overflow that goes into one of these comes out again, or makes no difference.
+_KEEPING_OVERFLOW = {"Add", "Concat", "Identity", "MaxPool", "Mul", "Pad", "Relu", "Shape", "Slice"}
+_KEEPING_OVERFLOW |= {"Split", "Sub", "Transpose", *RESHAPES}
+_LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 @dataclass(frozen=True)
@@ -39,12 +45,19 @@ class Hazards:
     ORDINARY, FINITE, NOT_NAN = ORDINARY, LARGEST, math.inf
     """Limits for `require`."""
 
-    def __init__(self) -> None:
+    def __init__(self, graph: ir.Graph, fp16: bool = False) -> None:
+        """With `fp16`, values are also watched for an overflow that fp32 wouldn't have."""
+        self._fp16 = fp16
         self._watches: dict[ir.Value, Watch] = {}
         self._spans: dict[ir.Value, Span] = {}
         # For a node whose span takes something on trust: the values and their limit.
         self._trusted: dict[ir.Node, tuple[list[ir.Value], float]] = {}
         self._relied_on: set[ir.Value] = set()
+        if fp16:
+            _require_fp16_weights(graph)
+            for value in filter(is_float, graph.inputs):
+                self._spans[value] = Span(-_LARGEST_HALF, _LARGEST_HALF)
+                self._watch_for_overflow(value)
 
     @property
     def watches(self) -> list[Watch]:
@@ -63,20 +76,25 @@ class Hazards:
 
     def note(self, node: ir.Node) -> None:
         """Call it for each node in order, after any other call about the node."""
-        results = list(filter(is_float, node.outputs))
-        if not results:
-            return
+        if results := list(filter(is_float, node.outputs)):
+            self._spans.update(dict.fromkeys(results, self._span_of(node)))
+        if self._fp16:
+            losing = () if node.op_type in _KEEPING_OVERFLOW else filter(None, node.inputs)
+            for value in (*losing, *(value for value in results if value.is_graph_output())):
+                self._watch_for_overflow(value)
+
+    def _span_of(self, node: ir.Node) -> Span:
         span, unusual = spans.of_result(node, self.span), self._beyond(node, ORDINARY)
         if node.op_type in _PRODUCTS and all(constant(value) is None for value in unusual):
             span, self._trusted[node] = spans.ANY_ORDINARY, (unusual, ORDINARY)
         elif node.op_type == "Mul" and span.infinite and not self._beyond(node, LARGEST):
             # An attention mask of integers times the lowest float, which is small to check.
-            span, self._trusted[node] = span.cut_to(LARGEST), (results, LARGEST)
-        self._spans.update(dict.fromkeys(results, span))
+            span, self._trusted[node] = span.cut_to(LARGEST), (list(node.outputs), LARGEST)
+        return span
 
-    def vouch_for(self, value: ir.Value, limit: float = NOT_NAN) -> None:
-        """The plugin has a check of its own that keeps this value within the limit."""
-        self._spans[value] = self.span(value).cut_to(limit)
+    def vouch_for(self, value: ir.Value) -> None:
+        """The plugin has a check of its own that keeps NaN out of this value."""
+        self._spans[value] = self.span(value)._replace(nan=False)
 
     def _beyond(self, node: ir.Node, limit: float) -> list[ir.Value]:
         return [x for x in filter(None, node.inputs) if not self.span(x).within(limit)]
@@ -127,14 +145,32 @@ class Hazards:
         )
 
     def _watch(self, value: ir.Value, limit: float, user: ir.Node) -> None:
-        if value in self._watches and self._watches[value].limit <= limit:
-            return
-        held = {math.inf: "NaN", LARGEST: "NaN or infinity"}.get(
-            limit, f"NaN, infinity or a number beyond {limit:.2g}"
-        )
-        if maker := value.producer():
-            where = f"node {origin(maker).name!r} ({origin(maker).op_type}) gave"
-        else:
-            where = f"{value.name!r} holds"
-        hider = f"node {origin(user).name!r} ({origin(user).op_type})"
-        self._watches[value] = Watch(value, limit, f"{where} {held}, which {hider} would hide")
+        beyond = f"NaN, infinity or a number beyond {limit:.2g}"
+        held = {math.inf: "NaN", LARGEST: "NaN or infinity"}.get(limit, beyond)
+        self._keep(Watch(value, limit, f"{_place(value)} {held}, which {_named(user)} would hide"))
+
+    def _watch_for_overflow(self, value: ir.Value) -> None:
+        if is_float(value) and constant(value) is None and not self.doubtful(value):
+            problem = f"{_place(value)} NaN or a number that overflows fp16: run it in fp32"
+            self._keep(Watch(value, _LARGEST_HALF, problem))
+
+    def _keep(self, watch: Watch) -> None:
+        if watch.value not in self._watches or watch.limit < self._watches[watch.value].limit:
+            self._watches[watch.value] = watch
+
+
+def _named(node: ir.Node) -> str:
+    return f"node {origin(node).name!r} ({origin(node).op_type})"
+
+
+def _place(value: ir.Value) -> str:
+    maker = value.producer()
+    return f"{_named(maker)} gave" if maker else f"{value.name!r} holds"
+
+
+def _require_fp16_weights(graph: ir.Graph) -> None:
+    for value in filter(is_float, graph.initializers.values()):
+        sizes = np.abs(np.asarray(constant(value)))
+        if (largest := sizes.max(initial=0, where=np.isfinite(sizes))) > _LARGEST_HALF:
+            problem = f"{value.name!r} holds {largest:g}, which fp16 can't: run the model in fp32"
+            raise UnsupportedError(printable(problem))

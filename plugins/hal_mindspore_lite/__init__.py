@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hal.plugin import (
     Backend,
+    Context,
     Interpreter,
     Model,
     Preparation,
     Progress,
     Request,
     Settings,
+    UnsupportedError,
     hookimpl,
 )
+from hal_mindspore_lite.options import ASCEND_OPTIONS, MindSporeLiteOptions, configure, device_for
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-_NETWORK = "network.ms"
+_NEVER_RUN = {
+    "devices": "Only the CPU has run. No build with a working GPU or Ascend NPU has been at hand.",
+    "cpu_fp16": "It needs a build for Arm, and has never run on one.",
+    "gpu_fp16": "It has never run on a GPU.",
+    **dict.fromkeys(ASCEND_OPTIONS, "It has never run on an Ascend NPU."),
+}
 _PROMISED = """
     Abs Add ArgMax ArgMin AveragePool BatchNormalization Ceil Clip Concat Conv ConvTranspose Cos
     CumSum DepthToSpace Div Elu Erf Exp Expand Flatten Floor Gather GatherElements Gelu Gemm
@@ -40,8 +49,10 @@ def hal_describe() -> Backend:
         driver=Path(__file__).with_name("driver.py"),
         module="mindspore_lite",
         formats=("onnx", "tflite", "ms", "mindir"),
+        options=MindSporeLiteOptions,
         isolate=True,
         operators=frozenset(_PROMISED.split()),
+        never_run=_NEVER_RUN,
     )
 
 
@@ -60,22 +71,13 @@ def hal_interpreter(folder: Path) -> Interpreter:
 
 
 @hookimpl
+def hal_choose_device(context: Context, runtime: Mapping[str, Any]) -> str:
+    return device_for(context, runtime)
+
+
+@hookimpl
 def hal_configure(request: Request) -> Settings:
-    context = request.context
-    threads = min(request.threads, request.runtime["cores"])
-    capped = "it starts no more threads than the machine has cores"
-    request.applied("threads", capped if threads < request.threads else "", threads)
-    # With more threads than cores, they share all the cores that the worker is confined to.
-    pinned = list(request.cores or ())[:threads]
-    if context.cpu_fp16:
-        request.unsupported("cpu_fp16", "it has fp16 kernels only on Arm, and hal doesn't use them")
-    if context.fast_math:
-        request.unsupported("fast_math", "it has no switch for lower-precision shortcuts")
-    if context.verbose and request.isolated:
-        request.applied("verbose")
-    elif context.verbose:
-        request.unsupported("verbose", "its log level is fixed at import: set isolate=True")
-    return Settings(open={"threads": threads, "cores": pinned if len(pinned) == threads else []})
+    return configure(request)
 
 
 @hookimpl
@@ -93,30 +95,39 @@ def hal_prepare(job: Preparation) -> dict[str, Any]:
 
         graph = job.graph().graph
         static = all(static_shape(value) is not None for value in graph.inputs)
-        return _convert(job, *translate(graph), run=static)
+        if not static and job.settings["device"]["kind"] != "cpu":
+            raise UnsupportedError("it needs fixed shapes")  # hal then asks again for each shape.
+        return _convert(job, *translate(graph, job.settings["fp16"]), run=static)
     if job.model.format == "tflite":
         from hal_mindspore_lite.tensorflow_lite import checked
 
         return _convert(job, *checked(job.model), run=False)
-    if job.model.path is None:
-        (job.folder / _NETWORK).write_bytes(job.model.read())
-    return {}
+    from hal_mindspore_lite.own_formats import with_checks
+
+    content, wiring = with_checks(job.model)
+    if job.model.path and not wiring["added"]:
+        return {"file": None, "wiring": wiring}
+    (job.folder / (name := f"network.{job.model.format}")).write_bytes(content)
+    return {"file": name, "wiring": wiring}
 
 
 def _convert(job: Preparation, content: bytes, wiring: dict[str, Any], run: bool) -> dict[str, Any]:
-    source = job.folder / f"source.{job.model.format}"
+    source, device = job.folder / f"source.{job.model.format}", job.settings["device"]
+    target = "network.ms" if device["kind"] == "cpu" else "network.mindir"
     try:
         source.write_bytes(content)
-        job.call("convert", folder=str(job.folder), source=source.name, target=_NETWORK, run=run)
+        files = {"folder": str(job.folder), "source": source.name, "target": target}
+        job.call("convert", **files, device=device, run=run)
     finally:
         source.unlink(missing_ok=True)
-    return wiring
+    return {"file": target, "wiring": wiring}
 
 
 @hookimpl
 def hal_open(
     model: Model, folder: Path, prepared: dict[str, Any], settings: dict[str, Any]
 ) -> dict[str, Any]:
-    path = model.path if model.path and not prepared else folder / _NETWORK
-    mindir = model.format == "mindir"
-    return {"path": os.fspath(path), "mindir": mindir, "wiring": prepared, **settings}
+    file = prepared["file"]
+    path = model.path if model.path and not file else folder / file
+    mindir = (file or model.format).endswith("mindir")
+    return {"path": os.fspath(path), "mindir": mindir, "wiring": prepared["wiring"], **settings}

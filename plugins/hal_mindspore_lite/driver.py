@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import faulthandler
+import glob
 import os
+import platform
 import re
 import resource
 import signal
@@ -34,26 +36,79 @@ _UNTRUSTED_FUSIONS = (
     "ResizeFusion",
     "TensorDotFusion",
 )
+# y = Relu(x) for one float, in ONNX: the least that shows a device to work.
+_TRIAL = (
+    b'\x08\x08:7\n\x0c\n\x01x\x12\x01y"\x04Relu\x12\x05graph'
+    b"Z\x0f\n\x01x\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01"
+    b"b\x0f\n\x01y\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01B\x04\n\x00\x10\r"
+)
+_DEVICE_FILES = {"gpu": "/dev/nvidia[0-9]*", "npu": "/dev/davinci[0-9]*"}
+_KEPT_AFTER_A_RUN = 32 << 20
 _PR_SET_PDEATHSIG = 1
 _LOGGED_ERROR = re.compile(r"^\[(?:ERROR|CRITICAL|EXCEPTION)\] .*?\] (?:\S+\] )?(.+)", re.MULTILINE)
 
 
 def probe() -> dict[str, Any]:
-    return {"version": lite.__version__, "devices": ["cpu"], "cores": os.cpu_count() or 1}
+    """A build accepts the settings of devices that it can't use, so each is tried."""
+    devices, absent = ["cpu"], {}
+    for kind, pattern in _DEVICE_FILES.items():
+        absent[kind] = f"this machine has no {pattern}"
+        for number in range(len(glob.glob(pattern))):
+            absent[kind] = why_not(kind, {"device_id": number}) or ""
+            if absent[kind]:
+                break
+            devices.append(f"{kind}:{number}")
+    on_arm, ascend = platform.machine() == "aarch64", lite.Context().ascend
+    return {
+        "version": lite.__version__,
+        "devices": devices,
+        "absent": absent,
+        "cores": os.cpu_count() or 1,
+        "cpu_fp16": on_arm and not why_not("cpu", {"precision_mode": "preferred_fp16"}),
+        "ascend": [name for name in ("provider", "rank_id") if hasattr(ascend, name)],
+    }
 
 
-def _build(path: str, mindir: bool, threads: int, cores: list[int]) -> Any:
-    if any("\ud800" <= character <= "\udfff" for character in path):  # It takes only UTF-8.
-        with tempfile.TemporaryDirectory() as folder:
-            link = os.path.join(folder, "model.mindir" if mindir else "model.ms")
-            os.symlink(os.path.abspath(path), link)
-            return _build(link, mindir, threads, cores)
-    context = lite.Context()
+def why_not(kind: str, settings: dict[str, Any]) -> str | None:
+    """Run a tiny network on a device. If fp16 is asked for, it has to show in the result."""
+    x, half = np.array([1.1], np.float32), settings.get("precision_mode") == "preferred_fp16"
+    device, target = {"kind": kind, "settings": settings}, "y.ms" if kind == "cpu" else "y.mindir"
+
+    def work() -> None:
+        os.chdir(folder)
+        with open("y.onnx", "wb") as file:
+            file.write(_TRIAL)
+        _convert("y.onnx", target, device)
+        y = _predict(_build_alone(target, device), {"x": x})["y"]
+        if not np.allclose(y, x, 1e-3) or (half and y == x):
+            raise RuntimeError(f"Relu({x}) came out as {y}")
+
+    with tempfile.TemporaryDirectory() as folder:
+        return _failure(work)
+
+
+def _context(device: dict[str, Any], threads: int, cores: list[int]) -> Any:
+    context, kind = lite.Context(), device["kind"]
     context.cpu.precision_mode = "enforce_fp32"
     context.cpu.thread_num = threads
     # Only by core list: the runtime's bind modes leave the inherited mask.
     context.cpu.thread_affinity_mode = 0
     context.cpu.thread_affinity_core_list = cores
+    target = "ascend" if kind == "npu" else kind
+    context.target = [target]
+    for name, value in device["settings"].items():
+        setattr(getattr(context, target), name, value)
+    if kind == "gpu":  # TensorRT would round to TF32, and the runtime has no switch for that.
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    return context
+
+
+def _build(path: str, mindir: bool, context: Any) -> Any:
+    if any("\ud800" <= character <= "\udfff" for character in path):  # It takes only UTF-8.
+        with tempfile.TemporaryDirectory() as folder:
+            link = os.path.join(folder, "model.mindir" if mindir else "model.ms")
+            os.symlink(os.path.abspath(path), link)
+            return _build(link, mindir, context)
     model, mask = lite.Model(), os.sched_getaffinity(0)
     try:
         kind = lite.ModelType.MINDIR if mindir else lite.ModelType.MINDIR_LITE
@@ -61,6 +116,14 @@ def _build(path: str, mindir: bool, threads: int, cores: list[int]) -> Any:
     finally:
         os.sched_setaffinity(0, mask)  # It pins its caller too.
     return model
+
+
+def _build_alone(path: str, device: dict[str, Any]) -> Any:
+    """For a forked child. Idle thread pools are reused by their settings, and inherited ones have
+    no threads. No served network lists more cores than threads, so this gets a pool of its own."""
+    allowed = sorted(os.sched_getaffinity(0))
+    context = _context(device, 1, [allowed[os.getpid() % len(allowed)]] * 2)
+    return _build(path, path.endswith(".mindir"), context)
 
 
 def _spec(tensor: Any) -> dict[str, Any]:
@@ -73,17 +136,6 @@ def _predict(model: Any, arrays: dict[str, Any]) -> dict[str, Any]:
     for tensor in inputs:
         tensor.set_data_from_numpy(np.ascontiguousarray(arrays[tensor.name]))  # It ignores strides.
     return {tensor.name: tensor.get_data_to_numpy() for tensor in model.predict(inputs)}
-
-
-def _try_out(path: str, run: bool) -> None:
-    """Many networks convert and then have no kernel, which is better learnt now than later."""
-    # Idle thread pools are reused by their settings, and inherited ones have no threads. No
-    # served network lists more cores than threads, so this gets a pool of its own.
-    allowed = sorted(os.sched_getaffinity(0))
-    model = _build(path, False, 1, [allowed[os.getpid() % len(allowed)]] * 2)
-    if run:
-        specs = map(_spec, model.get_inputs())
-        _predict(model, {spec["name"]: np.zeros(spec["shape"], spec["dtype"]) for spec in specs})
 
 
 def _in_child(work: Callable[[], None]) -> tuple[int, str]:
@@ -113,84 +165,125 @@ def _in_child(work: Callable[[], None]) -> tuple[int, str]:
         return status, log.read().decode(errors="replace")
 
 
-def convert(folder: str, source: str, target: str, run: bool) -> None:
-    """Convert `source`, an ONNX or TFLite file, to the `.ms` file `target`, both in `folder`."""
-
-    def work() -> None:
-        os.chdir(folder)  # The converter can't take every path, and this keeps its files here.
-        converter = lite.Converter()
-        converter.save_type = lite.ModelType.MINDIR_LITE
-        kind = lite.FmkType.ONNX if source.endswith(".onnx") else lite.FmkType.TFLITE
-        converter.set_config_info("registry", {"fusion_blacklists": ",".join(_UNTRUSTED_FUSIONS)})
-        converter.convert(kind, source, os.path.splitext(target)[0])
-        _try_out(target, run)
-
+def _failure(work: Callable[[], None]) -> str | None:
+    """What went wrong with the work, which is done in a process of its own."""
     status, log = _in_child(work)
     if os.environ.get("HAL_VERBOSE") == "1":
         sys.stderr.write(log)
-    if status:
-        crashed = os.WIFSIGNALED(status)
-        ending = (
-            f"crashed ({signal.Signals(os.WTERMSIG(status)).name}) on" if crashed else "refused"
-        )
-        words = list(dict.fromkeys(_LOGGED_ERROR.findall(log)))[:4]
-        raise NotImplementedError("\n".join([f"the converter {ending} the model", *words]))
+    if not status:
+        return None
+    crashed = os.WIFSIGNALED(status)
+    ending = f"crashed ({signal.Signals(os.WTERMSIG(status)).name}) on" if crashed else "refused"
+    words = list(dict.fromkeys(_LOGGED_ERROR.findall(log)))[:4]
+    return "\n".join([f"{ending} the model", *words])
+
+
+def _convert(source: str, target: str, device: dict[str, Any]) -> None:
+    converter, (name, extension) = lite.Converter(), os.path.splitext(target)
+    converter.save_type = getattr(lite.ModelType, "MINDIR_LITE" if extension == ".ms" else "MINDIR")
+    converter.set_config_info("registry", {"fusion_blacklists": ",".join(_UNTRUSTED_FUSIONS)})
+    if device["kind"] == "npu":  # The network is compiled now, so this is when precision counts.
+        converter.optimize = "ascend_oriented"
+        settings = {key: str(value) for key, value in device["settings"].items()}
+        settings.pop("rank_id", None)
+        converter.set_config_info("ascend_context", settings)
+    kind = lite.FmkType.ONNX if source.endswith(".onnx") else lite.FmkType.TFLITE
+    converter.convert(kind, source, name)
+
+
+def convert(folder: str, source: str, target: str, device: dict[str, Any], run: bool) -> None:
+    """Convert `source`, an ONNX or TFLite file, to the file `target`, both in `folder`."""
+
+    def work() -> None:
+        os.chdir(folder)  # The converter can't take every path, and this keeps its files here.
+        _convert(source, target, device)
+        if device["kind"] != "cpu":  # The parent may hold it, and its driver survives no fork.
+            return
+        # Many networks convert and then have no kernel, which is better learnt now than later.
+        model = _build_alone(target, device)
+        if run:
+            specs = map(_spec, model.get_inputs())
+            _predict(model, {x["name"]: np.zeros(x["shape"], x["dtype"]) for x in specs})
+
+    failure = _failure(work)
+    if failure:
+        raise NotImplementedError(f"the converter {failure}")
+
+
+def _check(limits: list[Any], arrays: dict[str, Any]) -> None:
+    for name, low, high, problem, blame in limits:
+        if not low <= float(arrays[name].min()) <= float(arrays[name].max()) <= high:
+            raise (ValueError if blame == "input" else NotImplementedError)(problem)
+
+
+def _private_memory() -> int:
+    with open("/proc/self/statm") as file:
+        resident, shared = map(int, file.read().split()[1:3])
+    return (resident - shared) * resource.getpagesize()
 
 
 class Network:
     """hal lets one thread in at a time, and gives arrays of the right shape and dtype."""
 
-    def __init__(self, build: Callable[[], Any], wiring: dict[str, Any]) -> None:
-        self._build = build
+    def __init__(self, build: Callable[[], Any], wiring: dict[str, Any], frugal: bool) -> None:
+        self._build, self._frugal = build, frugal
         self._model: Any = None
         self._open()
-        self._wiring = wiring or self._own_wiring()
+        self._wiring = wiring if "inputs" in wiring else self._own_wiring(**wiring)
 
     def _open(self) -> None:
         self._model = self._build()
         self._shapes = {tensor.name: tuple(tensor.shape) for tensor in self._model.get_inputs()}
+        self._memory_at_rest = _private_memory()
 
-    def _own_wiring(self) -> dict[str, Any]:
-        """For a model that came converted, whose inputs and outputs only the runtime knows."""
+    def _own_wiring(self, input_limits: Any, output_limits: Any, added: int) -> dict[str, Any]:
+        """For a model that came converted, whose inputs and outputs only the runtime knows.
+
+        The limits go by position, and the last outputs were `added` for them.
+        """
         if hasattr(self._model, "get_outputs"):
-            outputs = self._model.get_outputs()
+            tensors = self._model.get_outputs()
         else:  # 2.0 has it only on the binding.
-            outputs = map(lite.Tensor, self._model._model.get_outputs())
-        self.info = {
-            "inputs": [_spec(tensor) for tensor in self._model.get_inputs()],
-            "outputs": [_spec(tensor) for tensor in outputs],
-        }
-        if any(None in spec["shape"] for spec in self.info["inputs"]):
-            for spec in self.info["outputs"]:
+            tensors = map(lite.Tensor, self._model._model.get_outputs())
+        inputs, outputs = list(map(_spec, self._model.get_inputs())), list(map(_spec, tensors))
+        if any(None in spec["shape"] for spec in inputs):
+            for spec in outputs:
                 spec["shape"] = None
+        self.info = {"inputs": inputs, "outputs": outputs[: len(outputs) - added]}
         return {
             "inputs": {name: name for name in self._shapes},
             "outputs": [spec["name"] for spec in self.info["outputs"]],
-            "finite": list(self._shapes),
-            "alarms": {},
+            "input_limits": [[inputs[at]["name"], *rest] for at, *rest in input_limits],
+            "output_limits": [[outputs[at]["name"], *rest] for at, *rest in output_limits],
         }
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
-        wiring = self._wiring
         for name, array in feeds.items():
             if not array.size:
                 raise NotImplementedError(f"input {name!r} is empty, and it has no empty tensors")
-            if name in wiring["finite"] and not np.isfinite(array).all():
-                raise NotImplementedError(
-                    f"input {name!r} holds NaN or infinity, which this network's kernels would "
-                    "turn into ordinary numbers"
-                )
+        _check(self._wiring["input_limits"], feeds)
         if self._model is None:
             self._open()
+        results = self._checked_results(feeds)
+        if self._frugal:
+            self._free_memory(sum(array.nbytes for array in results))
+        return results
+
+    def _checked_results(self, feeds: dict[str, Any]) -> list[Any]:
+        wiring = self._wiring
         try:
             results = self._compute({name: feeds[wiring["inputs"][name]] for name in self._shapes})
         except Exception:
             self.close()  # A failure leaves it half resized, so the next run starts afresh.
             raise
-        for name, (exception, message) in wiring["alarms"].items():
-            if results[name].any():
-                raise (ValueError if exception == "input" else NotImplementedError)(message)
+        _check(wiring["output_limits"], results)
         return [results[name].copy() for name in wiring["outputs"]]
+
+    def _free_memory(self, in_results: int) -> None:
+        """Its pool only grows, and goes back to the system only with the model."""
+        if _private_memory() - in_results > self._memory_at_rest + _KEPT_AFTER_A_RUN:
+            self.close()
+            ctypes.CDLL(None).malloc_trim(0)
 
     def _compute(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """The results are views that the next run overwrites."""
@@ -213,11 +306,7 @@ class Network:
 
 
 def open_network(
-    path: str, mindir: bool, threads: int, cores: list[int], wiring: dict[str, Any]
+    path: str, mindir: bool, wiring: dict[str, Any], frugal: bool, **context: Any
 ) -> Network:
-    """`wiring` is empty, or relates the converted network's tensors to the model's.
-
-    Its `inputs` map the network's names to the model's, `outputs` are the network's names in the
-    model's order, `finite` names the inputs that must be, and `alarms` are outputs that must be 0.
-    """
-    return Network(lambda: _build(path, mindir, threads, cores), wiring)
+    """`wiring` is described in wiring.py. If `frugal`, memory goes back after each run."""
+    return Network(lambda: _build(path, mindir, _context(**context)), wiring, frugal)

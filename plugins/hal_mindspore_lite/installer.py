@@ -33,9 +33,6 @@ def install(folder: Path, progress: Progress) -> None:
     wheels = _download_wheels(interpreter(folder), scratch, progress)
     _unpack(wheels, folder / "python/lib/python3.7/site-packages", progress)
     shutil.rmtree(scratch)
-    for path in folder.rglob("*"):  # Some conda packages come writable by the group.
-        if not path.is_symlink():
-            path.chmod(path.stat().st_mode & ~0o022)
 
 
 def _check_machine() -> None:

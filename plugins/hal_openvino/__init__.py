@@ -1,33 +1,34 @@
 """The OpenVINO backend."""
 
-import os
-import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from hal.plugin import (
     Backend,
-    BackendOptions,
+    Context,
     Model,
     Preparation,
     Request,
     Settings,
     UnsupportedError,
     Variant,
+    first_present,
     hookimpl,
 )
+from hal_openvino.options import OpenVinoOptions, configure
 
 _PROMISED = """Add AveragePool BatchNormalization Clip Concat Conv ConvTranspose Div Erf Exp Flatten
 Gather Gelu Gemm GlobalAveragePool HardSigmoid HardSwish LayerNormalization LeakyRelu MatMul MaxPool
 Mul Pad Pow ReduceMean Relu Reshape Sigmoid Slice Softmax Split Sqrt Sub Tanh Transpose Where"""
 _TIES = ("test_dynamicquantizelinear", "test_dynamicquantizelinear_expanded")
 _RANDOM = "double double_expanded seed seed_expanded"
-_HIDE_NAN = "Celu Clip Exp HardSigmoid Max MaxPool Min ReduceMax ReduceMin Relu Softmax"
-
-
-class OpenVinoOptions(BackendOptions):
-    static_shapes: bool = False
-    """Compile for each set of input shapes, keeping a few. Quicker, if the same ones recur."""
+_NEVER_RUN = {
+    "devices": "Only the CPU has run. No GPU or NPU has.",
+    "gpu_fp16": "It has never run on a GPU.",
+    "cpu_fp16": "It has never run on a CPU with fp16 arithmetic.",
+    "fast_math": "It has never run on a CPU with bf16 arithmetic.",
+}
 
 
 @hookimpl
@@ -42,37 +43,32 @@ def hal_describe() -> Backend:
         isolate=True,  # It hangs after a fork, and its threads serve the whole process.
         thread_safe=True,
         int8_kernels=True,
+        refuses_nan=True,
         operators=frozenset(_PROMISED.split()),
         known_differences=dict.fromkeys(_TIES, "it divides by a reciprocal, which tips a tie")
         | {f"test_bernoulli_{name}": "it is random" for name in _RANDOM.split()},
+        never_run=_NEVER_RUN,
     )
 
 
 @hookimpl
+def hal_choose_device(context: Context, runtime: Mapping[str, Any]) -> str:
+    present = [
+        device
+        for device, facts in runtime["hardware"].items()
+        if device == "cpu" or (context.vendor or "") in facts["name"].lower()
+    ]
+    return first_present("openvino", context.devices, present)
+
+
+@hookimpl
+def hal_identify_device(runtime: Mapping[str, Any], device: str) -> str:
+    return str(runtime["hardware"][device]["name"])
+
+
+@hookimpl
 def hal_configure(request: Request) -> Settings:
-    context = request.context
-    mask = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
-    threads = min(request.threads, len(request.cores or mask))
-    request.applied("threads", "at most one for each core", threads)
-    request.emulated("static_shapes", "hal prepares a network for each set of shapes if it is set")
-    for name in ("bind_mode", "cores"):
-        if getattr(context, name) and not request.isolated:
-            request.unsupported(name, "its threads serve the whole process: use a worker")
-    bf16 = context.fast_math and request.runtime["bf16"]
-    if bf16:
-        request.applied("fast_math", "it computes in bf16")
-    elif context.fast_math:
-        request.unsupported("fast_math", "this CPU has no bf16 instructions")
-    config = {
-        "INFERENCE_NUM_THREADS": threads,
-        "NUM_STREAMS": 1,
-        "ENABLE_HYPER_THREADING": True,
-        "ENABLE_CPU_PINNING": False,
-        "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-        "KV_CACHE_PRECISION": "f32",
-    }
-    return Settings({"static_shapes": request.options.static_shapes}, {"config": config})
+    return configure(request)
 
 
 @hookimpl
@@ -93,22 +89,27 @@ def hal_rewrites() -> Any:
 def hal_prepare(job: Preparation) -> dict[str, Any]:
     import onnx_ir as ir
 
+    from hal.plugin.graph import origin
     from hal_openvino.guards import guard
 
     model = job.graph()
     inputs = model.graph.inputs
     if job.settings["static_shapes"] and not all(x.shape and x.shape.is_static() for x in inputs):
         raise UnsupportedError("static_shapes is set")  # hal then asks again for each shape.
-    limits = guard(model)
+    # OpenVINO calls a node by its own name or, at the end of the graph, by its output's.
+    nodes = {
+        name: (origin(node).name, origin(node).op_type)
+        for node in model.graph
+        for name in (node.name, *(x.name for x in node.outputs if x.is_graph_output()))
+    }
+    limits = guard(model.graph, job.settings["fp16"])
     ir.save(model, job.folder / "model.onnx", external_data="weights.bin")
-    operators = set(job.model.description.operators)
-    hides_nan = [] if "IsNaN" in operators else sorted(operators.intersection(_HIDE_NAN.split()))
-    return {"inputs": [value.name for value in inputs], "limits": limits, "hides_nan": hides_nan}
+    return {"inputs": [value.name for value in inputs], "nodes": nodes, **limits}
 
 
 @hookimpl
 def hal_open(folder: Path, prepared: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    return {"path": str(folder / "model.onnx"), **prepared, **settings}
+    return {"path": str(folder / "model.onnx"), "wiring": prepared, **settings}
 
 
 @hookimpl

@@ -1,12 +1,12 @@
 """Talks to OpenVINO, in whichever process and interpreter has it."""
 
+import ctypes
 import functools
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # Importing it would report the import.
 
@@ -14,11 +14,23 @@ import openvino as ov
 
 _CORE = ov.Core()
 _OWNER = os.getpid()
+_LARGE_RUN = 16 << 20
+_RUNS_PER_COUNTER = 100
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def probe() -> dict[str, Any]:
-    bf16 = "BF16" in _CORE.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    return {"version": ov.__version__, "devices": ["cpu"], "bf16": bf16}
+    hardware = {}
+    for native in _CORE.available_devices:  # CPU, GPU or GPU.0, GPU.1, and NPU.
+        kind = native.lower().partition(".")[0]
+        if kind in ("cpu", "gpu", "npu"):
+            count = sum(name.startswith(kind) for name in hardware)
+            hardware["cpu" if kind == "cpu" else f"{kind}:{count}"] = {
+                "native": native,
+                "name": _CORE.get_property(native, "FULL_DEVICE_NAME"),
+                "types": _CORE.get_property(native, "OPTIMIZATION_CAPABILITIES"),
+            }
+    return {"version": ov.__version__, "devices": list(hardware), "hardware": hardware}
 
 
 def _cause(error: Exception) -> str:
@@ -28,42 +40,134 @@ def _cause(error: Exception) -> str:
     )
 
 
+def _check(limits: Any, arrays: Any) -> None:
+    for key, low, high, problem in limits:
+        array = arrays[key]
+        if array.size and not low <= float(array.min()) <= float(array.max()) <= high:
+            raise ValueError(problem)
+
+
+def _layers(compiled: Any) -> dict[str, dict[str, str]]:
+    """What it made of the model, in the order in which it runs."""
+    return {
+        layer.friendly_name: {key: value.astype(str) for key, value in layer.rt_info.items()}
+        for layer in compiled.get_runtime_model().get_ordered_ops()
+    }
+
+
+class _Timer:
+    """Each run's times, from counters that only give their mean so far in whole microseconds."""
+
+    def __init__(self, compiled: Any, nodes: dict[str, list[str]]) -> None:
+        self.runs = 0
+        self._totals: dict[str, float] = {}
+        self._names: dict[str, list[str]] = {}
+        for name, facts in _layers(compiled).items():
+            parts = [*facts.get("originalLayersNames", "").split(","), name]
+            # Fused nodes go by their product, if they have one, and otherwise by the first.
+            if fused := [nodes[part] for part in parts if part in nodes]:
+                self._names[name] = min(fused, key=lambda node: node[1] not in _PRODUCTS)
+
+    def events(self, request: Any) -> list[dict[str, Any]]:
+        self.runs += 1
+        events, clock = [], 0.0
+        for layer in request.profiling_info:
+            if layer.status != layer.EXECUTED:
+                continue
+            key = layer.node_name
+            before = self._totals.get(key, 0.0)
+            duration = max(0.0, layer.real_time.total_seconds() * self.runs - before)
+            self._totals[key] = before + duration
+            name, op_type = self._names.get(key, (key, layer.node_type))
+            events.append({"name": name, "op_type": op_type, "start": clock, "duration": duration})
+            clock += duration
+        return events
+
+
+class _Compiled:
+    """A compiled model, with all that must be let go together with it."""
+
+    def __init__(self, model: Any, device: str, config: Any, nodes: Any) -> None:
+        self.model = _CORE.compile_model(model, device, config)
+        self.idle: list[Any] = []
+        self.timer = _Timer(self.model, nodes) if config["PERF_COUNT"] else None
+
+
 class Network:
-    def __init__(self, model: Any, config: Any, inputs: Any, limits: Any, hides_nan: Any) -> None:
-        self._compiled = _CORE.compile_model(model, "CPU", config)
-        self._inputs, self._limits, self._hides_nan = inputs, limits, hides_nan
-        self._idle: list[Any] = []
+    def __init__(self, model: Any, device: str, config: Any, frugal: bool, wiring: Any) -> None:
+        self._compile = functools.partial(_Compiled, model, device, config, wiring["nodes"])
+        self._compiled: _Compiled | None = self._compile()
+        self._frugal, self._wiring = frugal, wiring
+        self._busy: set[Any] = set()
+        self._events: list[dict[str, Any]] = []
         # Its kernels write out of bounds for shapes that don't fit each other. Its graph checks.
         self._check_shapes = functools.lru_cache(4096)(
             lambda *shapes: model.clone().reshape(dict(enumerate(map(ov.PartialShape, shapes))))
         )
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
-        try:
-            request = self._idle.pop()
-        except IndexError:  # A request serves one thread at a time.
-            request = self._compiled.create_infer_request()
-        # By position, because OpenVINO merges the names of tensors that it finds equal.
-        for name, tensor in zip(self._inputs, request.input_tensors, strict=True):
-            array = feeds[name]
-            if self._hides_nan and array.dtype.kind == "f" and np.isnan(array).any():
-                raise ValueError(f"{name!r} holds NaN, which {self._hides_nan[0]} would hide")
-            tensor.shape = array.shape
-            tensor.data[...] = array
-        try:
-            self._check_shapes(*(feeds[name].shape for name in self._inputs))
-            request.infer(share_outputs=True)
-        except RuntimeError as error:
-            raise ValueError(f"the model can't take these inputs: {_cause(error)}") from None
-        results = [tensor.data.copy() for tensor in request.output_tensors]
-        self._idle.append(request)
-        for (node, low, high), seen in zip(reversed(self._limits), reversed(results), strict=False):
-            if seen.size and not low <= float(seen.min()) <= float(seen.max()) <= high:
-                raise ValueError(f"a value in node {node!r} doesn't fit {low} to {high}, its limit")
+        _check(self._wiring["input_limits"], feeds)
+        arrays = [feeds[name] for name in self._wiring["inputs"]]
+        results = self._infer(arrays)
+        if self._frugal:
+            self._free_memory(sum(array.nbytes for array in (*arrays, *results)))
+        _check(self._wiring["output_limits"], results)
         return results
 
+    def _infer(self, arrays: list[Any]) -> list[Any]:
+        compiled = self._compiled = self._compiled or self._compile()
+        try:
+            request = compiled.idle.pop()
+        except IndexError:  # A request serves one thread at a time.
+            request = compiled.model.create_infer_request()
+        # By position, because OpenVINO merges the names of tensors that it finds equal.
+        for array, tensor in zip(arrays, request.input_tensors, strict=True):
+            tensor.shape = array.shape
+            tensor.data[...] = array
+        self._busy.add(request)
+        try:
+            self._check_shapes(*(array.shape for array in arrays))
+            request.infer(share_outputs=True)
+        except RuntimeError as error:
+            if compiled.timer:  # Some of its counters have moved on, and some haven't.
+                self._compiled = None
+            raise ValueError(f"the model can't take these inputs: {_cause(error)}") from None
+        finally:
+            self._busy.discard(request)
+        results = [tensor.data.copy() for tensor in request.output_tensors]
+        if compiled.timer:
+            self._events = compiled.timer.events(request)
+            if compiled.timer.runs == _RUNS_PER_COUNTER:  # The rounding grows with each run.
+                self._compiled = None
+        if not self._frugal:
+            compiled.idle.append(request)
+        return results
 
-def open_network(path: str, **arguments: Any) -> Network:
+    def _free_memory(self, used: int) -> None:
+        if used > _LARGE_RUN:  # It holds the buffers of inputs and outputs until its own end.
+            self._compiled = None
+        elif (compiled := self._compiled) and not self._busy:
+            compiled.model.release_memory()
+        if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+            library.malloc_trim(0)
+
+    def profile(self) -> list[dict[str, Any]]:
+        return self._events
+
+    def interrupt(self) -> None:
+        for request in list(self._busy):
+            request.cancel()
+
+    def log_layers(self) -> None:
+        assert self._compiled
+        for name, facts in _layers(self._compiled.model).items():
+            if facts.get("layerType") != "Const":
+                how = [facts.get(key, "") for key in ("layerType", "primitiveType")]
+                print("openvino:", ascii(name), *how, file=sys.stderr, flush=True)
+
+
+def open_network(path: str, verbose: bool, **arguments: Any) -> Network:
+    """`frugal` gives memory back after each run, and `wiring` is what the host half prepared."""
     if os.getpid() != _OWNER:
         raise NotImplementedError("its threads don't survive a fork: leave isolate at its default")
     try:
@@ -71,6 +175,9 @@ def open_network(path: str, **arguments: Any) -> Network:
         for operation in model.get_ops():
             if operation.get_type_name() == "TopK" and operation.get_attributes()["sort"] != "none":
                 operation.set_attribute("stable", True)  # ONNX wants ties in their first order.
-        return Network(model, **arguments)
+        network = Network(model, **arguments)
     except Exception as error:
         raise NotImplementedError(_cause(error)) from None
+    if verbose:
+        network.log_layers()
+    return network

@@ -1,47 +1,165 @@
-"""OpenVINO computes with narrower numbers than a model declares. This makes a loss an error."""
+"""Checks for what OpenVINO would lose without a word: a wide integer, a NaN or an fp16 overflow.
 
+Each is a range for one of the graph's inputs, or for an output that is added for it.
+"""
+
+import math
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from hal.plugin.graph import Hazards, attribute, origin
+
 _IN_INT32 = {"Add", "CumSum", "Mul", "Sub"}
 _IN_FLOAT32 = {"Div", "Einsum", "MatMul", "Mod", "Pow"}  # And the reductions.
 _WIDE = (ir.DataType.INT64, ir.DataType.UINT64, ir.DataType.UINT32)
+_HIDING_NAN = """ArgMax ArgMin Attention Celu Clip Exp GRU GlobalMaxPool GridSample HardSigmoid
+Hardmax LSTM Max MaxPool Min NonMaxSuppression RNN ReduceLogSumExp ReduceMax ReduceMin Relu RoiAlign
+Softmax TopK Unique"""
 
 
-def _in_floats(tape: Any, node: Any) -> Any:
+class _Checks:
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
+        self._tape = ir.tape.Tape(graph)
+        self.inputs: list[tuple[str, float, float, str]] = []
+        self.outputs: list[tuple[int, float, float, str]] = []
+
+    def op(self, op_type: str, *operands: Any, **attributes: Any) -> Any:
+        """A Python number stands for a float32 constant, and a list for integers."""
+        values = [
+            x if x is None or isinstance(x, ir.Value) else self._constant(x) for x in operands
+        ]
+        return self._tape.op(op_type, values, attributes)
+
+    def _constant(self, numbers: Any) -> ir.Value:
+        array = np.array(numbers, np.int64 if isinstance(numbers, list) else np.float32)
+        return self._tape.op("Constant", [], {"value": ir.Tensor(array)})
+
+    def floats(self, value: ir.Value) -> Any:
+        return self.op("Cast", value, to=int(ir.DataType.FLOAT))
+
+    def add(self, result: ir.Value, low: float, high: float, problem: str) -> None:
+        self.outputs.append((len(self._graph.outputs), low, high, problem))
+        self._graph.outputs.append(result)
+
+    def bound(self, value: ir.Value, limit: float, problem: str) -> None:
+        if value.is_graph_input():
+            self.inputs.append((value.name or "", -limit, limit, problem))
+        else:
+            fine = self.op("LessOrEqual", self.op("Abs", self.floats(value)), limit)
+            self.add(self.op("ReduceSum", self.op("Where", fine, 0, 1)), 0, 0, problem)
+
+
+def _is_float(value: Any) -> bool:
+    return value is not None and value.dtype is not None and value.dtype.is_floating_point()
+
+
+def _in_floats(checks: _Checks, node: Any) -> Any:
     """The largest numbers that the node meets, worked out where they can't wrap around."""
     count = 1 if node.op_type.startswith(("Reduce", "CumSum")) else len(node.inputs)
-    floats = [tape.op("Cast", [x], {"to": int(ir.DataType.FLOAT)}) for x in node.inputs[:count]]
+    floats = list(map(checks.floats, node.inputs[:count]))
     if node.op_type in ("Cast", "Div", "Mod"):
         return floats[0]
-    return tape.op(node.op_type, [*floats, *node.inputs[count:]], dict(node.attributes))
+    return checks.op(node.op_type, *floats, *node.inputs[count:], **node.attributes)
 
 
-def guard(model: ir.Model) -> list[tuple[str, int, int]]:
-    """Narrow the inputs, which hal then checks, and add an output for each node that can overflow.
-
-    Gives the node and the range allowed for each added output.
-    """
-    graph: Any = model.graph
-    tape, limits, data = ir.tape.Tape(graph), [], set(graph.inputs)
-    for node in list(graph):
+def _guard_integers(checks: _Checks, nodes: list[Any], inputs: list[ir.Value]) -> None:
+    data = set(inputs)
+    for node in nodes:
         if node.op_type in ("Shape", "Size") or data.isdisjoint(node.inputs):
             continue  # Arithmetic on shapes stays small.
         data.update(node.outputs)
         dtype, rounds = node.outputs[0].dtype, node.op_type.startswith((*_IN_FLOAT32, "Reduce"))
-        widens = (
-            node.op_type == "Cast" and dtype in _WIDE and node.inputs[0].dtype.is_floating_point()
-        )
+        widens = node.op_type == "Cast" and dtype in _WIDE and _is_float(node.inputs[0])
         if dtype.is_integer() and (rounds or widens or node.op_type in _IN_INT32):
             exact, kind = 2 ** (24 if rounds else 31) - 1, np.iinfo(dtype.numpy())
-            limits.append((node.name, max(kind.min, -exact), min(kind.max, exact)))
-            graph.outputs.append(_in_floats(tape, node))
+            low, high = max(kind.min, -exact), min(kind.max, exact)
+            problem = f"a value in node {node.name!r} doesn't fit {low} to {high}, its limit"
+            checks.add(_in_floats(checks, node), low, high, problem)
+
+
+def _hides_nan(node: ir.Node) -> bool:
+    if node.op_type == "Cast":
+        return not _is_float(node.outputs[0])
+    return node.op_type in _HIDING_NAN.split() or attribute(node, "reduction") in ("max", "min")
+
+
+def _exposed(node: ir.Node) -> list[Any]:
+    """The values in which this node would hide a NaN. The inside of a subgraph isn't followed."""
+    bodies = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+    inside = [inner for body in bodies for inner in body.all_nodes()]
+    if not any(map(_hides_nan, [node, *inside])):
+        return []
+    read = [value for reader in [node, *inside] for value in filter(_is_float, reader.inputs)]
+    return [value for value in read if value and value.graph is node.graph]
+
+
+def _mask_alone(hazards: Hazards, node: Any) -> tuple[Any, ...]:
+    """An operation whose result is finite just where the Softmax's operand is. For attention it
+    leaves the scores out, so that it is small and the layer's own nodes stay fused."""
+    x = node.inputs[0]
+    masking, last = x.producer(), (-1, len(x.shape or ()) - 1)
+    if masking and masking.op_type in ("Add", "Where") and attribute(node, "axis") in last:
+        kept = [
+            0 if _is_float(value) and hazards.span(value).within(Hazards.ORDINARY) else value
+            for value in masking.inputs
+        ]
+        if x.dtype == ir.DataType.FLOAT and any(value and value.shape for value in kept):
+            return (-1, masking.op_type, *kept)
+    return attribute(node, "axis"), "Identity", x
+
+
+def _guard_softmax(checks: _Checks, hazards: Hazards, node: Any, seen: set[object]) -> None:
+    """It gives zeros for NaN and infinity. A row of minus infinity rightly gives NaN."""
+    x, y = node.inputs[0], node.outputs[0]
+    hazards.rely_on(x, node)
+    hazards.note(node)
+    span, mended = hazards.span(x), any(user.op_type == "Equal" for user in y.consumers())
+    if not (span.nan or span.high == math.inf or (span.low == -math.inf and not mended)):
+        return
+    axis, *operation = _mask_alone(hazards, node)
+    if (key := (mended, axis, *operation)) not in seen:
+        seen.add(key)
+        mask = checks.floats(checks.op(*operation))
+        unmasked = checks.op("Where", checks.op("Greater", mask, -math.inf), 1, 0)
+        marks = checks.op("Where", checks.op("Less", mask, math.inf), unmasked, math.nan)
+        problem = f"node {origin(node).name!r} (Softmax) got NaN, infinity or a row masked whole"
+        checks.add(checks.op("ReduceSum", marks, [axis]), 0 if mended else 1, math.inf, problem)
+    if not mended:
+        hazards.vouch_for(y)
+
+
+def _guard_nan(checks: _Checks, hazards: Hazards, nodes: list[Any]) -> None:
+    masks: set[object] = set()
+    for node in nodes:
+        if node.op_type == "Softmax":
+            _guard_softmax(checks, hazards, node, masks)
+            continue
+        if node.op_type == "QuantizeLinear":
+            hazards.require(node.inputs[0], node, Hazards.FINITE)
+        for value in _exposed(node):
+            hazards.require(value, node)
+        hazards.note(node)
+
+
+def _narrow_inputs(graph: Any) -> None:
+    """hal then checks their values on each run."""
     for value in [value for value in graph.inputs if value.dtype in _WIDE]:
         cast = ir.node("Cast", [None], {"to": int(value.dtype)})
         value.replace_all_uses_with(cast.outputs[0])
         cast.replace_input_with(0, value)
         graph.insert_before(graph[0], cast)
         value.type = ir.TensorType(ir.DataType.INT32)
-    return limits
+
+
+def guard(graph: ir.Graph, fp16: bool) -> dict[str, Any]:
+    """Add the checks to the graph, and give their ranges as the driver's arguments."""
+    nodes, checks, hazards = list(graph), _Checks(graph), Hazards(graph, fp16)
+    _guard_nan(checks, hazards, nodes)
+    for watch in hazards.watches:
+        checks.bound(watch.value, watch.limit, watch.problem)
+    _guard_integers(checks, nodes, list(graph.inputs))
+    _narrow_inputs(graph)
+    return {"input_limits": checks.inputs, "output_limits": checks.outputs}

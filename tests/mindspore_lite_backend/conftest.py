@@ -1,8 +1,34 @@
+import subprocess
+
 import numpy as np
+import onnx
 import pytest
 
 import hal
+from hal import registry
+from hal.runtime.locate import locate
 from hal.runtime.remote import reuse_workers
+
+CONVERT = """
+import sys, mindspore_lite as lite
+converter = lite.Converter()
+converter.save_type = lite.ModelType.MINDIR_LITE if sys.argv[1] == "ms" else lite.ModelType.MINDIR
+converter.convert(lite.FmkType.ONNX, "own.onnx", "own")
+"""
+
+
+@pytest.fixture
+def converted(tmp_path):
+    """Gives the file that the runtime's converter, used directly, makes of a model."""
+
+    def convert(model, extension):
+        onnx.save(model, tmp_path / "own.onnx")
+        python = locate(registry.plugin("mindspore-lite")).interpreter
+        command = [*python.command, "-c", CONVERT, extension]
+        subprocess.run(command, cwd=tmp_path, env=python.full_environment(), check=True)
+        return tmp_path / f"own.{extension}"
+
+    return convert
 
 
 @pytest.fixture

@@ -1,38 +1,25 @@
 import os
-import shutil
-import subprocess
 
 import numpy as np
-import onnx
 import psutil
 import pytest
 
 import hal
 from graphs import mlp, mlp_result, model, random
-from hal import registry
-from hal.runtime.locate import locate
 from hal.runtime.remote import reuse_workers
 
-CONVERT = """
-import sys, mindspore_lite as lite
-converter = lite.Converter()
-converter.save_type = getattr(lite.ModelType, sys.argv[1])
-converter.convert(lite.FmkType.ONNX, "mlp.onnx", "mlp")
-"""
 
-
-@pytest.mark.parametrize(("kind", "extension"), [("MINDIR_LITE", "ms"), ("MINDIR", "mindir")])
-def test_its_own_formats(load, tmp_path, kind, extension):
-    onnx.save(mlp(), tmp_path / "mlp.onnx")
-    python = locate(registry.plugin("mindspore-lite")).interpreter
-    command = [*python.command, "-c", CONVERT, kind]
-    subprocess.run(command, cwd=tmp_path, env=python.full_environment(), check=True)
-    path = shutil.move(tmp_path / f"mlp.{extension}", tmp_path / f"模型 1.{extension.upper()}")
+@pytest.mark.parametrize("extension", ["ms", "mindir"])
+def test_its_own_formats(load, converted, tmp_path, extension):
+    path = converted(mlp(), extension).rename(tmp_path / f"模型 1.{extension.upper()}")
     for source in [path, path.read_bytes()] if extension == "ms" else [path]:
         session = load(source)
         assert [(spec.name, spec.shape) for spec in session.inputs] == [("x", (None, 8))]
         for x in (random(1, 8), random(5, 8)):
             np.testing.assert_allclose(session.run(x)["y"], mlp_result(x), atol=1e-5)
+        with pytest.raises(hal.InputError, match="NaN"):
+            session.run(x * np.nan)
+    path.chmod(0o600)
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(hal.ModelError):
         load(path)

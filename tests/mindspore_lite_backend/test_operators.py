@@ -21,6 +21,8 @@ WEIGHTS = {
     "bias": random(4, seed=6),
     "positive": random(4, seed=7) ** 2,
     "zero": np.float32(0),
+    "tiny": np.float32(1e-30),
+    "never": np.float32(-INF),
     "six": np.float32(6),
     "first": [0],
     "second": [1],
@@ -67,6 +69,9 @@ def test_extreme_values(agrees, body):
         "y = MaxPool<kernel_shape=[2,3], strides=[2,2], ceil_mode=1>(x)",
         "y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(x)",
         "y = HardSwish(x)",
+        "y = LogSoftmax(x)",
+        "s = Mul(x, tiny); y = LpNormalization(s)",
+        "p = Pad(x, border, never); y = MaxPool<kernel_shape=[3,3]>(p)",
         "n = Abs(x); k = Neg(n); y = ReduceMax(k, first)",
         "y = ReduceMean(x)",
         "y = ReduceL2<keepdims=0>(x)",
@@ -118,6 +123,7 @@ def test_axes_of_equal_size_are_not_confused(agrees, body):
         ("s = Add(x, x); y = Greater(s, x)", np.uint8([1, 100, 200]), "bool"),
         ("d = Slice(x, first, second); y = Mod(x, d)", np.int64([-3, 7, -7, 9]), "int64"),
         ("d = Slice(x, first, second); y = Div(x, d)", np.int32([-3, 7, -7, 9]), "int32"),
+        ("y = ArgMax(x)", np.int32([2**24, 2**24 + 1, 5]), "int64"),
         ("n = Not(x); y = Equal(x, n)", np.array([True, False]), "bool"),
         ("y = Relu(x)", np.array(-2, np.float32), "float"),
         ("y = Conv<strides=[2]>(x, w1, bias)", random(2, 4, 9), "float"),
@@ -144,12 +150,14 @@ def test_a_nan_spoils_its_own_row_only(load, op):
         ("q = Div(x, x); c = Conv(q, w); y = Relu(c)", 0),
         ("y = MaxPool<kernel_shape=[2,2]>(x)", NAN),
         ("y, i = TopK(x, three)", NAN),
+        ("y = Hardmax(x)", NAN),
+        ("i = Cast<to=6>(x); y = Cast<to=1>(i)", NAN),
     ],
 )
 def test_a_nan_that_a_kernel_would_hide_is_an_error(load, body, bad):
     session, x = load(graph(body, IMAGE)), IMAGE.copy()
     x[0, 0, 3, 3] = bad
-    with pytest.raises(hal.UnsupportedError, match="NaN"):
+    with pytest.raises(hal.InputError, match="NaN"):
         session.run(x)
     assert np.isfinite(session.run(IMAGE)["y"]).all()
 

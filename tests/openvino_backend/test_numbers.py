@@ -63,7 +63,7 @@ def test_an_index_out_of_range_is_an_input_error(run, index):
 
 def test_nan_is_an_error_only_where_it_would_be_hidden(run):
     assert np.isnan(run("(float[1] x) => (float[1] y) { y = Tanh(x) }", [np.nan]))
-    with pytest.raises(hal.InputError, match="NaN, which Relu would hide"):
+    with pytest.raises(hal.InputError, match=r"NaN, which node .* \(Relu\) would hide"):
         run("(float[1] x) => (float[1] y) { y = Relu(x) }", [np.nan])
 
 

@@ -35,7 +35,7 @@ _UNSAFE_BODIES = {
 
 
 def _folded(b: Builder, node: ir.Node) -> list[ir.Value] | None:
-    arrays = fold(node)
+    arrays = fold(node, b.allowance)
     return None if arrays is None else [b.constant(array) for array in arrays]
 
 

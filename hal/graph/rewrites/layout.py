@@ -186,6 +186,7 @@ def plain_pad(
     require(axes or np.min(widths) < 0 or not np.any(widths))
     for axis, (before, after) in enumerate(widths):
         if min(before, after) < 0:
+            require(size(x, axis) + min(before, 0) + min(after, 0) >= 0)
             x = cut(b, x, axis, max(-before, 0), size(x, axis) + min(after, 0))
     pads = np.maximum(widths, 0).T.reshape(-1)
     return b.again(node, x, pads, fill) if pads.any() else [x]

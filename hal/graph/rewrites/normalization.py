@@ -84,7 +84,8 @@ def standardized(b: Builder, node: Node, x: Value) -> Value:
 def unit_length(b: Builder, node: Node, x: Value) -> Value:
     require(attribute(node, "p") in (1, 2))
     norm = b.op(f"ReduceL{attribute(node, 'p')}", x, [attribute(node, "axis")])
-    return b.Div(x, b.Max(norm, float(ml_dtypes.finfo(dtype(x).numpy()).tiny)))
+    divisor = b.Max(norm, float(ml_dtypes.finfo(dtype(x).numpy()).tiny))
+    return b.Mul(b.Div(x, divisor), b.Sign(norm))  # The norm of tiny numbers can round to 0.
 
 
 @rewrites("LRN")

@@ -173,26 +173,31 @@ def position_in_rows(b: Builder, node: Node, x: Value) -> Value:
     return restore(b, node, b.again(node, rows, axis=1, keepdims=0)[0])
 
 
-def _position(b: Builder, x: Value, axis: int, extreme: str, last: bool = False) -> Value:
-    """Where the largest or smallest item is, as a float."""
-    places = along(counting(size(x, axis)), axis, rank(x))
-    hits = as_float(b, b.Equal(x, b.op(extreme, x, [axis])))
-    if last:
-        return b.ReduceMax(b.Mul(hits, places), [axis])
-    return b.Sub(places.max(), b.ReduceMax(b.Mul(hits, places.max() - places), [axis]))
+def _keeping_nan(b: Builder, result: Value, x: Value, axis: int) -> Value:
+    """Comparisons skip a NaN, so it is put back wherever the axis has one."""
+    if not is_float(x):
+        return result
+    peak = b.Cast(b.ReduceMax(x, [axis]), to=dtype(result))
+    return b.Add(result, b.Mul(b.Clip(peak, 0, 1), 0))
 
 
 @rewrites("ArgMax", "ArgMin")
 def position_by_comparing(b: Builder, node: Node, x: Value) -> Value:
-    extreme, last = node.op_type.replace("Arg", "Reduce"), attribute(node, "select_last_index")
-    return b.Cast(restore(b, node, _position(b, x, axis_of(node, x), extreme, last)), to=INT64)
+    axis = axis_of(node, x)
+    places = along(counting(size(x, axis)), axis, rank(x))
+    hits = as_float(b, b.Equal(x, b.op(node.op_type.replace("Arg", "Reduce"), x, [axis])))
+    if attribute(node, "select_last_index"):
+        found = b.ReduceMax(b.Mul(hits, places), [axis])
+    else:
+        found = b.Sub(places.max(), b.ReduceMax(b.Mul(hits, places.max() - places), [axis]))
+    return b.Cast(restore(b, node, _keeping_nan(b, found, x, axis)), to=INT64)
 
 
 @rewrites("Hardmax")
 def hardmax(b: Builder, node: Node, x: Value) -> Value:
     axis = axis_of(node, x)
     places = along(counting(size(x, axis)), axis, rank(x))
-    return b.Cast(b.Equal(_position(b, x, axis, "ReduceMax"), places), to=dtype(x))
+    return b.Cast(b.Equal(as_float(b, b.ArgMax(x, axis=axis)), places), to=dtype(x))
 
 
 @rewrites("TopK")
@@ -209,4 +214,5 @@ def top_by_counting(b: Builder, node: Node, x: Value, k: Value) -> Values:
     chosen = b.Mul(as_float(b, b.Equal(ranks, places[:count])), places[:, None])
     found = reshape(b, b.ReduceMax(chosen, [1]), [*shape(moved)[:-1], count])
     found = move_axis(b, found, rank(x) - 1, axis)
-    return [b.GatherElements(x, as_indices(b, found), axis=axis), b.Cast(found, to=INT64)]
+    values = _keeping_nan(b, b.GatherElements(x, as_indices(b, found), axis=axis), x, axis)
+    return [values, b.Cast(_keeping_nan(b, found, x, axis), to=INT64)]

@@ -11,6 +11,7 @@ from hal_mindspore_lite.dialect import activations, arithmetic, layers, layout, 
 from hal_mindspore_lite.dialect.operands import dims, rank
 from hal_mindspore_lite.dialect.table import OPERATORS
 from hal_mindspore_lite.dialect.writer import COMPUTED_AS, INT32_RANGE, Writer, computed_as
+from hal_mindspore_lite.wiring import Limit
 
 __all__ = ["activations", "arithmetic", "layers", "layout", "reductions", "refusal", "translate"]
 
@@ -74,9 +75,9 @@ def _declare_output(w: Writer, name: str, dtype: ir.DataType) -> str:
     return name
 
 
-def translate(graph: ir.Graph) -> tuple[bytes, dict[str, Any]]:
+def translate(graph: ir.Graph, fp16: bool = False) -> tuple[bytes, dict[str, Any]]:
     """The file for the converter, and the driver's wiring. Narrows the graph's inputs to match."""
-    w = Writer(graph)
+    w = Writer(graph, fp16)
     inputs = _declare_inputs(w, graph)
     for node in graph:
         results = OPERATORS[node.op_type].spell(w, node)
@@ -87,12 +88,18 @@ def translate(graph: ir.Graph) -> tuple[bytes, dict[str, Any]]:
     # Each through nodes of its own: the converter drops those that change nothing, and with them
     # any output that is then an input or another output.
     outputs = [_declare_output(w, w.copy(value), computed_as(value)) for value in graph.outputs]
-    for value in w.hazards.checked:
-        if not value.is_graph_input():
-            message = f"{value.name!r} came to hold NaN or infinity, which its kernels would hide"
-            w.alarm(w.op("Sub", value, value), message)
-    for name in w.alarms:
-        _declare_output(w, name, ir.DataType.FLOAT)
+    if fp16 and (exact := [alarm for alarm in w.alarms if alarm.blame == "runtime"]):
+        problem = exact[0].problem
+        raise UnsupportedError(f"in fp16, mindspore-lite couldn't tell if {problem}: use fp32")
+    input_limits = []
+    for watch in w.hazards.watches:
+        if watch.value.is_graph_input():
+            name = watch.value.name or ""
+            input_limits.append(Limit(name, -watch.limit, watch.limit, watch.problem))
+        else:
+            w.bound(watch.value, watch.limit, watch.problem)
+    for alarm in w.alarms:
+        _declare_output(w, str(alarm.tensor), ir.DataType.FLOAT)
     for value in graph.inputs:
         value.type = ir.TensorType(computed_as(value))
     if sum(len(tensor.raw_data) for tensor in w.model.graph.initializer) > _MAX_BYTES * 0.99:
@@ -100,6 +107,6 @@ def translate(graph: ir.Graph) -> tuple[bytes, dict[str, Any]]:
     return w.model.SerializeToString(), {
         "inputs": inputs,
         "outputs": outputs,
-        "finite": [value.name for value in w.hazards.checked if value.is_graph_input()],
-        "alarms": w.alarms,
+        "input_limits": input_limits,
+        "output_limits": w.alarms,
     }

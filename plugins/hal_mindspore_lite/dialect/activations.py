@@ -5,7 +5,7 @@ import math
 import onnx_ir as ir
 
 from hal.plugin.graph import attribute, static_shape
-from hal_mindspore_lite.dialect.arithmetic import exp, extreme, log
+from hal_mindspore_lite.dialect.arithmetic import exp, extreme
 from hal_mindspore_lite.dialect.operands import (
     axis_of,
     dims,
@@ -17,14 +17,14 @@ from hal_mindspore_lite.dialect.operands import (
 )
 from hal_mindspore_lite.dialect.reductions import largest
 from hal_mindspore_lite.dialect.table import FLOATS, NUMBERS, operator, unless
-from hal_mindspore_lite.dialect.writer import FLOAT, Writer
+from hal_mindspore_lite.dialect.writer import Writer
 
 _SOFTPLUS_IS_X = 20.0
 
 
 def _guarded(w: Writer, node: ir.Node, result: str) -> str:
     x = operand(node)
-    return w.keeping_nan(x, result) if w.hazards.needs_exact_form(x) else result
+    return w.keeping_nan(x, result) if w.needs_exact_form(node, x) else result
 
 
 @operator("Relu Sigmoid", FLOATS)
@@ -94,33 +94,10 @@ def _prelu(w: Writer, node: ir.Node) -> str:
     return w.op("Where", w.op("Less", x, 0.0), w.op("Mul", x, slope), x)
 
 
-_HAS_AN_AXIS = unless(lambda node: rank(operand(node)), "it needs an axis")
-
-
-def _below_the_largest(w: Writer, x: ir.Value, axis: int) -> str:
-    return w.op("Sub", x, largest(w, x, [axis], keepdims=1))
-
-
-@operator("Softmax", FLOATS, _HAS_AN_AXIS)
+@operator("Softmax", FLOATS, unless(lambda node: rank(operand(node)), "it needs an axis"))
 def _softmax(w: Writer, node: ir.Node) -> str:
     x, axis = operand(node), axis_of(node, -1)
-    if not w.hazards.needs_exact_form(x):
+    if not w.needs_exact_form(node, x):
         return w.op("Softmax", x, axis=axis)
-    powers = exp(w, _below_the_largest(w, x, axis))
+    powers = exp(w, w.op("Sub", x, largest(w, x, [axis], keepdims=1)))
     return w.op("Div", powers, w.op("ReduceSum", powers, axes=[axis], keepdims=1))
-
-
-@operator("LogSoftmax", FLOATS, _HAS_AN_AXIS)
-def _log_softmax(w: Writer, node: ir.Node) -> str:
-    """The kernel rounds the logarithm of a near certainty to zero, so the 1 is kept apart here."""
-    axis = axis_of(node, -1)
-    shifted = _below_the_largest(w, operand(node), axis)
-    on_top = w.op("Equal", shifted, 0.0)
-    lower, ties = (
-        w.op("ReduceSum", terms, axes=[axis], keepdims=1)
-        for terms in (w.op("Where", on_top, 0.0, exp(w, shifted)), w.cast(on_top, FLOAT))
-    )
-    rest = w.op("Add", lower, w.op("Sub", ties, 1.0))
-    total = w.op("Add", rest, 1.0)
-    corrected = w.op("Mul", log(w, total), w.op("Div", rest, w.op("Sub", total, 1.0)))
-    return w.op("Sub", shifted, w.op("Where", w.op("Equal", total, 1.0), rest, corrected))

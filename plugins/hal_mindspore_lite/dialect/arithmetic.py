@@ -40,20 +40,10 @@ def _ring(w: Writer, node: ir.Node) -> str:
     return integers.may_overflow(w, node, node.op_type, *operands)
 
 
-@operator("GreaterOrEqual", NUMBERS)
-def _greater_or_equal(w: Writer, node: ir.Node) -> str:
-    return w.op("LessOrEqual", *reversed(node.inputs))
-
-
 @operator("Equal Xor", ANY)
 def _equal(w: Writer, node: ir.Node) -> str:
     equal = w.op("Equal", w.number(operand(node)), w.number(operand(node, 1)))
     return w.op("Not", equal) if node.op_type == "Xor" else equal
-
-
-@operator("IsNaN", FLOATS)
-def _is_nan(w: Writer, node: ir.Node) -> str:
-    return w.op("Not", w.op("Equal", operand(node), operand(node)))
 
 
 def _divisor(w: Writer, node: ir.Node) -> Operand:
@@ -107,7 +97,7 @@ def extreme(w: Writer, node: ir.Node, steps: list[tuple[str, ir.Value]]) -> str:
     for op, other in steps:
         result = w.op(op, result, other)
     for value in values:
-        if not w.hazards.needs_exact_form(value) or not steps:
+        if not w.needs_exact_form(node, value) or not steps:
             continue
         if static_shape(value) is not None and static_shape(value) == static_shape(node.outputs[0]):
             result = w.keeping_nan(value, result)
@@ -166,17 +156,6 @@ def _round(w: Writer, node: ir.Node) -> str:
     return w.op("Where", w.op("Equal", w.op("Abs", w.op("Sub", nearest, x)), 0.5), even, nearest)
 
 
-@operator("Cos", FLOATS)
-def _cos(w: Writer, node: ir.Node) -> str:
-    sine = w.op("Sin", w.op("Mul", operand(node), 0.5))  # The Cos kernel is a short polynomial.
-    return w.op("Sub", 1.0, w.op("Mul", w.op("Mul", sine, sine), 2.0))
-
-
-@operator("Reciprocal", FLOATS)
-def _reciprocal(w: Writer, node: ir.Node) -> str:
-    return w.op("Div", 1.0, operand(node))  # Its own kernel fails the run on a zero.
-
-
 def _one_exponent(node: ir.Node) -> bool:
     return len(listed(node, 1)) == 1 and rank(operand(node, 1)) <= rank(operand(node))
 
@@ -213,6 +192,7 @@ def _cast(w: Writer, node: ir.Node) -> str:
         return _rounded_to_half(w, cast)
     if target == FLOAT or source == BOOL:
         return cast
+    w.hazards.require(x, node)
     always_fits = source == INT32 and result.dtype == ir.DataType.INT64
     if not always_fits and integers.needs_range_check(result):
         integers.check_range(w, x if source == FLOAT else w.cast(x, FLOAT), node)

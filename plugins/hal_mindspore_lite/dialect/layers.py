@@ -19,6 +19,7 @@ from hal_mindspore_lite.dialect.operands import (
 from hal_mindspore_lite.dialect.table import FLOATS, constants, operator, unless
 from hal_mindspore_lite.dialect.writer import Operand, Writer
 
+_LARGEST_HALF = float(np.finfo(np.float16).max)
 _ONE_OR_TWO_AXES = unless(
     lambda node: rank(operand(node)) in (3, 4), "it has only 1-D and 2-D kernels"
 )
@@ -117,6 +118,17 @@ def _pool_pads(node: ir.Node) -> list[int] | None:
     return pads
 
 
+def _pooled(w: Writer, node: ir.Node, image: str) -> str:
+    """The kernels skip NaN, and cut their results to finite numbers."""
+    x = operand(node)
+    if "Max" in node.op_type and w.hazards.span(x).low == -np.inf and not x.is_graph_input():
+        w.hazards.require(x, node)  # Minus infinity may be padding, which does no harm.
+        w.bound(image, w.hazards.FINITE / 2, f"node {node.name!r} can't give an infinity")
+    else:
+        w.hazards.require(x, node, w.hazards.FINITE)
+    return _as_given(w, node, image)
+
+
 def _pool_refusal(node: ir.Node) -> str | None:
     pads = _pool_pads(node)
     if pads is None:
@@ -134,20 +146,18 @@ def _pool_refusal(node: ir.Node) -> str | None:
     "AveragePool MaxPool", FLOATS, _ONE_OR_TWO_AXES, _EXPLICIT_PADS, _ONE_OUTPUT, _pool_refusal
 )
 def _pool(w: Writer, node: ir.Node) -> str:
-    w.hazards.require_finite(operand(node))
     image, pads = _as_image(w, operand(node)), _pool_pads(node) or []
     if attribute(node, "count_include_pad", 0) and any(counted := _pads(node)):
         # The converter ignores it, so those zeros become part of the image.
         image = w.op("Pad", image, [0, 0, *counted[:2], 0, 0, *counted[2:]], 0.0, mode="constant")
         pads = [max(0, pad - done) for pad, done in zip(pads, counted, strict=True)]
     window = {name: _in_2d(node, name, 1) for name in ("kernel_shape", "strides")}
-    return _as_given(w, node, w.op(node.op_type, image, pads=pads, **window))
+    return _pooled(w, node, w.op(node.op_type, image, pads=pads, **window))
 
 
 @operator("GlobalAveragePool GlobalMaxPool", FLOATS, _ONE_OR_TWO_AXES)
 def _global_pool(w: Writer, node: ir.Node) -> str:
-    w.hazards.require_finite(operand(node))
-    return _as_given(w, node, w.op(node.op_type, _as_image(w, operand(node))))
+    return _pooled(w, node, w.op(node.op_type, _as_image(w, operand(node))))
 
 
 @operator("MatMul", FLOATS)
@@ -204,6 +214,8 @@ def _layer_normalization(w: Writer, node: ir.Node) -> list[str]:
     mean = w.op("ReduceMean", x, axes=axes, keepdims=1)
     centred = w.op("Sub", x, mean)
     variance = w.op("ReduceMean", w.op("Mul", centred, centred), axes=axes, keepdims=1)
+    if w.fp16:  # Dividing by an overflow would give zeros.
+        w.bound(variance, _LARGEST_HALF, f"node {node.name!r} overflows fp16: run it in fp32")
     deviation = sqrt(w, w.op("Add", variance, float(attribute(node, "epsilon", 1e-5))))
     inverse = w.op("Div", 1.0, deviation)
     result = w.op("Mul", w.op("Mul", centred, inverse), operand(node, 1))

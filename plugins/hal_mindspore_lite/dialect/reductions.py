@@ -58,7 +58,7 @@ def _extreme(w: Writer, node: ir.Node) -> str:
     if not is_float(x):
         return w.like(x, w.op(node.op_type, w.number(x), axes=axes, keepdims=keepdims))
     result = largest(w, x, axes, keepdims, 1.0 if node.op_type == "ReduceMax" else -1.0)
-    if w.hazards.needs_exact_form(x):
+    if w.needs_exact_form(node, x):
         return w.op("Add", result, _reduced(w, node, "ReduceSum", only_nan(w, x)))
     return result
 
@@ -66,8 +66,8 @@ def _extreme(w: Writer, node: ir.Node) -> str:
 def _ranked(w: Writer, node: ir.Node, descending: bool) -> str:
     """The kernels find only the largest, and give NaN an arbitrary place."""
     x = operand(node)
-    if w.hazards.needs_exact_form(x):
-        w.alarm(only_nan(w, x), f"node {node.name!r} got NaN, which it can't rank")
+    if w.needs_exact_form(node, x):
+        w.alarm(only_nan(w, x), f"node {node.name!r} got NaN, which it can't rank", "input")
     return w.name(x) if descending else _order_reversed(w, x, x)
 
 

@@ -1,7 +1,7 @@
 """Collects the nodes of the file for the converter, under plain names and in its three types."""
 
 import itertools
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import onnx
@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from hal.plugin import Array
-from hal.plugin.graph import constant
-from hal_mindspore_lite.dialect.hazards import Hazards
+from hal.plugin.graph import Hazards, constant
+from hal_mindspore_lite.wiring import Blame, Limit
 
 FLOAT, INT32, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.BOOL
 _INTEGERS = ("INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
@@ -44,7 +44,7 @@ def computed_as(value: ir.Value) -> ir.DataType:
 
 
 class Writer:
-    def __init__(self, graph: ir.Graph) -> None:
+    def __init__(self, graph: ir.Graph, fp16: bool) -> None:
         self.model = helper.make_model(
             onnx.GraphProto(name="network"),
             ir_version=8,
@@ -52,8 +52,9 @@ class Writer:
         )
         self.names: dict[ir.Value, str] = {}
         self.input_types: dict[str, ir.DataType] = {}
-        self.hazards = Hazards(graph)
-        self.alarms: dict[str, tuple[str, str]] = {}
+        self.fp16 = fp16
+        self.hazards = Hazards(graph, fp16)
+        self.alarms: list[Limit] = []
         self._numbers = itertools.count()
 
     def fresh_name(self) -> str:
@@ -110,10 +111,21 @@ class Writer:
     def like(self, value: ir.Value, number: str) -> str:
         return self.op("Greater", number, 0) if value.dtype == BOOL else number
 
+    def needs_exact_form(self, node: ir.Node, value: ir.Value) -> bool:
+        """For a kernel that is right only for finite numbers. If not, it is sure to get those."""
+        if not (doubtful := self.hazards.doubtful(value)):
+            self.hazards.rely_on(value, node)
+        return doubtful
+
     def keeping_nan(self, x: Operand, result: str) -> str:
         return self.op("Where", self.op("Equal", x, x), result, x)
 
-    def alarm(self, bad: str, message: str, blame: Literal["input", "runtime"] = "runtime") -> None:
+    def bound(self, x: Operand, limit: float, message: str) -> None:
+        """Have a run fail if this float tensor holds NaN, or a number of a size over the limit."""
+        outside = self.op("Not", self.op("LessOrEqual", self.op("Abs", x), limit))
+        self.alarm(self.cast(outside, FLOAT), message, "input")
+
+    def alarm(self, bad: str, message: str, blame: Blame = "runtime") -> None:
         """Have a run fail unless this float tensor is all zeros. It may hold no negative value."""
         total = self.op("ReduceSum", self.op("Reshape", bad, [-1]), axes=[0], keepdims=1)
-        self.alarms[total] = (blame, message)
+        self.alarms.append(Limit(total, 0, 0, message, blame))

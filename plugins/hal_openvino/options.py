@@ -1,0 +1,96 @@
+"""From a Context to OpenVINO's properties."""
+
+import os
+import sys
+from typing import Any
+
+from hal.plugin import BackendOptions, Request, Settings
+
+
+class OpenVinoOptions(BackendOptions):
+    static_shapes: bool = False
+    """Compile for each set of input shapes, keeping a few. Quicker, if the same ones recur."""
+
+
+def _precision(request: Request, kind: str) -> str:
+    context, types = request.context, request.runtime["hardware"][request.device]["types"]
+    if kind == "npu":
+        say = request.applied if context.fast_math else request.unsupported
+        say("fast_math", "the NPU computes in fp16, whatever is asked", True)
+        return "f16"
+    precision, switch = "f32", f"{kind}_fp16"
+    if getattr(context, switch) and "FP16" in types:
+        request.applied(switch)
+        precision = "f16"
+    elif getattr(context, switch):
+        request.unsupported(switch, f"this {kind.upper()} has no fp16 arithmetic")
+    if context.fast_math and precision == "f16":
+        request.unsupported("fast_math", f"{switch} decides the precision")
+    elif context.fast_math and kind == "cpu" and "BF16" in types:
+        request.applied("fast_math", "it computes in bf16")
+        precision = "bf16"
+    elif context.fast_math:
+        request.unsupported("fast_math", f"it has no bf16 arithmetic on this {kind.upper()}")
+    return precision
+
+
+def _cpu(request: Request) -> dict[str, Any]:
+    mask = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    threads = min(request.threads, len(request.cores or mask))
+    request.applied("threads", "at most one for each core", threads)
+    return {
+        "INFERENCE_NUM_THREADS": threads,
+        "NUM_STREAMS": 1,
+        "ENABLE_HYPER_THREADING": True,
+        "ENABLE_CPU_PINNING": False,
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "KV_CACHE_PRECISION": "f32",
+    }
+
+
+def _gpu(request: Request) -> dict[str, Any]:
+    request.unsupported("threads", "every node runs on the GPU")
+    return {"NUM_STREAMS": 1, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+
+
+def _npu(request: Request) -> dict[str, Any]:
+    request.unsupported("threads", "every node runs on the NPU")
+    if request.context.npu_frequency:
+        request.unsupported("npu_frequency", "OpenVINO has no levels for the NPU's clock")
+    return {"LOG_LEVEL": "LOG_INFO"} if request.context.verbose else {}
+
+
+def _report_the_rest(request: Request, kind: str) -> None:
+    context = request.context
+    for name in ("bind_mode", "cores"):
+        if getattr(context, name) and not request.isolated:
+            request.unsupported(name, "its threads serve the whole process: use a worker")
+    if context.vendor and kind == "cpu":
+        request.unsupported("vendor", "this session runs on the cpu")
+    elif context.vendor:
+        request.emulated("vendor", "it chooses among the devices by their names")
+    if context.allocator == "system":
+        request.emulated("allocator", "buffers are freed, and after a large run it compiles anew")
+    if context.profiling:
+        request.applied("profiling", "nodes that it fuses are timed as one")
+    if context.verbose:
+        request.emulated("verbose", "it has next to no log, so its choice of kernels is shown")
+
+
+def configure(request: Request) -> Settings:
+    context, kind = request.context, request.device.partition(":")[0]
+    precision = _precision(request, kind)
+    config = {"cpu": _cpu, "gpu": _gpu, "npu": _npu}[kind](request)
+    config |= {"INFERENCE_PRECISION_HINT": precision, "PERF_COUNT": context.profiling}
+    static = request.options.static_shapes or kind == "npu"  # Its compiler needs fixed shapes.
+    request.emulated("static_shapes", "if set, a network is prepared for each shape", static)
+    _report_the_rest(request, kind)
+    return Settings(
+        {"static_shapes": static, "fp16": precision == "f16"},
+        {
+            "device": request.runtime["hardware"][request.device]["native"],
+            "config": config,
+            "frugal": context.allocator == "system",
+            "verbose": context.verbose,
+        },
+    )

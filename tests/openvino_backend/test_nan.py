@@ -1,0 +1,62 @@
+"""Softmax gives zeros for NaN and infinity, and attention masks hold minus infinity on purpose."""
+
+import numpy as np
+import pytest
+
+import graphs
+import hal
+
+INF = np.float32(np.inf)
+MASKS = {
+    "added": ("float", "m = Add(s, mask)", np.float32([[0, 0, -INF, -INF]] * 4)),
+    "chosen": ("bool", "m = Where(mask, s, never)", np.tri(4, dtype=bool)),
+}
+
+
+def attention(kind, ending):
+    dtype, masking, mask = MASKS[kind]
+    text = f"""(float[4, 4] x, {dtype}[4, 4] mask) => (float[4, 4] y) {{
+        s = MatMul(x, x) \n {masking} \n p = Softmax(m) \n {ending}
+        v = MatMul(q, x) \n y = Relu(v) }}"""
+    model = graphs.model(text, never=-INF, zero=np.float32(0))
+    return model, {"x": graphs.random(4, 4), "mask": mask.copy()}
+
+
+@pytest.mark.parametrize("kind", MASKS)
+@pytest.mark.parametrize("mended", [False, True])
+def test_attention(kind, mended):
+    ending = "n = IsNaN(p) \n q = Where(n, zero, p)" if mended else "q = Identity(p)"
+    model, feeds = attention(kind, ending)
+    with hal.load(model, "openvino", hal.Context(verify=False)) as session, hal.load(model) as ort:
+        np.testing.assert_allclose(session.run(feeds)["y"], ort.run(feeds)["y"], atol=1e-5)
+        with pytest.raises(hal.InputError, match="NaN"):
+            session.run(feeds | {"x": feeds["x"] * INF})
+        for bad in (np.nan, INF) if kind == "added" else ():
+            with pytest.raises(hal.InputError, match="Softmax"):
+                session.run(feeds | {"mask": np.where(np.eye(4), np.float32(bad), feeds["mask"])})
+        feeds["mask"][2] = -INF if kind == "added" else False
+        if mended:
+            np.testing.assert_allclose(session.run(feeds)["y"], ort.run(feeds)["y"], atol=1e-5)
+        else:
+            with pytest.raises(hal.InputError, match="masked whole"):
+                session.run(feeds)
+
+
+def test_a_nan_that_goes_into_a_branch():
+    model = graphs.model(
+        """(float[2] x, bool c) => (float[2] y) { l = Log(x) \n y = If(c) <
+            then_branch = a () => (float[2] r) { r = Relu(l) },
+            else_branch = b () => (float[2] n) { n = Neg(l) }> }"""
+    )
+    with hal.load(model, "openvino", hal.Context(verify=False)) as session:
+        assert session.run({"x": [1, 0.5], "c": True})["y"].tolist() == [0, 0]
+        with pytest.raises(hal.InputError, match=r"\(Log\) gave NaN"):
+            session.run({"x": [1, -1], "c": True})
+
+
+@pytest.mark.parametrize("bad", [np.nan, INF])
+def test_quantising_hides_nothing(bad):
+    text = "(float[2] x) => (uint8[2] y) { y = QuantizeLinear(x, scale) }"
+    model = graphs.model(text, scale=np.float32(1))
+    with hal.load(model, "openvino") as session, pytest.raises(hal.InputError, match="infinity"):
+        session.run(np.float32([1, bad]))
