@@ -239,6 +239,13 @@ def _members(values: Mapping[str, Any]) -> Iterator[tuple[zipfile.ZipInfo, Array
             yield member, array
 
 
+@functools.lru_cache(maxsize=256)
+def _header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    fields = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(stream := io.BytesIO(), fields)
+    return stream.getvalue()
+
+
 def write_to(file: IO[bytes], values: Mapping[str, Any], label: bytes = b"") -> None:
     """`label` is a zip extra field for the first member, which puts it at the head of the file."""
     # Not numpy.savez, which would take a tensor named "file" for its own argument.
@@ -246,7 +253,9 @@ def write_to(file: IO[bytes], values: Mapping[str, Any], label: bytes = b"") -> 
         for member, array in _members(values):
             member.extra, label = label, b""
             with archive.open(member, "w") as stream:
-                np.lib.format.write_array(stream, array, allow_pickle=False)
+                # Not write_array, which copies the data.
+                stream.write(_header(array.shape, array.dtype))
+                stream.write(array.ravel().view(np.uint8).data)
 
 
 def write_arrays(path: Path, values: Mapping[str, Any]) -> None:

@@ -1,17 +1,15 @@
 """A job's runs as tasks on a Dask cluster. Dask places them, and repeats those that it loses."""
 
 import contextlib
-import queue
 import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError
 from typing import Any
 
 from hal.context import Context
-from hal.errors import BackendUnavailableError, ContextError, OptionWarning, WorkerError
-from hal.folders.runner import Deliver, Runner, Setup, Task
+from hal.errors import BackendUnavailableError, ContextError, Error, OptionWarning, WorkerError
+from hal.folders.runner import Deliver, Runner, Setup, Task, Write
 from hal.folders.shipment import Shipment
 from hal.model import ModelSource
 from hal.progress import Progress
@@ -19,15 +17,14 @@ from hal.report import Status
 from hal.run_options import RunOptions
 
 try:
-    import dask.config
     import distributed
-    from distributed.client import ClosedClientError
 except ModuleNotFoundError:
     raise BackendUnavailableError(
         "running on a cluster needs Dask: pip install 'inference-hal[dask]'"
     ) from None
 
 from hal.folders import guest
+from hal.folders.flight import Flight, reaching_the_scheduler
 from hal.folders.guest import Chunk, Reply
 
 CHUNKS_PER_WORKER = 3
@@ -54,7 +51,7 @@ def running_on(
             runner.load_everywhere()
             yield runner
         finally:
-            with contextlib.suppress(WorkerError), _reaching_the_scheduler():
+            with contextlib.suppress(WorkerError), reaching_the_scheduler():
                 if client.status == "running":
                     client.run(guest.dismiss, runner.job, on_error="ignore")
 
@@ -75,14 +72,8 @@ def _connected(scheduler: Any) -> contextlib.AbstractContextManager[distributed.
         raise ContextError(f"can't use {scheduler!r} as a scheduler's address: {error}") from None
 
 
-@contextlib.contextmanager
-def _reaching_the_scheduler() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, CancelledError, ClosedClientError, RuntimeError) as error:
-        raise WorkerError(
-            f"the Dask scheduler was lost ({error!r:.200}): run the job again to resume it"
-        ) from None
+def _writing(content: bytes) -> Write:
+    return lambda file: file.write(content)
 
 
 class ClusterRunner:
@@ -103,25 +94,25 @@ class ClusterRunner:
 
     def load_everywhere(self) -> None:
         """An empty chunk for each worker, to learn what it loads before any output is judged."""
-        flight = _Flight(self._client)
         self._send_model()
-        for worker in self._addresses() or [None]:
-            flight.submit(Chunk(self.job, []), worker)
-        while flight.count:
-            self._land(flight, lambda task, outcome: None)
+        with Flight(self._client) as flight:
+            for worker in self._addresses() or [""]:
+                flight.submit(Chunk(self.job, []), worker or None)
+            while flight:
+                self._land(flight, lambda task, outcome: None)
 
     def run(self, tasks: Iterable[Task], deliver: Deliver) -> None:
-        flight = _Flight(self._client)
-        for chunk in self._chunks(tasks):
-            flight.submit(chunk)
-            while flight.count >= CHUNKS_PER_WORKER * max(1, len(self._addresses())):
+        with Flight(self._client) as flight:
+            for chunk in self._chunks(tasks):
+                flight.submit(chunk)
+                while len(flight) >= CHUNKS_PER_WORKER * max(1, len(self._addresses())):
+                    self._land(flight, deliver)
+            while flight:
                 self._land(flight, deliver)
-        while flight.count:
-            self._land(flight, deliver)
 
     def _addresses(self) -> Sequence[str]:
         if time.monotonic() - self._workers[0] >= _POLL_SECONDS:
-            with _reaching_the_scheduler():
+            with reaching_the_scheduler():
                 self._workers = (time.monotonic(), list(self._client.nthreads()))
         return self._workers[1]
 
@@ -139,15 +130,15 @@ class ClusterRunner:
         if held:
             yield Chunk(self.job, held)
 
-    def _land(self, flight: "_Flight", deliver: Deliver) -> None:
+    def _land(self, flight: Flight, deliver: Deliver) -> None:
         """Deal with a chunk that has finished, if one does soon."""
-        if (finished := flight.next()) is None:
+        if (finished := flight.next(_POLL_SECONDS)) is None:
             if not self._addresses():
                 self._progress("Waiting for a worker")
             return
         chunk, reply = finished
         if reply is None:
-            self._after_deaths(flight, chunk, deliver)
+            self._after_deaths(chunk, deliver)
         elif error := reply.load_error:
             raise type(error)(f"on the worker {reply.worker}: {error}")
         elif reply.setup is None:
@@ -159,9 +150,9 @@ class ClusterRunner:
         else:
             self._learn(reply, reply.setup)
             for task, outcome in zip(chunk.tasks, reply.outcomes, strict=True):
-                deliver(task, outcome)
+                deliver(task, outcome if isinstance(outcome, Error) else _writing(outcome))
 
-    def _after_deaths(self, flight: "_Flight", chunk: Chunk, deliver: Deliver) -> None:
+    def _after_deaths(self, chunk: Chunk, deliver: Deliver) -> None:
         """Dask has given up on a chunk. Its files are tried singly, so only the bad one fails."""
         what = "running it" if chunk.tasks else "loading the model"
         error = WorkerError(f"several Dask workers died while {what}: --isolate would spare them")
@@ -204,7 +195,7 @@ class ClusterRunner:
         """The answers of those that are still alive."""
         if workers == []:
             return {}
-        with _reaching_the_scheduler():
+        with reaching_the_scheduler():
             answers = self._client.run(
                 function, self.job, *arguments, workers=workers, on_error="return"
             )
@@ -214,47 +205,3 @@ class ClusterRunner:
                 hint = ": install the same hal there" if isinstance(answer, ImportError) else ""
                 raise WorkerError(f"the worker {worker} can't take the model ({answer}){hint}")
         return {w: answer for w, answer in answers.items() if not isinstance(answer, Exception)}
-
-
-class _Flight:
-    """The chunks that are on the cluster. Dask drops those whose futures are let go."""
-
-    def __init__(self, client: Any) -> None:
-        self._client = client
-        self._chunks: dict[str, tuple[Chunk, Any]] = {}
-        self._finished: queue.SimpleQueue[str] = queue.SimpleQueue()
-
-    @property
-    def count(self) -> int:
-        return len(self._chunks)
-
-    def submit(self, chunk: Chunk, worker: str | None = None) -> None:
-        # The inputs are part of the task, not scattered, so that Dask can repeat it after a death.
-        quiet = dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"})
-        with quiet, _reaching_the_scheduler():
-            future = self._client.submit(
-                guest.run_chunk,
-                chunk,
-                key=f"hal-run-{uuid.uuid4().hex}",
-                workers=worker and [worker],
-                allow_other_workers=bool(worker),
-            )
-        self._chunks[future.key] = chunk, future
-        finished = self._finished
-        future.add_done_callback(lambda done: finished.put(done.key))
-
-    def next(self) -> tuple[Chunk, Reply | None] | None:
-        """A finished chunk and its reply, which is None if too many workers died running it."""
-        try:
-            chunk, future = self._chunks.pop(self._finished.get(timeout=_POLL_SECONDS))
-        except queue.Empty:
-            return None
-        try:
-            return chunk, future.result()
-        except distributed.KilledWorker:
-            return chunk, None
-        except Exception as error:
-            if future.status == "error":
-                raise WorkerError(f"a task failed on the cluster: {error!r}") from error
-            with _reaching_the_scheduler():
-                raise

@@ -1,5 +1,6 @@
 """What a job does on a Dask worker: it takes in the model, loads it once and runs chunks."""
 
+import io
 import shutil
 import tempfile
 import threading
@@ -10,8 +11,8 @@ from pathlib import Path
 import distributed
 
 from hal.context import Context
-from hal.errors import Error
-from hal.folders.runner import SessionRunner, Setup, Task
+from hal.errors import Error, InputError
+from hal.folders.runner import SessionRunner, Setup, Task, Write
 from hal.folders.shipment import Order
 from hal.loading import load
 from hal.run_options import RunOptions
@@ -113,6 +114,16 @@ def dismiss(job: str) -> None:
         guest.dismissed = True
 
 
+def _encoded(outcome: Write | Error) -> bytes | Error:
+    if isinstance(outcome, Error):
+        return outcome
+    try:
+        outcome(file := io.BytesIO())
+    except InputError as error:
+        return error
+    return file.getvalue()
+
+
 def run_chunk(chunk: Chunk) -> Reply:
     reply = Reply(distributed.get_worker().address)
     with _lock:
@@ -124,7 +135,7 @@ def run_chunk(chunk: Chunk) -> Reply:
         session, runner = guest.loaded(order)
         outcomes: dict[str, bytes | Error] = {}
         began = time.perf_counter()
-        runner.run(chunk.tasks, lambda task, outcome: outcomes.update({task.name: outcome}))
+        runner.run(chunk.tasks, lambda task, made: outcomes.update({task.name: _encoded(made)}))
         reply.seconds = time.perf_counter() - began
         reply.outcomes = [outcomes[task.name] for task in chunk.tasks]
         reply.setup, reply.digest = Setup.of(session), runner.digest()

@@ -15,7 +15,7 @@ from hal.context import Context
 from hal.errors import ContextError, Error, InputError, RunError
 from hal.folders.listing import InputFolder
 from hal.folders.outputs import OutputFolder, name_digest
-from hal.folders.runner import Runner, SessionRunner, Task
+from hal.folders.runner import Runner, SessionRunner, Task, Write
 from hal.folders.tally import PATIENCE, Failure, FolderRun, Tally
 from hal.loading import checked_context, load
 from hal.model import ModelSource
@@ -143,7 +143,7 @@ class Job:
         content, output = self._inputs.read(name), self._inputs.output_name(name)
         return Task(name, output, content, files.digest_bytes(content), name_digest(output))
 
-    def _deliver(self, task: Task, outcome: bytes | Error) -> None:
+    def _deliver(self, task: Task, outcome: Write | Error) -> None:
         if isinstance(outcome, _NO_FILES_FAULT):
             raise type(outcome)(f"stopped at {task.name}: {outcome}") from None
         if isinstance(outcome, Error):
@@ -189,11 +189,11 @@ class Job:
 
     def _anything_works(self) -> bool:
         """Tries an input that has worked or, before any has, those of the sample that are left."""
-        outcomes: list[bytes | Error] = []
+        outcomes: list[Write | Error] = []
         for name in [self._witness] if self._witness else self._untried:
             with contextlib.suppress(InputError):
                 self._runner.run([self._task(name)], lambda _, made: outcomes.append(made))
-                if isinstance(outcomes[-1], bytes):
+                if not isinstance(outcomes[-1], Error):
                     return True
         return False
 

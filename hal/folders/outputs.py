@@ -10,6 +10,7 @@ from pathlib import Path
 from hal import files
 from hal.errors import InputError, RunError
 from hal.folders.listing import InputFolder
+from hal.folders.runner import Write
 from hal.folders.stamp import Stamp
 
 _LOCK = ".hal-run.lock"
@@ -81,7 +82,7 @@ class OutputFolder:
                 raise InputError("its output would land among the inputs: name another folder")
             self._ready = folder
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, write: Write) -> None:
         """With no fsync, which would cost more than a small run: `is_whole` makes up for it."""
         self.stamp(name)  # Again, as someone may have put a file there since.
         folder = os.path.dirname(self._root + name)
@@ -94,7 +95,7 @@ class OutputFolder:
                 Path(partial).unlink(missing_ok=True)
                 file = open(partial, "xb")  # noqa: SIM115
             with file:
-                file.write(content)
+                write(file)
             os.replace(partial, self._root + name)
         except BaseException:
             with contextlib.suppress(OSError):

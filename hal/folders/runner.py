@@ -1,10 +1,10 @@
-"""From the bytes of an input file to those of its output. A cluster's workers run this too."""
+"""From the bytes of an input file to its output. A cluster's workers run this too."""
 
 import collections
-import io
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import IO, NamedTuple, Protocol
 
 from hal import files, npz
 from hal.errors import Error, InputError
@@ -32,7 +32,9 @@ class Task(NamedTuple):
     name_digest: str
 
 
-Deliver = Callable[[Task, bytes | Error], None]
+Write = Callable[[IO[bytes]], object]
+"""Puts an output into a file."""
+Deliver = Callable[[Task, Write | Error], None]
 
 
 @dataclass(frozen=True)
@@ -101,10 +103,10 @@ class SessionRunner:
                 started.append(task)
                 yield inputs
 
-        results = self._session.map(requests(), options=self._options)
+        results = self._results(requests())
         while True:
             try:
-                outcome: bytes | Error = self._encoded(next(results), started[0])
+                outcome: Write | Error = self._writing(next(results), started[0])
             except StopIteration:
                 return
             except Error as error:
@@ -113,7 +115,13 @@ class SessionRunner:
                 outcome = error
             deliver(started.popleft(), outcome)
 
-    def _encoded(self, outputs: Feeds, task: Task) -> bytes:
+    def _results(self, requests: Iterator[Feeds]) -> Iterator[Feeds]:
+        session, options = self._session, self._options
+        if session.context.streams == session.context.max_batch == 1:
+            # Session.map would copy each input.
+            return map(functools.partial(session.run, options=options), requests)
+        return session.map(requests, options=options)
+
+    def _writing(self, outputs: Feeds, task: Task) -> Write:
         stamp = Stamp(self.digest(), task.input_digest, task.name_digest)
-        npz.write_to(file := io.BytesIO(), outputs, stamp.label())
-        return file.getvalue()
+        return lambda file: npz.write_to(file, outputs, stamp.label())
