@@ -147,7 +147,7 @@ class Verifier:
             model or "MODEL.onnx",
             inputs or "INPUTS.npz",
             *("-b", request.backend),
-            *flags(request.context.without(*TUNING)),
+            *flags(request.context.without(*TUNING), request.backend),
         )
         return (
             f"{request.backend} miscomputes {request.model.name}: against {REFERENCE}, "

@@ -32,7 +32,13 @@ def _operators(profile: Profile) -> Iterator[Row]:
     for total in profile.operators:
         yield _name(total), *_figures(total, profile)
     if any(total.kind == "operator" for total in profile.operators):
-        yield "(the runtime, outside nodes)", "", "", "", *_time(profile.outside_nodes, profile)
+        yield (
+            "(runtime and worker, outside nodes)",
+            "",
+            "",
+            "",
+            *_time(profile.outside_nodes, profile),
+        )
     yield "(hal, outside the runtime)", "", "", "", *_time(profile.outside_pieces, profile)
     yield "(the whole run)", "", "", "", *_time(profile.seconds, profile)
 
@@ -104,8 +110,8 @@ def profile(
         recorded = session.profile()
     # Counted from the end, since a session forgets its oldest runs when it has many.
     measured = dataclasses.replace(recorded, runs=recorded.runs[-runs:])
-    outcome = session.report["profiling"]
-    say(f"The mean of {len(measured.runs)} runs. {outcome.reason[:1].upper()}{outcome.reason[1:]}")
+    how = session.report["profiling"].reason
+    say(f"The mean of {len(measured.runs)} runs{f' ({how})' if how else ''}")
     if trace:
         measured.save_trace(trace)
         say(f"Wrote {trace}")

@@ -25,14 +25,14 @@ def _spelt(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def flags(context: Context) -> Iterator[str]:
-    """The arguments that set all that can change this context's results."""
+def flags(context: Context, *backends: str) -> Iterator[str]:
+    """The arguments that set all that can change the results on these backends."""
     for name, value in context.without(*NO_BEARING_ON_RESULTS).given().items():
         spelling = name.replace("_", "-")
         if name in _TABLES:
             for backend, entries in value.items():
                 for key, entry in entries.items():
-                    if entry is not None:
+                    if entry is not None and backend in (*backends, context.fallback):
                         yield from (_TABLES[name], f"{backend}.{key}={_spelt(entry)}")
         elif isinstance(value, bool):
             yield f"--{spelling}" if value else f"--no-{spelling}"

@@ -85,7 +85,7 @@ def _sides(model: Model, choices: list[Choice], progress: Progress) -> list[Side
     """The one to measure against comes first."""
     sides = [Side.chosen(model, choice, progress) for choice in choices]
     if len(sides) == 2:
-        return sorted(sides, key=lambda side: not side.is_reference)
+        return sorted(sides, key=lambda s: (not s.is_reference, s.plan.backend != REFERENCE))
     if model.format != "onnx":
         raise UnsupportedError(
             f"the reference, {REFERENCE}, can't run a .{model.format} model: "

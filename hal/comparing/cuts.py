@@ -114,6 +114,16 @@ class Cuts:
             size = (too_few + enough) // 2 if failing else min(2 * size, enough)
         return failing and self._without_branches(failing, output)
 
+    def cut_short(self, failing: Attempt) -> Attempt:
+        """Without the last nodes, where a side branch exposed the fused tensor until they ran."""
+        while len(steps := failing.piece.steps) > 2:
+            outputs = self.flow.made_by(steps[-2:-1])
+            attempt = self.attempt(steps[:-1], outputs) if outputs else None
+            if not (attempt and attempt.fails):
+                break
+            failing = attempt
+        return failing
+
     def _without_branches(self, failing: Attempt, output: str) -> Attempt:
         """Its first node is needed, and those that don't lie between it and the last may not be."""
         path = self.flow.downstream(failing.piece.steps)

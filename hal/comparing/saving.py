@@ -20,14 +20,17 @@ def save(
     npz.write_arrays(inputs, piece.feeds)
     # Whatever isn't the reference is isolated without being asked.
     first, second = (s.context_for(nodes).without(*TUNING, "isolate") for s in (trusted, suspect))
-    arguments: list[object] = ["-b", suspect.plan.backend]
+    backends = [side.plan.backend for side in (trusted, suspect)]
+    arguments: list[object]
     if trusted.is_reference:
-        arguments += flags(second)
+        arguments = ["-b", backends[1], *flags(second, backends[1])]
+    elif first == second:
+        arguments = ["-b", backends[0], "-b", backends[1], *flags(first, *backends)]
     else:
-        arguments = ["-b", trusted.plan.backend, *arguments, *flags(first)]
-        if list(flags(first)) != list(flags(second)):
-            (folder / "versus.json").write_text(second.to_json(), "utf-8")
-            arguments += ["--versus", folder / "versus.json"]
+        versus = folder / "versus.json"
+        versus.write_text(second.to_json(), "utf-8")
+        arguments = ["-b", backends[0], "-b", backends[1], *flags(first, backends[0])]
+        arguments += ["--versus", versus]
     if tolerance.stated:
         arguments += ["--tolerance", tolerance.value]
     command = command_line(model, inputs, *arguments)

@@ -144,7 +144,7 @@ class Search:
                 )
         if (earliest := cuts.earliest()) is None:
             return None
-        attempt = cuts.smallest(earliest.worst, earliest.piece.steps) or earliest
+        attempt = cuts.cut_short(cuts.smallest(earliest.worst, earliest.piece.steps) or earliest)
         if self.obstacle and attempt.wrong and len(attempt.piece.steps) > 1:
             with contextlib.suppress(Error):
                 return self._surveyed(attempt)

@@ -94,7 +94,7 @@ class Side:
     def chosen(cls, model: Model, choice: Choice, progress: Progress) -> Self:
         backend, context = choice
         plan = loading.plan_for(model, backend and registry.plugin(backend).name, context)
-        spelt = shlex.join(flags(context.without(*_SHARED)))
+        spelt = shlex.join(flags(context.without(*_SHARED), plan.backend))
         if not spelt and any(took_effect for took_effect, _ in plan.tuning.values()):
             spelt = "with the model's own tuning"
         label = f"{plan.backend} ({spelt})" if spelt else plan.backend
@@ -129,8 +129,8 @@ class Side:
             listed = set(map(str, context.force_unsupported))
             everything = self.plan.runs.description.nodes
             indices = listed.difference(*everything)  # A name comes first, as it does at load.
-            forced = {n for i, n in enumerate(everything) if str(i) in indices or listed & {*n}}
-            names = [node[0] for node in nodes if node in forced]
+            forced = {(*n,) for i, n in enumerate(everything) if str(i) in indices or listed & {*n}}
+            names = [node[0] for node in nodes if (*node,) in forced]
             context = context.replace(force_unsupported=names or None)
         return context
 

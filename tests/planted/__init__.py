@@ -86,6 +86,8 @@ def hal_configure(request):
     options = request.options.model_dump(exclude={"python"})
     for name in ("threads", "cpu_fp16", *options):
         request.applied(name)
+    if request.device.startswith("gpu"):
+        request.applied("gpu_fp16")
     return Settings(open={**options, "fp16": request.context.cpu_fp16})
 
 

@@ -7,7 +7,7 @@ import onnxruntime
 
 
 def probe():
-    return {"version": onnxruntime.__version__, "devices": ["cpu"]}
+    return {"version": onnxruntime.__version__, "devices": ["cpu", "gpu:0", "npu:0"]}
 
 
 class Network:
