@@ -47,7 +47,8 @@ def tune(
 ) -> None:
     """Find the quickest way to run MODEL on this machine, within an accuracy budget.
 
-    With no budget, only results equal to fp32 within rounding qualify.
+    With no budget, only results equal to fp32 within rounding qualify. With --devices gpu, the
+    search runs there.
     """
     with progress_bar() as progress:
         tuning = hal.tune(

@@ -22,7 +22,7 @@ def embedded_entries(model: Model) -> list[Entry]:
         if any(entry.derived for entry in entries):
             raise ValueError("an entry names a derived model")
         for entry in entries:
-            if entry.tuning_results and entry.backend in dict(_formats()):
+            with contextlib.suppress(BackendUnavailableError):  # Then it is skipped anyway.
                 checked_results(entry)
     except (ValueError, ContextError) as error:
         raise ModelError(

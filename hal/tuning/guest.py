@@ -50,7 +50,7 @@ def load(
     runs = read_model(derived, cache) if derived else original
     plan = with_model_config(Plan.tuned(original, runs, backend, given, source="tuner", **tuned))
     # A candidate whose own options have no effect is no candidate. The caller's may have none.
-    own = {name: source for name, source in plan.sources.items() if source == "tuner"}
+    own = {name: by if by == "tuner" else "default" for name, by in plan.sources.items()}
     strict = plan.context.replace(strict=True)
     plan = dataclasses.replace(plan, context=strict, sources=own, outcomes={})
     _sessions.append(Session(open_plan(plan), _no_recipe))

@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from hal import registry
 from hal.backend import REFERENCE
 from hal.context import Context
-from hal.devices import kind_of
 from hal.errors import BackendUnavailableError, Error, UnsupportedError
 from hal.model import Model
 from hal.tuning.candidate import Attempt
 from hal.tuning.offers import Recipe, Variant
-from hal.tuning.target import Target
+from hal.tuning.target import Target, rank
 
 Offers = Mapping[str, Sequence[Variant | Recipe]]
 """By backend, with the baseline's first."""
@@ -23,10 +22,7 @@ class Lineup:
         self._model, self._context = model, context
         self.skipped: list[Attempt] = []
         usable = self._usable(backend)
-        # A device that isn't listed was chosen by a backend's own options, which outrank the list.
-        listed = [kind_of(device) for device in context.devices]
-        kinds = [target.kind for target in usable.values()]
-        self.device = min(kinds, key=lambda kind: listed.index(kind) if kind in listed else -1)
+        self.device = min((each.kind for each in usable.values()), key=lambda k: rank(k, context))
         self.targets = {name: each for name, each in usable.items() if each.kind == self.device}
         """By backend, with the default first."""
         self.skipped += [

@@ -1,5 +1,6 @@
 """Picking, at load, the stored entry that suits this model, machine and caller."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 
@@ -12,7 +13,7 @@ from hal.plan import Plan
 from hal.tuning.embedding import checked_results, embedded_entries
 from hal.tuning.entry import PRECISION, Entry, Hardware, Split
 from hal.tuning.offers import Variant
-from hal.tuning.target import Target
+from hal.tuning.target import Target, rank
 from hal.tuning.tuned_file import read_derived, read_entries
 
 
@@ -52,6 +53,18 @@ def _other_device(entry: Entry, context: Context) -> str:
     return "" if here == there else f"it was tuned for the {there}, not the {here}{hint}"
 
 
+def _better_device(entry: Entry, model: Model, context: Context) -> str:
+    """An entry's backend may lack the device that the default backend would have run on."""
+    has_choice = context.devices[1:] or REFERENCE in context.options
+    if entry.backend == REFERENCE or model.format != "onnx" or not has_choice:
+        return ""
+    with contextlib.suppress(Error):
+        default, there = Target.of(REFERENCE, context).kind, entry.hardware.device
+        if rank(default, context) < rank(there, context):
+            return f"it was tuned for the {there}, not the {default}"
+    return ""
+
+
 def _other_runtime(entry: Entry, target: Target) -> str:
     if (here := target.hardware) != entry.hardware:
         return f"it was tuned on another device ({entry.hardware}) than this one ({here})"
@@ -63,7 +76,7 @@ def _other_runtime(entry: Entry, target: Target) -> str:
 def _pick(
     entries: Sequence[Entry], model: Model, backend: str | None, context: Context, lossy_ok: bool
 ) -> Entry | str:
-    """The first entry that suits, or why the one that came nearest doesn't."""
+    """The first entry that suits, for the most preferred device, or why the one that came nearest doesn't."""
     objections: list[Callable[[Entry], str]] = [
         lambda e: "" if e.model == model.identity else "no entry is for this model",
         _other_cpu,
@@ -71,6 +84,7 @@ def _pick(
         lambda e: "" if backend in (None, e.backend) else f"it chose {e.backend}, not {backend}",
         lambda e: _other_split(e, context),
         lambda e: _other_device(e, context),
+        lambda e: "" if backend else _better_device(e, model, context),
         lambda e: _other_precision(e, context),
         lambda e: (
             "it lowers precision: set embedded_tuning='all' to accept that"
@@ -80,10 +94,10 @@ def _pick(
         lambda e: _other_runtime(e, Target.of(e.backend, context)),
     ]
     nearest = (-1, "it has no entries")
-    for entry in entries:
-        for rank, objection in enumerate(objections):
+    for entry in sorted(entries, key=lambda e: rank(e.hardware.device, context)):
+        for passed, objection in enumerate(objections):
             if reason := objection(entry):
-                nearest = max(nearest, (rank, reason))
+                nearest = max(nearest, (passed, reason))
                 break
         else:
             return entry

@@ -13,6 +13,12 @@ from hal.tuning.entry import Hardware
 from hal.tuning.offers import Recipe, Variant
 
 
+def rank(kind: str, context: Context) -> int:
+    """Lower is preferred. A backend's own options, which outrank `devices`, chose one not listed."""
+    listed = [kind_of(device) for device in context.devices]
+    return listed.index(kind) if kind in listed else -1
+
+
 @dataclass(frozen=True)
 class Target:
     plugin: registry.Plugin

@@ -3,6 +3,7 @@
 import json
 
 import onnx
+import onnxruntime
 import pytest
 from click.testing import CliRunner
 
@@ -93,6 +94,18 @@ def test_each_device_has_an_entry_of_its_own():
             assert ("card.graph" in session.report) == graph
 
 
+def test_a_split_model_is_tuned_as_it_will_run(doubler):
+    onnx.save(graphs.model("(float[n] x) => (float[n] y) { d = Add(x, x) \n y = Abs(d) }"), doubler)
+    split = {"devices": "gpu", "fallback": "onnxruntime", "force_unsupported": "Abs"}
+    context = hal.Context(**split, options={"card": {"layout": False, "kernels": False}})
+    tuning = hal.tune(doubler, SAMPLES, "t.json", backend="card", context=context, time_limit=500)
+    assert (tuning.entry.options, tuning.entry.split.forced) == ({"graph": True}, ["Abs"])
+    with load(**split) as session:
+        assert session.run([-1])["y"].tolist() == [2]
+        assert [node.backend for node in session.placement] == ["card", "onnxruntime"]
+        assert session.report["card.graph"].source == "tuned file"
+
+
 def test_a_device_that_no_backend_has_is_an_error():
     with pytest.raises(hal.BackendUnavailableError, match="no gpu:7"):
         hal.tune("doubler.onnx", SAMPLES, "t.json", context=hal.Context(devices="gpu:7"))
@@ -125,6 +138,20 @@ def test_an_entry_for_another_device_or_precision_is_skipped_whole(changes, fiel
     with session:
         assert "card.graph" not in session.report
         assert session.get_tuning_results() == []
+
+
+def test_the_preferred_device_decides_among_the_entries_of_several_backends():
+    on_the_cpu = {
+        "hardware": Hardware.here().model_dump(),
+        "backend": "onnxruntime",
+        "runtime_version": onnxruntime.__version__,
+        "options": {},
+    }
+    write(on_the_cpu, {})
+    for devices, backend in (("gpu,cpu", "card"), ("cpu,gpu", "onnxruntime")):
+        context = hal.Context(devices=devices, tuned_file="t.json")
+        with hal.load("doubler.onnx", context=context) as session:
+            assert session.backend == backend
 
 
 def test_an_entry_serves_the_same_card_in_another_slot_and_ignores_the_cpus_precision():

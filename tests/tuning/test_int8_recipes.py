@@ -11,6 +11,7 @@ from hal.cache import Cache
 from hal.model import read_model
 from hal.plugin import Derivation, Recipe
 from hal.runtime.local import LocalRuntime
+from hal.tuning.target import Target
 
 PLUGIN = registry.plugin("onnxruntime")
 
@@ -20,9 +21,7 @@ class Kitchen:
         self.model = read_model(proto, Cache(None))
         self.calibration, self.unseen = [{"x": x} for x in samples[:16]], samples[16:]
         self.folder, self.memo = folder, {}
-        offers = PLUGIN.hook.hal_tuning_candidates(
-            model=self.model, runtime={}, level="exhaustive", one_shape=True
-        )
+        offers = Target.of("onnxruntime", hal.Context()).offers(self.model, "exhaustive", True)
         self.recipes = {offer.name: offer for offer in offers if isinstance(offer, Recipe)}
         self.expected = self.results(proto)
 
