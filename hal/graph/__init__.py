@@ -26,11 +26,16 @@ __all__ = [
 ]
 
 
-def _escape(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(record.getMessage()), ()
-    return True
+class _Quietly(logging.Handler):
+    """onnx_ir logs tracebacks, and a model's names as they are, when the model is invalid.
+
+    With a handler there they stay off the terminal, and an application's log gets them escaped.
+    """
+
+    def emit(self, record: logging.LogRecord) -> None:
+        record.msg, record.args = printable(record.getMessage()), ()
+        if record.exc_info:
+            record.exc_text = printable(logging.Formatter().formatException(record.exc_info))
 
 
-# These quote a model's names as they are, in warnings that reach the terminal by default.
-for _module in ("serde", "external_data", "passes.common.shape_inference"):
-    logging.getLogger(f"onnx_ir.{_module}").addFilter(_escape)
+logging.getLogger("onnx_ir").addHandler(_Quietly())

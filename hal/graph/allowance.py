@@ -1,7 +1,7 @@
 """How much folding and unrolling one model gets. Past that, its nodes are left as they are."""
 
-MAX_MADE_BYTES = 1 << 30
-MAX_READ_NODES = 100_000
+MAX_MADE_BYTES = 1 << 28
+MAX_READ_NODES = 50_000
 _PER_STORED_BYTE = 32  # Enough to widen and rearrange every weight several times.
 _NEGLIGIBLE_BYTES = 4096  # Arithmetic on shapes must go on, whatever came before it.
 

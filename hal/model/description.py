@@ -19,6 +19,8 @@ class Description:
     constant_bytes: int = 0
     """The weights, and all that can be seen to be computed from them alone."""
     random: bool = False
+    control_codes: bool = False
+    """Some name in it would act on a terminal, if a runtime's own log quoted it."""
     metadata: dict[str, str | None] = field(default_factory=dict)
     """An ONNX model's own. A value that is too long to keep is None."""
     tuning: str | None = None

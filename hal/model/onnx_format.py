@@ -128,8 +128,36 @@ def is_random(node: onnx.NodeProto) -> bool:
     return may_train or node.op_type in _RANDOM
 
 
+def _names(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> Iterator[str | bytes]:
+    for node in nodes:
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+    for graph in (model.graph, *(graph for node in nodes for graph in _graphs(node.attribute))):
+        values = (*graph.input, *graph.output, *graph.value_info)
+        yield from (item.name for item in (graph, *values))
+        yield from (size.dim_param for value in values for size in value.type.tensor_type.shape.dim)
+    yield from (tensor.name for tensor in all_tensors(model))
+    yield from (item.domain for item in model.opset_import)
+
+
+def _check_unambiguous(model: onnx.ModelProto, name: str) -> None:
+    """Runtimes let these faults through, and each makes something else of them."""
+    standard = {"", "ai.onnx"}
+    needs_opset = model.ir_version >= 3 and any(
+        node.domain in standard for node in model.graph.node
+    )
+    if needs_opset and standard.isdisjoint(item.domain for item in model.opset_import):
+        raise ModelError(f"{name} names no opset for ONNX's own operators: export it again")
+    types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
+    types |= {tensor.name: tensor.data_type for tensor in model.graph.initializer}
+    for output in model.graph.output:
+        declared = output.type.tensor_type.elem_type
+        if declared and types.get(output.name, declared) != declared:
+            raise ModelError(f"{name} gives its output {output.name!r} two different types")
+
+
 def describe(content: bytes, name: str) -> Description:
     model = parse(content, name)
+    _check_unambiguous(model, name)
     extent, graph = checked_extent(model, name), model.graph
     weights = {tensor.name for tensor in graph.initializer}
     nodes = list(all_nodes(model))
@@ -142,6 +170,9 @@ def describe(content: bytes, name: str) -> Description:
         external_data=_external_data(model),
         constant_bytes=extent.constant_bytes,
         random=any(map(is_random, nodes)),
+        control_codes=not all(
+            isinstance(text, str) and text.isprintable() for text in _names(model, nodes)
+        ),
         metadata={
             entry.key: entry.value if len(entry.value) <= MAX_METADATA_VALUE else None
             for entry in model.metadata_props

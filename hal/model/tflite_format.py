@@ -1,5 +1,7 @@
 """Describing a TensorFlow Lite model, so that every backend shows the same names and shapes."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,11 +23,36 @@ def _names(enumeration: type) -> dict[int, str]:
 
 _TYPES = {code: name.lower() for code, name in _names(tflite.TensorType).items()}
 _OPERATORS = _names(tflite.BuiltinOperator)
+_OPTIONS = {code: name for name, code in vars(tflite.BuiltinOptions).items() if "Options" in name}
 
 
 def _items(table: Any, field: str) -> Iterator[Any]:
     item: Callable[[int], Any] = getattr(table, field)
     return map(item, range(getattr(table, f"{field}Length")()))
+
+
+@functools.cache
+def _getters(kind: type) -> list[Callable[[Any], Any]]:
+    functions = filter(inspect.isfunction, vars(kind).values())
+    return [function for function in functions if function.__code__.co_argcount == 1]
+
+
+def _read_whole(table: Any) -> None:
+    """Raises if a field lies outside the file or isn't text, so that no plugin meets one that is."""
+    for get in _getters(type(table)):
+        value = get(table)
+        if isinstance(value, bytes):
+            value.decode()
+        elif hasattr(value, "GetRootAs"):
+            _read_whole(value)
+
+
+def _read_operator(operator: Any) -> None:
+    _read_whole(operator)
+    if (kind := _OPTIONS.get(operator.BuiltinOptionsType())) and (at := operator.BuiltinOptions()):
+        options = getattr(tflite, kind)()
+        options.Init(at.Bytes, at.Pos)
+        _read_whole(options)
 
 
 def _name(tensor: Any) -> str:
@@ -59,14 +86,15 @@ def _check_weights(tensor: Any, stored: list[int]) -> None:
         _TYPES[tensor.Type()],
     )
     dense = size and type_name in np.sctypeDict and not tensor.Sparsity()
-    if dense and size < count * np.dtype(type_name).itemsize:
-        raise ValueError(f"tensor {_name(tensor)!r} has too few bytes for its shape")
+    if dense and size != count * np.dtype(type_name).itemsize:
+        raise ValueError(f"tensor {_name(tensor)!r} has {size} bytes, which don't fit its shape")
 
 
 def _check_wiring(graph: Any, stored: list[int]) -> None:
     """Runtimes follow sizes and indices unchecked, and then compute with whatever they find."""
     tensors = dict(enumerate(_items(graph, "Tensors")))
     for tensor in tensors.values():
+        _read_whole(tensor)
         _check_weights(tensor, stored)
     filled = {_LEFT_OUT, *_items(graph, "Inputs")}
     filled.update(
@@ -75,6 +103,7 @@ def _check_wiring(graph: Any, stored: list[int]) -> None:
         if stored[tensor.Buffer()] or tensor.IsVariable() or 0 in _shape(tensor)
     )
     for operator in _items(graph, "Operators"):
+        _read_operator(operator)
         _check_filled(operator, "Inputs", filled)
         filled.update(tensors.keys() & _items(operator, "Outputs"))
         _check_filled(operator, "Outputs", filled)
@@ -99,8 +128,10 @@ def describe(content: bytes, name: str) -> Description:
         raise ModelError(f"{name} is not a TensorFlow Lite model")
     model = tflite.Model.GetRootAs(content)
     stored = [_stored_bytes(buffer, content) for buffer in _items(model, "Buffers")]
+    _read_whole(model)
     graphs = list(_items(model, "Subgraphs"))
     for graph in graphs:
+        _read_whole(graph)
         _check_wiring(graph, stored)
     tensors = dict(enumerate(_items(graphs[0], "Tensors")))
     operators = [_operator(code) for code in _items(model, "OperatorCodes")]

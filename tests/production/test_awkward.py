@@ -174,4 +174,4 @@ def test_a_model_of_2_4_gb_takes_little_more_memory_than_in_the_raw_runtime(larg
 @pytest.mark.full
 @pytest.mark.parametrize("backend", CONVERTING)
 def test_other_backends_run_that_model_or_say_that_it_is_too_large(large, backend):
-    assert "2 GiB" in large(backend).get("refusal", "2 GiB")
+    assert "2 GB" in large(backend).get("refusal", "2 GB")
