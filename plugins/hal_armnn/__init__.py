@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hal.plugin import (
     Backend,
+    Context,
     Interpreter,
     Preparation,
     Progress,
@@ -17,7 +18,9 @@ from hal.plugin import (
     hookimpl,
 )
 from hal_armnn import installer
-from hal_armnn.options import ArmNNOptions, configure
+from hal_armnn.compute import choose_device, report_placement
+from hal_armnn.configuring import configure
+from hal_armnn.options import FLAGS, NEVER_RUN, ArmNNOptions
 from hal_armnn.promised import OPERATORS
 
 if TYPE_CHECKING:
@@ -33,9 +36,11 @@ def hal_describe() -> Backend:
         module="pyarmnn",
         formats=("onnx", "tflite"),
         options=ArmNNOptions,
+        flags=FLAGS,
         isolate=True,
         static_shapes=True,
         operators=OPERATORS,
+        never_run=NEVER_RUN,
     )
 
 
@@ -47,6 +52,11 @@ def hal_install(folder: Path, progress: Progress) -> None:
 @hookimpl
 def hal_interpreter(folder: Path) -> Interpreter:
     return installer.interpreter(folder, installer.native_architecture())
+
+
+@hookimpl
+def hal_choose_device(context: Context, options: ArmNNOptions, runtime: Mapping[str, Any]) -> str:
+    return choose_device(context, options, runtime)
 
 
 @hookimpl
@@ -70,7 +80,7 @@ def hal_check_node(node: ir.Node) -> str | None:
 @hookimpl
 def hal_prepare(job: Preparation) -> None:
     if job.model.format == "tflite":
-        from hal_armnn.tflite_plan import write_plan
+        from hal_armnn.tflite_models import write_plan
 
         write_plan(job.model, job.folder, job.settings["fp16"])
     else:
@@ -81,4 +91,9 @@ def hal_prepare(job: Preparation) -> None:
 
 @hookimpl
 def hal_open(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    return {"folder": str(folder), **settings}
+    return {"folder": str(folder), "settings": settings}
+
+
+@hookimpl
+def hal_opened(request: Request, info: Mapping[str, Any]) -> None:
+    report_placement(request, info["backends"])

@@ -1,10 +1,12 @@
 """Fetching Debian 13 packages with the machine's apt, apart from the machine's own state."""
 
+import contextlib
 import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from hal.plugin import BackendUnavailableError, Progress
@@ -106,10 +108,19 @@ def _configuration(state: Path, architecture: str) -> str:
     return "\n".join([*inherited, *(f'{key} "{value}";' for key, value in own.items()), ""])
 
 
-def download(
+@contextlib.contextmanager
+def downloaded(
+    packages: Sequence[str], architecture: str, folder: Path, progress: Progress
+) -> Iterator[list[Path]]:
+    """Packages and all that they need, for a while. apt checks signatures and checksums."""
+    folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="apt-", dir=folder) as state:
+        yield _download(packages, architecture, Path(state), progress)
+
+
+def _download(
     packages: Sequence[str], architecture: str, state: Path, progress: Progress
 ) -> list[Path]:
-    """Fetch packages and all that they need into `state`. apt checks signatures and checksums."""
     if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
         raise BackendUnavailableError("this machine has no apt and dpkg to fetch Debian's packages")
     if not KEYRING.exists():
@@ -135,7 +146,7 @@ def download(
         (state / "etc/apt/sources.list").write_text(source)
         try:
             apt_get("Reading Debian 13's package list", "update")
-            apt_get("Downloading Arm NN", "install", "--download-only", *packages)
+            apt_get(f"Downloading {packages[0]}", "install", "--download-only", *packages)
         except BackendUnavailableError as error:
             failures.append(str(error))
         else:

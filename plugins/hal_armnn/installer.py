@@ -1,7 +1,6 @@
 """A private Debian 13 root that holds Arm NN and the Python that it was built for."""
 
 import platform
-import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +20,7 @@ class Architecture:
 ARCHITECTURES = {
     "x86_64": Architecture("amd64", "x86_64-linux-gnu", "ld-linux-x86-64.so.2", ("cpuref",)),
     "aarch64": Architecture(
-        "arm64", "aarch64-linux-gnu", "ld-linux-aarch64.so.1", ("cpuref", "cpuacc")
+        "arm64", "aarch64-linux-gnu", "ld-linux-aarch64.so.1", ("cpuref", "cpuacc", "gpuacc")
     ),
 }
 _OTHERWISE = (
@@ -49,16 +48,14 @@ def install(folder: Path, architecture: Architecture, progress: Progress) -> Non
         )
     packages = ["python3-pyarmnn", "python3-numpy"]
     packages += [f"libarmnn-{name}-backend33" for name in architecture.backends]
-    state, root = folder / "apt", folder / "root"
     try:
-        archives = apt.download(packages, architecture.debian, state, progress)
-        for done, archive in enumerate(archives):
-            progress("Unpacking", done, len(archives))
-            apt.run_tool(["dpkg-deb", "--extract", archive, root])  # Runs no package's scripts.
+        with apt.downloaded(packages, architecture.debian, folder, progress) as archives:
+            for done, archive in enumerate(archives):
+                progress("Unpacking", done, len(archives))
+                # This runs no package's scripts.
+                apt.run_tool(["dpkg-deb", "--extract", archive, folder / "root"])
     except BackendUnavailableError as error:
         raise BackendUnavailableError(f"can't install Arm NN: {error}. {_OTHERWISE}") from None
-    finally:
-        shutil.rmtree(state, ignore_errors=True)
 
 
 def interpreter(folder: Path, architecture: Architecture) -> Interpreter:

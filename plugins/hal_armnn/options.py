@@ -1,89 +1,96 @@
-"""The Context in Arm NN's terms, with an account of each option."""
+"""Arm NN's own options, and the Android driver's names for them on the command line."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, TypeAdapter
 
-from hal.plugin import BackendOptions, BackendUnavailableError, Request, Settings
-
-_MOST_THREADS = 64  # CpuAcc ignores a larger number without a word.
-_SLOW = "CpuRef is Arm NN's slow reference"
+from hal.plugin import BackendOptions, Flag
 
 
 def _listed(value: object) -> object:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
+def _short_mode(value: object) -> object:
+    return {"UseTunedParameters": "use", "UpdateTunedParameters": "update"}.get(str(value), value)
+
+
 Compute = Annotated[
-    tuple[Literal["CpuAcc", "CpuRef"], ...], BeforeValidator(_listed), Field(min_length=1)
+    Annotated[tuple[Literal["CpuAcc", "GpuAcc", "CpuRef"], ...], Field(min_length=1)] | None,
+    BeforeValidator(_listed),
 ]
 
 
 class ArmNNOptions(BackendOptions):
-    compute: Compute = ("CpuAcc", "CpuRef")
-    """Arm NN's own backends in order of preference. Each layer runs on the first that has it."""
+    compute: Compute = None
+    """Arm NN's own backends in order of preference. By default they follow from `devices`."""
 
+    fp16: bool = False
+    """Compute in fp16 on whichever device is used, as `cpu_fp16` and `gpu_fp16` together do."""
 
-def _compute(request: Request) -> list[str]:
-    wanted, present = dict.fromkeys(request.options.compute), request.runtime["compute"]
-    compute = [name for name in wanted if name in present]
-    missing = " or ".join(name for name in wanted if name not in present)
-    if not compute:
-        raise BackendUnavailableError(
-            f"this Arm NN has no {missing}, only {', '.join(present)}: list that in `compute` too"
-        )
-    notes = [f"this Arm NN has no {missing}"] if missing else []
-    if "CpuRef" in compute:
-        notes.append(_SLOW if compute[0] == "CpuRef" else f"{_SLOW}, for layers that CpuAcc lacks")
-    request.applied("compute", "; ".join(notes), tuple(compute))
-    return compute
+    gpu_profiling: bool = False
+    """Have OpenCL time each kernel on GpuAcc, for `profiling` to report."""
 
+    cached_network_file: Path | None = None
+    """A file of GpuAcc's compiled kernels, to load instead of compiling them."""
 
-def _threads(request: Request, accelerated: bool) -> int:
-    threads = min(request.threads, _MOST_THREADS if accelerated else 1)
-    limit = f"CpuAcc takes at most {_MOST_THREADS}" if accelerated else f"{_SLOW}, with one thread"
-    if threads < request.threads and "threads" in request.sources:
-        request.unsupported("threads", limit, threads)
-    elif accelerated and not request.isolated:
-        request.applied("threads", "for the whole process, until another model sets it", threads)
-    else:
-        request.applied("threads", "" if accelerated else limit, threads)
-    return threads
+    save_cached_network: bool = False
+    """Write `cached_network_file` instead of reading it."""
 
+    cl_tuned_parameters_file: Path | None = None
+    """The file of Arm NN's OpenCL tuner. pyarmnn can't pass it on."""
 
-def _fp16(request: Request, accelerated: bool) -> bool:
-    if not request.context.cpu_fp16:
-        return False
-    if accelerated and not request.runtime["fp16_instructions"]:
-        request.unsupported("cpu_fp16", "this CPU has no fp16 instructions")
-        return False
-    scope = "convolutions and matrix products"
-    if request.model.format == "tflite":
-        from hal_armnn.tflite_plan import computes_in_float
-
-        if not computes_in_float(request.model.read()):
-            request.unsupported("cpu_fp16", "the model doesn't compute in float32")
-            return False
-        scope = "float layers"
-    how = "" if accelerated else ", which CpuRef only imitates by rounding"
-    request.applied("cpu_fp16", f"{scope} use fp16{how}")
-    return True
-
-
-def configure(request: Request) -> Settings:
-    context, compute = request.context, _compute(request)
-    accelerated = compute[0] == "CpuAcc"
-    if context.fast_math and accelerated:
-        request.applied("fast_math", "CpuAcc uses lower-precision kernels where its build has them")
-    elif context.fast_math:
-        request.unsupported("fast_math", "CpuRef takes no shortcuts")
-    if context.verbose:
-        request.unsupported("verbose", "pyarmnn has no way to turn on Arm NN's log")
-    acceleration = {
-        "NumberOfThreads": _threads(request, accelerated),
-        "FastMathEnabled": context.fast_math and accelerated,
-    }
-    return Settings(
-        prepare={"fp16": _fp16(request, accelerated)},
-        open={"compute": compute, "acceleration": acceleration},
+    cl_tuned_parameters_mode: Annotated[Literal["use", "update"], BeforeValidator(_short_mode)] = (
+        "use"
     )
+    """Whether the OpenCL tuner only reads its file. pyarmnn can't pass it on."""
+
+    cl_tuning_level: Literal["rapid", "normal", "exhaustive"] = "rapid"
+    """How far the OpenCL tuner searches. pyarmnn can't pass it on."""
+
+    mlgo_cl_tuned_parameters_file: Path | None = None
+    """MLGO heuristics for GpuAcc's matrix products. pyarmnn can't pass it on."""
+
+    enable_import: bool = False
+    """Use input buffers in place, without a copy. pyarmnn can't pass it on."""
+
+    enable_export: bool = False
+    """Use output buffers in place, without a copy. pyarmnn can't pass it on."""
+
+
+def _thread_count(text: str) -> int | None:
+    return int(text) or None  # To the Android driver, 0 leaves the choice to the backend.
+
+
+def _streams(text: str) -> int:
+    return 2 if TypeAdapter(bool).validate_python(text) else 1
+
+
+FLAGS = (
+    Flag("--compute", "compute"),
+    Flag("--number-of-threads", "threads", convert=_thread_count),
+    Flag("--enable-fast-math", "fast_math", bare="true"),
+    Flag("--fp16-enabled", "fp16", bare="true"),
+    Flag("--gpu-profiling", "gpu_profiling", bare="true"),
+    Flag("--cached-network-file", "cached_network_file"),
+    Flag("--save-cached-network", "save_cached_network", bare="true"),
+    Flag("--cl-tuned-parameters-file", "cl_tuned_parameters_file"),
+    Flag("--cl-tuned-parameters-mode", "cl_tuned_parameters_mode"),
+    Flag("--cl-tuning-level", "cl_tuning_level"),
+    Flag("--mlgo-cl-tuned-parameters-file", "mlgo_cl_tuned_parameters_file"),
+    Flag("--enableImport", "enable_import", bare="true"),
+    Flag("--enableExport", "enable_export", bare="true"),
+    Flag("--verbose-logging", "verbose", bare="true"),
+    Flag("--request-inputs-and-outputs-dump-dir", "dump_dir"),
+    Flag("--service-name", "name"),
+    Flag("--unsupported-operations", "force_unsupported"),
+    Flag("--asyncModelExecution", "streams", bare="true", convert=_streams),
+    Flag("--armnn-threads", "streams"),
+)
+
+NEVER_RUN = {
+    "CpuAcc": "It has run only under qemu, so its speed is unmeasured.",
+    "GpuAcc": "No GPU has run it, nor gpu_fp16, gpu_profiling or the cached network.",
+    "fast_math": "Debian's Compute Library has none of the CPU kernels that it would choose.",
+}

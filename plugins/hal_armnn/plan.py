@@ -2,7 +2,8 @@
 
 `plan.json` lists the network's `inputs`, `outputs` and `guards`. A guard is an extra output that
 shows whether Arm NN can be trusted with this run. Each has a `name`, `shape` and `dtype`, and may
-have a `range` that its values must be in, with the `problem` to report if they aren't.
+have `checks`: a `range` that its values, or those of one `column`, must be in, with the `problem`
+to report if they aren't. `nodes` has the names and types that the layers' names refer to by number.
 """
 
 import json
@@ -28,7 +29,7 @@ FITS_FP16 = (1 - FLOAT16_MAX, FLOAT16_MAX - 1)
 
 
 def fp16_overflow(place: str) -> Record:
-    problem = f"{place} overflows fp16, or was given a NaN or an infinity: turn cpu_fp16 off"
+    problem = f"{place} overflows fp16, or was given a NaN or an infinity: turn fp16 off"
     return {"range": FITS_FP16, "problem": problem}
 
 
@@ -36,7 +37,7 @@ def check_fits_fp16(weights: Array, place: str) -> None:
     largest = np.nanmax(np.abs(weights), initial=0)
     if largest > FLOAT16_MAX:
         raise UnsupportedError(
-            f"{place} has a weight of size {largest:g}, which overflows fp16: turn cpu_fp16 off"
+            f"{place} has a weight of size {largest:g}, which overflows fp16: turn fp16 off"
         )
 
 

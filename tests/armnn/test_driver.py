@@ -13,18 +13,24 @@ from hal import registry
 from hal.runtime.locate import locate
 
 APPLICATION = """
-import gc, os, random, runpy, sys
+import gc, os, random, runpy, signal, sys
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 driver = runpy.run_path(sys.argv[1])
 folder, x, expected = sys.argv[2], np.load("x.npy"), np.load("y.npy")
+backend = next(name for name in driver["probe"]()["compute"] if name != "GpuAcc")
+settings = {"compute": [backend], "backend_options": {"CpuAcc": {"NumberOfThreads": 3}}}
+if backend != "CpuAcc":
+    settings["backend_options"] = {}
+settings |= dict.fromkeys(["cached_network", "gpu_profiling", "profiling", "verbose"], False)
+settings["give_memory_back"] = False
 
 def opened():
-    return driver["open_network"](folder, ["CpuRef"], {})
+    return driver["open_network"](folder, settings)
 
 def check(network):
-    np.testing.assert_allclose(network.run({"x": x})[0], expected, atol=1e-5)
+    np.testing.assert_allclose(network.run({"x": x})[0], expected, atol=1e-4)
     assert x.flags.writeable
 
 def churn(seed):
@@ -48,6 +54,7 @@ for network in survivors:
 for network, feed, error in ((first, x, RuntimeError), (survivors[0], x.T, ValueError)):
     np.testing.assert_raises(error, network.run, {"x": feed})
 if os.fork() == 0:
+    signal.alarm(60)
     check(opened())
     sys.exit()
 assert os.wait()[1] == 0
@@ -56,8 +63,8 @@ check(survivors[0])
 
 
 def test_networks_come_and_go_in_any_order_and_it_prints_nothing(tmp_path):
-    x = random(3, 8)
-    with hal.load(mlp(), "armnn", hal.Context(cache_dir=tmp_path)) as session:
+    x = random(30, 64)
+    with hal.load(mlp(64), "armnn", hal.Context(cache_dir=tmp_path)) as session:
         session.run(x)
     (plan,) = tmp_path.rglob("plan.json")
     np.save(tmp_path / "x.npy", x)
@@ -70,6 +77,7 @@ def test_networks_come_and_go_in_any_order_and_it_prints_nothing(tmp_path):
         cwd=tmp_path,
         capture_output=True,
         text=True,
+        timeout=300,
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 

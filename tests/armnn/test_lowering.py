@@ -105,6 +105,51 @@ def test_special_values_through_a_power():
         assert_same(run("y = Pow(a, b)", a=x[:, None], b=x), x[:, None] ** x)
 
 
+@pytest.mark.parametrize(("operator", "reference"), [("Sin", np.sin), ("Cos", np.cos)])
+def test_large_angles_stay_accurate_or_are_an_error(operator, reference):
+    x = np.float32([np.nan, np.inf, -np.inf, 0, 1e-20, *np.geomspace(1e-3, 1.5e6, 59)])
+    with np.errstate(all="ignore"):
+        expected = reference(np.float64([x, -x]))
+    got = run(f"y = {operator}(x)", x=np.stack([x, -x]))
+    np.testing.assert_allclose(got, expected, rtol=0, atol=2e-5)
+    with pytest.raises(hal.RunError, match="angle beyond"):
+        run(f"y = {operator}(x)", x=np.float32([1, -1e7]))
+
+
+@pytest.mark.parametrize("mode", ["floor", "ceil"])
+@pytest.mark.parametrize("scale", [1 / 3, 0.7, 1.1])
+def test_a_nearest_place_that_is_whole_but_for_the_scales_rounding(mode, scale):
+    call = f'Resize<coordinate_transformation_mode="asymmetric", nearest_mode="{mode}">(x, , s)'
+    assert_like_onnxruntime(f"y = {call}", {"s": np.float32([1, scale])}, x=random(1, 301))
+
+
+@pytest.mark.parametrize(
+    ("call", "x", "w"),
+    [
+        ("Conv<pads=[1,1,1,1]>(x, w, b)", (1, 16, 8, 8), (16, 16, 3, 3)),
+        ("Conv(x, w, b)", (1, 16, 8, 8), (16, 16, 1, 1)),
+        ("Conv<strides=[2,2]>(x, w, b)", (1, 3, 8, 8), (16, 3, 2, 2)),
+        ("Conv<group=16>(x, w, b)", (1, 16, 8, 8), (16, 1, 3, 3)),
+        ("Conv(x, w, b)", (1, 4, 4, 4, 4), (16, 4, 2, 2, 2)),
+        ("ConvTranspose(x, w, b)", (1, 16, 4, 4), (16, 16, 3, 3)),
+        ("Gemm(x, w, b)", (5, 32), (32, 16)),
+    ],
+)
+@pytest.mark.parametrize("changing", ["w", "b", "wb"])
+def test_weights_that_are_inputs_may_change_between_runs(call, x, w, changing):
+    def drawn(seed):
+        return {"x": random(*x, seed=seed), "w": random(*w, seed=seed), "b": random(16, seed=seed)}
+
+    def fed(seed):
+        return {name: array for name, array in drawn(seed).items() if name in f"x{changing}"}
+
+    built = graph(f"y = {call}", fed(0), **{n: a for n, a in drawn(0).items() if n not in fed(0)})
+    with hal.load(built, "armnn", UNVERIFIED) as session, hal.load(built) as reference:
+        for seed in (1, 2):
+            got, expected = (each.run(fed(seed))["y"] for each in (session, reference))
+            np.testing.assert_allclose(got, expected, atol=2e-4)
+
+
 def test_where_leaks_nothing_from_the_side_not_chosen():
     c, a, b = np.array([True, False])[:, None, None], SPECIAL[:, None], SPECIAL
     np.testing.assert_array_equal(run("y = Where(c, a, b)", c=c, a=a, b=b), np.where(c, a, b))

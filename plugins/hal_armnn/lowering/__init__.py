@@ -10,7 +10,7 @@ from hal.plugin import UnsupportedError
 from hal.plugin.graph import origin, static_shape
 from hal_armnn.lowering.node import Node, dtype_of, shape_of
 from hal_armnn.lowering.operators import LOWERINGS
-from hal_armnn.lowering.tensor import MAX_RANK, Layer, Refused, Tensor, apply
+from hal_armnn.lowering.tensor import MAX_RANK, Layer, Refused, Tensor, apply, next_serial
 from hal_armnn.lowering.writer import write_plan
 from hal_armnn.plan import EXACT_INTEGERS, INEXACT, Record
 
@@ -67,12 +67,14 @@ def lower(graph: ir.Graph, folder: Path, fp16: bool) -> None:
     for value, x in tensors.items():
         inputs[x.held()] = _port(value, x)
         if dtype_of(value).kind in "iu":
-            inputs[x.held()] |= EXACT_INTEGERS
+            inputs[x.held()]["checks"] = [EXACT_INTEGERS]
+    nodes = {}
     try:
         for node in graph:
+            nodes[next_serial()] = (origin(node).name, origin(node).op_type)
             tensors |= _lowered(node, tensors.__getitem__, fp16)
         results = [(value, tensors[value]) for value in graph.outputs]
         outputs = [(x.reshape(*_flat(x.shape)).layer(), _port(value, x)) for value, x in results]
     except Refused as reason:
         raise UnsupportedError(f"armnn can't run the model: {reason}") from None
-    write_plan(folder, inputs, outputs)
+    write_plan(folder, inputs, outputs, nodes)

@@ -25,7 +25,7 @@ Operand: TypeAlias = "Tensor | Array | float"
 
 MAX_RANK = 4  # Of most layers. Tensors of any rank are folded to fit.
 
-_serials = itertools.count()
+next_serial = itertools.count().__next__
 
 
 class Refused(Exception):
@@ -44,7 +44,7 @@ class Layer:
     values: Array | None = None
     guards: list[tuple[Layer, Record]] = field(default_factory=list)
     """What must be checked on each run if this layer is used."""
-    serial: int = field(default_factory=_serials.__next__)
+    serial: int = field(default_factory=next_serial)
     """Larger than that of any of its inputs."""
 
 

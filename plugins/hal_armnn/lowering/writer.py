@@ -1,5 +1,6 @@
 """Writing layers as the list that the driver replays, with their weights in one file."""
 
+import bisect
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -31,7 +32,9 @@ def _identity(values: Array) -> object:
     return values.tobytes() if values.size <= _SMALL else (values.ctypes.data, values.strides)
 
 
-def _records(layers: list[Layer], weights: BinaryIO) -> tuple[list[Record], dict[Layer, int]]:
+def _records(
+    layers: list[Layer], starts: list[int], weights: BinaryIO
+) -> tuple[list[Record], dict[Layer, int]]:
     records: list[Record] = []
     numbers: dict[Layer, int] = {}
     seen: dict[object, int] = {}  # Layers that do the same to the same inputs are written once.
@@ -48,6 +51,8 @@ def _records(layers: list[Layer], weights: BinaryIO) -> tuple[list[Record], dict
         numbers[layer] = seen.setdefault(key, len(records))
         if numbers[layer] == len(records):
             records.append(record)
+            if layer.inputs and (begun := bisect.bisect(starts, layer.serial)):
+                record["node"] = begun - 1
             if layer.values is not None:
                 weights.write(bytes(-weights.tell() % 4))
                 record["offset"] = weights.tell()
@@ -56,12 +61,20 @@ def _records(layers: list[Layer], weights: BinaryIO) -> tuple[list[Record], dict
 
 
 def write_plan(
-    folder: Path, inputs: Mapping[Layer, Record], outputs: list[tuple[Layer, Record]]
+    folder: Path,
+    inputs: Mapping[Layer, Record],
+    outputs: list[tuple[Layer, Record]],
+    nodes: Mapping[int, tuple[str, str]],
 ) -> None:
+    """`nodes` has each node's name and type, under the serial that its layers come after."""
     layers = _needed(layer for layer, _ in outputs)
     with open(folder / "weights.bin", "wb") as weights:
-        records, numbers = _records(layers, weights)
+        records, numbers = _records(layers, list(nodes), weights)
         weight_bytes = weights.tell()
+
+    checks: dict[Layer, list[Record]] = {}
+    for watched, check in (guard for layer in layers for guard in layer.guards):
+        checks.setdefault(watched, []).append(check)
 
     def ports(pairs: Iterable[tuple[Layer, Record]]) -> list[Record]:
         return [
@@ -78,6 +91,7 @@ def write_plan(
             "weight_bytes": weight_bytes,
             "inputs": ports(inputs.items()),
             "outputs": ports(outputs),
-            "guards": ports(guard for layer in layers for guard in layer.guards),
+            "guards": ports((layer, {"checks": rules}) for layer, rules in checks.items()),
+            "nodes": list(nodes.values()),
         },
     )

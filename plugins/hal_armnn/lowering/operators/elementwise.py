@@ -1,6 +1,7 @@
 """Operators that act on each element alone."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 
@@ -12,6 +13,10 @@ from hal_armnn.lowering.arithmetic import activation, elementary, greater, maxim
 from hal_armnn.lowering.movement import select
 from hal_armnn.lowering.node import Lowering, Node
 from hal_armnn.lowering.tensor import Refused, Tensor, binary
+
+# The first two parts have few enough bits to be multiplied exactly by up to 2**18 turns.
+_TURN = (25 / 4, 17 / 512, math.tau - 25 / 4 - 17 / 512)
+_LARGEST_ANGLE = 1_600_000
 
 
 def _plain(function: Callable[..., Tensor]) -> Lowering:
@@ -75,8 +80,20 @@ def _softplus(x: Tensor) -> Tensor:
     return maximum(x, 0) + activation("SoftReLu", -calc.absolute(x))  # Whose exp can't overflow.
 
 
-def _cosine(x: Tensor) -> Tensor:
-    half = elementary("Sin", x * 0.5)  # Adding a quarter turn would round a large angle.
+def _angle(node: Node) -> Tensor:
+    """The input, less its whole turns. CpuAcc's own way has an error that grows with them."""
+    x = rest = node.input()
+    turns = calc.floor(x / math.tau + 0.5)
+    for part in _TURN:
+        rest = rest - turns * part
+    size = calc.absolute(x)
+    too_large = greater(size, _LARGEST_ANGLE) * greater(math.inf, size)
+    why = f"was given an angle beyond {_LARGEST_ANGLE}, whose turns Arm NN can't count exactly"
+    return node.require(rest, too_large, 0, 0, why)
+
+
+def _cosine(node: Node) -> Tensor:
+    half = elementary("Sin", _angle(node) * 0.5)  # Unlike a quarter turn more, this keeps cos(0).
     return 1 - half * half * 2
 
 
@@ -91,7 +108,7 @@ LOWERINGS: dict[str, Lowering] = {
     "And": _plain(operator.mul),
     "Ceil": _plain(calc.ceil),
     "Clip": _clip,
-    "Cos": _plain(_cosine),
+    "Cos": _cosine,
     "Div": _divide,
     "Elu": lambda node: activation("Elu", node.input(), node.attribute("alpha")),
     "Equal": _plain(calc.equal),
@@ -122,7 +139,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Round": _plain(calc.round_half_even),
     "Sigmoid": _plain(functools.partial(activation, "Sigmoid")),
     "Sign": _plain(lambda x: greater(x, 0) - greater(0, x) + calc.nan_or_zero(x)),
-    "Sin": _plain(functools.partial(elementary, "Sin")),
+    "Sin": lambda node: elementary("Sin", _angle(node)),
     "Softplus": _plain(_softplus),
     "Sqrt": _plain(calc.square_root),
     "Sub": _growing(operator.sub),

@@ -81,7 +81,8 @@ def _resample(node: Node, x: Tensor, axis: int, places: Array, scale: float) -> 
 
     if node.attribute("mode") == "nearest":
         # A place that is a tie but for float error must be rounded as one.
-        return picked(_ROUNDINGS[node.attribute("nearest_mode")](places.round(6)))
+        tied = places.astype(np.float32).astype(float).round(6)
+        return picked(_ROUNDINGS[node.attribute("nearest_mode")](tied))
     if node.integer:
         raise Refused("ONNX doesn't say how interpolated integers are rounded")
     along = movement.resized((1,) * x.rank, axis, places.size)

@@ -1,0 +1,158 @@
+"""The Context in Arm NN's terms, with an account of each option."""
+
+import os
+from typing import Any
+
+from hal.plugin import ContextError, Request, Settings
+from hal_armnn.compute import SLOW, preferences, report_preferences
+
+_MOST_THREADS = 64  # CpuAcc ignores a larger number without a word.
+_NO_TUNER = "pyarmnn can't reach Arm NN's OpenCL tuner; hal's own tuned_file does work here"
+_OUT_OF_REACH = {
+    "cl_tuned_parameters_file": _NO_TUNER,
+    "cl_tuned_parameters_mode": _NO_TUNER,
+    "cl_tuning_level": _NO_TUNER,
+    "mlgo_cl_tuned_parameters_file": _NO_TUNER,
+    "enable_import": "pyarmnn can't import buffers",
+    "enable_export": "pyarmnn can't export buffers",
+}
+_FOR_GPU = ("gpu_profiling", "cached_network_file", "save_cached_network")
+
+
+def _changed(request: Request, name: str) -> bool:
+    return bool(getattr(request.options, name) != type(request.options).model_fields[name].default)
+
+
+def _threads(request: Request, compute: list[str]) -> int:
+    accelerated = "CpuAcc" in compute and compute[0] != "CpuRef"
+    threads = min(request.threads, _MOST_THREADS if accelerated else 1)
+    limit = f"{SLOW}, with one thread" if "CpuRef" in compute else "only CpuAcc has threads"
+    if accelerated:
+        limit = f"CpuAcc takes at most {_MOST_THREADS}"
+    if threads < request.threads and "threads" in request.sources:
+        request.unsupported("threads", limit, threads)
+    elif accelerated and not request.isolated:
+        request.applied("threads", "for the whole process, until another model sets it", threads)
+    else:
+        request.applied("threads", "" if accelerated else limit, threads)
+    return threads
+
+
+def _fp16_obstacle(request: Request, backend: str) -> str | None:
+    if backend == "CpuAcc" and not request.runtime["fp16_instructions"]:
+        return "this CPU has no fp16 instructions"
+    if backend == "GpuAcc" and not request.runtime["gpu_fp16_kernels"]:
+        return "this GPU's OpenCL driver has no fp16"
+    if request.model.format == "tflite":
+        from hal_armnn.tflite_models import computes_in_float
+
+        if not computes_in_float(request.model.read()):
+            return "the model doesn't compute in float32"
+    return None
+
+
+def _fp16(request: Request, backend: str) -> bool:
+    field = f"{request.device}_fp16"
+    asked = {field: getattr(request.context, field), "fp16": request.options.fp16}
+    if not (names := [name for name, on in asked.items() if on]):
+        return False
+    obstacle = _fp16_obstacle(request, backend)
+    how = "float layers" if request.model.format == "tflite" else "convolutions and matrix products"
+    how += " use fp16"
+    if backend == "CpuRef" or (backend == "CpuAcc" and not request.runtime["fp16_kernels"]):
+        how += f", which this build of {backend} only imitates by rounding, so it gains no speed"
+    for name in names:
+        if obstacle:
+            request.unsupported(name, obstacle)
+        else:
+            request.applied(name, how)
+    return not obstacle
+
+
+def _fast_math(request: Request, backend: str, fp16: bool) -> bool:
+    if not request.context.fast_math:
+        return False
+    facts = request.runtime
+    if backend == "CpuRef":
+        request.unsupported("fast_math", "CpuRef takes no shortcuts")
+    elif backend == "CpuAcc" and facts["fp32_shortcuts"]:
+        request.applied("fast_math", "products and convolutions may use bf16")
+    elif backend == "GpuAcc" or (fp16 and facts["fp16_kernels"]):
+        request.applied("fast_math", "more convolutions may use Winograd's method")
+    else:
+        request.unsupported("fast_math", "CpuAcc has no bf16 kernels for this CPU in this build")
+    return request.took_effect("fast_math")
+
+
+def _cached_network(request: Request) -> dict[str, Any] | None:
+    path, save = request.options.cached_network_file, request.options.save_cached_network
+    if path is None:
+        if save:
+            request.unsupported("save_cached_network", "it needs cached_network_file")
+        return None
+    path = path.expanduser().absolute()
+    if save and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+        raise ContextError(f"cached_network_file can't be written at {path}")
+    if not save and not path.is_file():
+        raise ContextError(f"cached_network_file {path} is missing: set save_cached_network once")
+    request.applied("cached_network_file", f"GpuAcc {'writes' if save else 'reads'} it at load")
+    if save:
+        request.applied("save_cached_network")
+    return {"path": str(path), "save": save}
+
+
+def _gpu_settings(request: Request, compute: list[str]) -> dict[str, Any]:
+    if "GpuAcc" not in compute:
+        for name in _FOR_GPU:
+            if _changed(request, name):
+                request.unsupported(name, "it is for GpuAcc, which this session doesn't use")
+        return {"gpu_profiling": False, "cached_network": None}
+    # Without OpenCL's clock, a profile would show only how long each kernel took to queue.
+    timed = request.options.gpu_profiling or request.context.profiling
+    if request.options.gpu_profiling:
+        request.applied("gpu_profiling", "OpenCL times each kernel, for `profiling` to report")
+    return {"gpu_profiling": timed, "cached_network": _cached_network(request)}
+
+
+def _driver_duties(request: Request) -> dict[str, bool]:
+    context = request.context
+    if context.verbose:
+        shown = "the optimiser's messages, each layer's backend and each run's time are printed"
+        request.emulated("verbose", f"pyarmnn can't turn on Arm NN's log, so {shown}")
+    if context.profiling:
+        request.applied("profiling", "Arm NN's profiler times the layers of each node")
+    if context.allocator == "system":
+        request.emulated("allocator", "Arm NN is made to free its working memory after each run")
+    return {
+        "verbose": context.verbose,
+        "profiling": context.profiling,
+        "give_memory_back": context.allocator == "system",
+    }
+
+
+def _refuse_what_only_the_caller_may_set(request: Request) -> None:
+    for name in ("fp16", "save_cached_network"):
+        source = request.sources.get(f"{request.backend}.{name}", "caller")
+        if source != "caller" and _changed(request, name):
+            raise ContextError(f"only the caller can set {name}, and this came from the {source}")
+
+
+def configure(request: Request) -> Settings:
+    _refuse_what_only_the_caller_may_set(request)
+    compute = preferences(request)
+    report_preferences(request)
+    for name, reason in _OUT_OF_REACH.items():
+        if _changed(request, name):
+            request.unsupported(name, reason)
+    fp16 = _fp16(request, compute[0])
+    fast = {"FastMathEnabled": _fast_math(request, compute[0], fp16)}
+    options = {"GpuAcc": fast, "CpuAcc": fast | {"NumberOfThreads": _threads(request, compute)}}
+    return Settings(
+        prepare={"fp16": fp16},
+        open={
+            "compute": compute,
+            "backend_options": {name: options[name] for name in options if name in compute},
+            **_gpu_settings(request, compute),
+            **_driver_duties(request),
+        },
+    )
