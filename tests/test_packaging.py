@@ -77,7 +77,9 @@ def test_plugins_use_only_the_public_api_and_drivers_not_even_that():
     assert len(sources) > 10
     for path in sources:
         ours = {name for name in imports(path) if name.startswith(("hal", "."))}
-        if path.name != "driver.py":
+        if path.parent.name == "driver":
+            ours = {name for name in ours if name.startswith(("hal", ".."))}
+        elif path.name != "driver.py":
             ours = {name for name in ours if not name.startswith("hal_")}
             ours -= {"hal.plugin", "hal.plugin.graph"}
         assert not ours, path

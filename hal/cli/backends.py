@@ -5,6 +5,11 @@ import click
 import hal
 from hal.cli.flags import json_flag
 from hal.cli.terminal import progress_bar, show_json, show_table
+from hal.runtime.catalogue import BackendInfo
+
+
+def _devices(info: BackendInfo) -> str:
+    return ", ".join([*info.devices, *(f"{name} (emulated)" for name in info.emulated_devices)])
 
 
 @click.command()
@@ -18,7 +23,7 @@ def backends(as_json: bool) -> None:
     show_table(
         ("Backend", "Available", "Version", "Devices", "Reason"),
         (
-            (b.name, "yes" if b.available else "no", b.version, ", ".join(b.devices), b.reason)
+            (b.name, "yes" if b.available else "no", b.version, _devices(b), b.reason)
             for b in found
         ),
     )

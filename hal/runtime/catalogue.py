@@ -19,7 +19,9 @@ class BackendInfo:
     version: str | None = None
     devices: list[str] = field(default_factory=list)
     reason: str | None = None
-    """Why it is missing, and the command that fixes it."""
+    """Why it is missing, or some of its devices are, and the command that fixes it."""
+    emulated_devices: list[str] = field(default_factory=list)
+    """Those that only software stands for. None is used unless it is asked for by name."""
 
 
 def examine(plugin: registry.Plugin, location: Location) -> BackendInfo:
@@ -27,7 +29,11 @@ def examine(plugin: registry.Plugin, location: Location) -> BackendInfo:
     launch = Launch(plugin.name, location.interpreter, plugin.backend.driver)
     with contextlib.closing(RemoteRuntime(launch, _PROBE_SECONDS)) as runtime:
         found = probe(plugin, location, runtime)
-    return BackendInfo(plugin.name, True, found["version"], list(found["devices"]))
+    problems = "; ".join(found.get("problems", ())) or None
+    emulated = list(found.get("emulated_devices", ()))
+    return BackendInfo(
+        plugin.name, True, found["version"], list(found["devices"]), problems, emulated
+    )
 
 
 def backend_info(name: str) -> BackendInfo:

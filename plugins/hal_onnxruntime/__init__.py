@@ -1,26 +1,35 @@
 """The ONNX Runtime backend."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from hal.plugin import (
     Backend,
+    Context,
     Derivation,
     Model,
-    ModelError,
     Preparation,
     Recipe,
     Request,
+    RunRequest,
     Settings,
-    UnsupportedError,
     Variant,
     hookimpl,
 )
-from hal_onnxruntime.options import FLAGS, OnnxRuntimeOptions, OnnxRuntimeRunOptions
-from hal_onnxruntime.source import LARGEST_COPIED, source_of
+from hal_onnxruntime import preparing, providers
+from hal_onnxruntime.devices import opening
+from hal_onnxruntime.model_config import hal_model_config as hal_model_config
+from hal_onnxruntime.model_config import hal_tuning_results_format as hal_tuning_results_format
+from hal_onnxruntime.options import (
+    FLAGS,
+    TENSORRT_OPTIONS,
+    OnnxRuntimeOptions,
+    OnnxRuntimeRunOptions,
+)
+from hal_onnxruntime.run_settings import configure_run
+from hal_onnxruntime.settings import configure
 
-_OPTIMISED, _ADAPTED = "optimised.onnx", "adapted.onnx"
-_SUSPECTS = {"Attention", "AveragePool", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
 _PROMISED = """Abs Add ArgMax Attention AveragePool BatchNormalization Cast Ceil Clip Concat Conv
 ConvTranspose Cos CumSum DepthToSpace Div Einsum Elu Equal Erf Exp Expand Flatten Floor GRU Gather
 GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GridSample HardSigmoid
@@ -45,12 +54,29 @@ def _known_differences() -> dict[str, str]:
     return {f"test_{name}": reason for name, reason in reasons.items()}
 
 
+def _never_run() -> dict[str, str]:
+    cuda = "It has never run on an NVIDIA GPU through hal."
+    tensorrt = "TensorRT has never run through hal."
+    qnn = "It has run on QNN's emulator only, which takes it and has no clock to change."
+    return {
+        **dict.fromkeys(("CUDA", "cudnn_conv_algo_search", "tunable_ops", "tune_ops"), cuda),
+        **dict.fromkeys(("TensorRT", *TENSORRT_OPTIONS), tensorrt),
+        **dict.fromkeys(
+            ("WebGPU", "gpu_fp16", "graph_capture", "prefer_nhwc", "gpu_graph_id"),
+            "It has run on WebGPU's software adapter only.",
+        ),
+        "QNN": "It has run on its emulator only.",
+        **dict.fromkeys(("npu_frequency", "htp_perf_mode", "htp_perf_mode_post_run"), qnn),
+        "rpc_control_latency": qnn,
+    }
+
+
 @hookimpl
 def hal_describe() -> Backend:
     return Backend(
         name="onnxruntime",
         api_version=1,
-        driver=Path(__file__).with_name("driver.py"),
+        driver=Path(__file__).with_name("driver") / "__init__.py",
         module="onnxruntime",
         options=OnnxRuntimeOptions,
         run_options=OnnxRuntimeRunOptions,
@@ -59,89 +85,41 @@ def hal_describe() -> Backend:
         int8_kernels=True,
         operators=frozenset(_PROMISED.split()),
         known_differences=_known_differences(),
+        never_run=_never_run(),
     )
+
+
+@hookimpl
+def hal_choose_device(context: Context, options: Any, runtime: Mapping[str, Any]) -> str:
+    return providers.choose(context, options, runtime).device
 
 
 @hookimpl
 def hal_configure(request: Request) -> Settings:
-    context = request.context
-    request.applied("threads")
-    request.applied("spinning")
-    request.applied("fuse_norms")
-    entries = {"intra_op.allow_spinning": str(int(request.options.spinning))}
-    if request.cores and 1 < request.threads <= len(request.cores):
-        # One-based, and without the calling thread, which hal keeps on the cores itself.
-        pinned = request.cores[1 : request.threads]
-        entries["intra_op_thread_affinities"] = ";".join(str(core + 1) for core in pinned)
-    if context.verbose:
-        request.applied("verbose")
-    if context.cpu_fp16:
-        request.unsupported("cpu_fp16", "its CPU provider has no switch to compute in fp16")
-    if context.fast_math:
-        request.unsupported("fast_math", "its CPU provider takes no such shortcuts")
-    timeout = None if request.isolated else context.timeout
-    if timeout:
-        request.applied("timeout", "without a worker it acts only between nodes")
-    return Settings(
-        prepare={"fuse_norms": request.options.fuse_norms},
-        open={
-            "threads": request.threads,
-            "entries": entries,
-            "verbose": context.verbose,
-            "timeout": timeout,
-        },
-    )
+    return configure(request)
 
 
-def _may_be_miscomputed(model: Model) -> bool:
-    """A quick look for what `repairs` knows of, so that most models are never parsed for it."""
-    operators = set(model.description.operators)
-    windows = operators & {"Conv", "LpPool", "MaxPool"}
-    return bool(operators & _SUSPECTS or (windows and b"SAME_" in model.read()))
-
-
-def _load(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
-    """See that the runtime takes the model, and keep the quickest form of it to open."""
-    source = source_of(job.model, adapted, **job.settings)
-    if job.kept and job.model.size <= LARGEST_COPIED:
-        if job.call("optimise", source=source, target=str(job.folder / _OPTIMISED)):
-            return {"form": _OPTIMISED}
-        for leftover in job.folder.iterdir():
-            leftover.unlink()
-    job.call("try_loading", source=source)
-    if adapted:
-        (job.folder / _ADAPTED).write_bytes(adapted)
-    return {"form": _ADAPTED if adapted else None, **job.settings}
-
-
-def _adapted(job: Preparation, refused: bool) -> bytes | None:
-    from hal_onnxruntime.adapt import adapt
-
-    return adapt(job, refused)
+@hookimpl
+def hal_configure_run(request: RunRequest) -> dict[str, Any]:
+    return configure_run(request)
 
 
 @hookimpl
 def hal_prepare(job: Preparation) -> dict[str, Any]:
-    try:
-        return _load(job, _adapted(job, refused=False) if _may_be_miscomputed(job.model) else None)
-    except UnsupportedError:
-        return _load(job, _adapted(job, refused=True))
-    except ModelError:
-        if "Pad" not in job.model.description.operators:
-            raise
-        return _load(job, _adapted(job, refused=True))  # It calls a valid use of Pad invalid.
+    return preparing.prepare(job)
 
 
 @hookimpl
 def hal_open(
     model: Model, folder: Path, prepared: dict[str, Any], settings: dict[str, Any]
 ) -> dict[str, Any]:
-    form = prepared["form"]
-    if form == _OPTIMISED:
-        return {"source": {"model": str(folder / form)}, "optimised": True, **settings}
-    adapted = (folder / form).read_bytes() if form else None
-    source = source_of(model, adapted, prepared["fuse_norms"])
-    return {"source": source, "optimised": False, **settings}
+    return preparing.arguments(model, folder, prepared, settings)
+
+
+@hookimpl
+def hal_opened(request: Request, prepared: dict[str, Any], info: Mapping[str, Any]) -> None:
+    if prepared["form"] == opening.GRAPH:
+        opening.report(request, prepared, info)
 
 
 @hookimpl

@@ -4,6 +4,7 @@ Other backends are verified against this one, so it shares none of their rewrite
 """
 
 import contextlib
+from collections.abc import Callable, Iterator
 
 import onnx
 import onnx_ir as ir
@@ -16,7 +17,9 @@ from hal_onnxruntime.repairs import Repair, definition, repair_for
 _OLDEST_OPSET = 7  # The runtime has few kernels for earlier ones.
 _OLDEST_LOWERED_TO = 21
 _DEEPEST = 8
-_ORIGIN, _REPAIRED = "hal.origin", "hal.repaired"
+ORIGIN, _REPAIRED = "hal.origin", "hal.repaired"
+_RESULTS = "tuning_results"
+"""hal loads these itself. The runtime would fail on malformed ones, and switch operators on."""
 
 Problems = dict[ir.Node, tuple[str, Repair]]
 
@@ -99,7 +102,7 @@ def _read(proto: onnx.ModelProto, nodes: list[tuple[str, str]], refused: bool) -
         index = next((makers[v.name] for v in node.outputs if v.name and v.name in makers), index)
         graphs = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
         for inner in (node, *(inner for graph in graphs for inner in graph.all_nodes())):
-            inner.metadata_props[_ORIGIN] = str(index)
+            inner.metadata_props[ORIGIN] = str(index)
     model.graph.sort()
     return InlinePass()(model).model if model.functions else model
 
@@ -165,28 +168,43 @@ def _settle(model: ir.Model, trials: _Trials, nodes: list[tuple[str, str]]) -> i
     for older in range(newest - 1, _OLDEST_LOWERED_TO - 1, -1):
         if not _refused(model, older, trials):
             return older
-    reasons = {int(node.metadata_props[_ORIGIN]): why for node, (why, _) in problems.items()}
+    reasons = {int(node.metadata_props[ORIGIN]): why for node, (why, _) in problems.items()}
     raise _unsupported([Refusal(*nodes[index], reason) for index, reason in reasons.items()])
+
+
+@contextlib.contextmanager
+def editing(
+    job: Preparation | Derivation, adapted: bytes | None = None, refused: bool = False
+) -> Iterator[tuple[ir.Model, Callable[[], bytes]]]:
+    """The model, or what `adapt` made of it, and a function that gives its bytes as it then is."""
+    proto = onnx.ModelProto.FromString(adapted) if adapted else job.model.proto()
+    sparse = onnx.GraphProto(sparse_initializer=proto.graph.sparse_initializer)
+    proto.graph.ClearField("sparse_initializer")  # onnx_ir would drop them.
+
+    def serialise() -> bytes:
+        edited = ir.to_proto(model)
+        edited.graph.MergeFrom(sparse)
+        return bytes(edited.SerializeToString())
+
+    try:
+        nodes = job.model.description.nodes
+        model = ir.from_proto(proto) if adapted else _read(proto, nodes, refused)
+        model.metadata_props.pop(_RESULTS, None)
+        yield model, serialise
+    except (Error, OSError):
+        raise
+    except Exception as error:  # onnx and onnx_ir have no one type of error for a bad graph.
+        raise ModelError(f"{job.model.name} isn't a valid model: {str(error)!r}") from error
 
 
 def adapt(job: Preparation | Derivation, refused: bool) -> bytes | None:
     """The changed model, or None if it needs no change. `refused`: the runtime won't load it."""
-    proto, nodes = job.model.proto(), job.model.description.nodes
-    sparse = onnx.GraphProto(sparse_initializer=proto.graph.sparse_initializer)
-    proto.graph.ClearField("sparse_initializer")  # onnx_ir would drop them.
-    try:
-        model = _read(proto, nodes, refused)
+    with editing(job, refused=refused) as (model, serialise):
         if not refused and not _miscomputed(model):
-            return None
-        model.opset_imports[""] = _settle(model, _Trials(job), nodes)
+            return serialise() if _RESULTS in job.model.description.metadata else None
+        model.opset_imports[""] = _settle(model, _Trials(job), job.model.description.nodes)
         used = {"", *(node.domain for node in model.graph.all_nodes())}
         for domain in model.opset_imports.keys() - used:
             del model.opset_imports[domain]
         model.ir_version = _ir_version(model.opset_imports)
-        adapted = ir.to_proto(model)
-    except Error:
-        raise
-    except Exception as error:  # onnx and onnx_ir have no one type of error for a bad graph.
-        raise ModelError(f"{job.model.name} isn't a valid model: {str(error)!r}") from error
-    adapted.graph.MergeFrom(sparse)
-    return bytes(adapted.SerializeToString())
+        return serialise()

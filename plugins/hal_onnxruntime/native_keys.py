@@ -17,7 +17,7 @@ _NEAR = 0.9
 def _leaves(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """TOML reads a dotted key as tables within tables."""
     for key, value in table.items():
-        if isinstance(value, Mapping) and prefix.count(".") < _DEEPEST:
+        if isinstance(value, Mapping) and value and prefix.count(".") < _DEEPEST:
             yield from _leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
@@ -60,6 +60,8 @@ class WithNativeKeys(Options):
     def _sorted(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for key, value in _leaves({key: cls._parsed(key, value) for key, value in given.items()}):
+            if key in cls.tables:  # It is empty.
+                continue
             table, name = cls._place_of(key)
             if table and name in cls.set_by_hal:
                 raise ContextError(f"{name!r} is hal's to set: use {cls.set_by_hal[name]}")
@@ -87,7 +89,7 @@ class WithNativeKeys(Options):
             return "", name
         if head in cls.tables:
             return head, rest
-        if not rest:
+        if not rest or head in typed:
             return "", key
         if near := difflib.get_close_matches(key.lower(), typed, 1, _NEAR):
             raise ContextError(

@@ -1,5 +1,6 @@
 """Telling the driver where a model and its weights are."""
 
+from pathlib import Path
 from typing import Any
 
 from hal.plugin import Model
@@ -8,17 +9,23 @@ LARGEST_COPIED = 1 << 30
 """Past this many bytes, a second copy of the weights, on disk or in memory, costs too much."""
 
 
-def source_of(model: Model, adapted: bytes | None, fuse_norms: bool = True) -> dict[str, Any]:
+def source_of(
+    model: Model, adapted: bytes | Path | None, fuse_norms: bool = True
+) -> dict[str, Any]:
     """The driver's `Source` for the model, or for a changed copy that shares its external data."""
     specs = (*model.description.inputs, *model.description.outputs)
     empty = any(0 in (spec.shape or ()) for spec in specs)
     # It takes an Expand from a size of one to a size of zero for one that does nothing.
     avoided = ["ExpandElimination"] * empty + ["SkipLayerNormFusion"] * (not fuse_norms)
-    return _files(model, adapted) | {"avoided": ";".join(avoided)}
+    return _files(model, adapted) | {"avoided": avoided}
 
 
-def _files(model: Model, adapted: bytes | None) -> dict[str, Any]:
+def _files(model: Model, adapted: bytes | Path | None) -> dict[str, Any]:
     files = {location: str(path) for location, path in model.external_files.items()}
+    if isinstance(adapted, Path):
+        if not files:
+            return {"model": str(adapted)}
+        adapted = adapted.read_bytes()
     if model.path is None or not files:
         return {"model": adapted or (str(model.path) if model.path else model.read())}
     # A link to a model may have the data beside it, or beside its target.

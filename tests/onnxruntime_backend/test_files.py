@@ -11,8 +11,7 @@ import pytest
 
 import graphs
 import hal
-import hal_onnxruntime
-from hal_onnxruntime import source
+from hal_onnxruntime import preparing, source
 
 WIDTH = 64
 X = graphs.random(2, WIDTH)
@@ -58,7 +57,7 @@ LAYOUTS = {
 
 @pytest.fixture
 def every_model_is_large(monkeypatch):
-    for module in (hal_onnxruntime, source):
+    for module in (preparing, source):
         monkeypatch.setattr(module, "LARGEST_COPIED", 0)
 
 
@@ -148,6 +147,7 @@ def test_an_ordinary_model_is_parsed_only_to_describe_it(monkeypatch):
         assert_right(session)
 
 
+@pytest.mark.filterwarnings("ignore:.*enable_profiling")
 @pytest.mark.parametrize("value", ["1", "true"])
 def test_the_environment_cannot_hand_the_settings_to_the_model(value, tmp_path, monkeypatch, capfd):
     model = graphs.mlp(WIDTH)

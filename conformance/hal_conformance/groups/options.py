@@ -11,7 +11,7 @@ import hal
 from hal.backend import Backend
 from hal_conformance import layers, plain
 from hal_conformance.case import CLEAN_ERRORS, Case, Target, expect, raises
-from hal_conformance.groups import processors, scheduling, services, tuning  # noqa: F401
+from hal_conformance.groups import devices, processors, scheduling, services, tuning  # noqa: F401
 from hal_conformance.network import Network
 from hal_conformance.plain import REDUCED, expect_right
 from hal_conformance.trial import TRIALS, Trial, option
@@ -30,6 +30,7 @@ def lowers_precision(trial: Trial) -> None:
 
 
 option("cpu_fp16", quick=True)(lowers_precision)
+option("gpu_fp16")(lowers_precision)
 option("fast_math", quick=True)(lowers_precision)
 
 

@@ -1,6 +1,5 @@
 """The float model that every recipe starts from, and running variations of it."""
 
-import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -69,6 +68,5 @@ def runner(
     model.graph.outputs[:] = outputs
     source = {"model": ir.to_proto(model).SerializeToString(), "folder": str(job.target.parent)}
     model.graph.outputs[:] = own
-    opened = functools.partial(driver.open_network, optimised=False, verbose=False, timeout=None)
     # Not spinning, as NumPy needs the cores between runs.
-    return opened(source, threads=job.threads, entries={"intra_op.allow_spinning": "0"}).run
+    return driver.open_network(source, job.threads, {"session.intra_op.allow_spinning": "0"}).run

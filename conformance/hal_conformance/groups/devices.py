@@ -1,0 +1,91 @@
+"""The options that choose and configure a device, and the allocator."""
+
+import contextlib
+
+import numpy as np
+import psutil
+
+import hal
+from hal_conformance import layers, plain
+from hal_conformance.case import CLEAN_ERRORS, expect, raises
+from hal_conformance.network import Network
+from hal_conformance.plain import REDUCED, expect_right
+from hal_conformance.trial import Trial, option
+from hal_conformance.watching import workers
+
+_VENDORS = ("nvidia", "qualcomm", "intel", "amd", "arm", "apple", "huawei")
+_MEGABYTE = 1 << 20
+
+
+@option("gpu_fp16")
+def overflow_is_never_hidden(trial: Trial) -> None:
+    """Also where a later node would make an ordinary number of the infinity."""
+    for hidden in (False, True):
+        net = Network()
+        x = net.feed(np.full((2, 64), 300, np.float32))
+        y = layers.binary(net, "MatMul", x, net.constant(np.full((64, 8), 300)))
+        if hidden:
+            small = layers.binary(net, "Mul", y, net.constant(np.full(8, 1e-4)))
+            y = layers.clip(net, small, 0, 6000)
+        sample = net.sample(y)
+        with trial.load(sample.model, gpu_fp16=True) as session, contextlib.suppress(*CLEAN_ERRORS):
+            expect_right(session, sample, "for a sum beyond fp16's range", REDUCED)
+
+
+@option("gpu_fp16")
+def weights_are_never_clamped(trial: Trial) -> None:
+    net = Network(batch=2)
+    x = layers.matmul(net, net.input(64), 64)
+    sample = net.sample(layers.binary(net, "MatMul", x, net.weight(64, 8, scale=1e6)))
+    with trial.load(sample.model, gpu_fp16=True) as session, contextlib.suppress(*CLEAN_ERRORS):
+        expect_right(session, sample, "for weights beyond fp16's range", REDUCED)
+
+
+@option("npu_frequency")
+def each_level(trial: Trial) -> None:
+    """A clock can't be read from here. Each level must reach an NPU, and change no result."""
+    sample = plain.mlp(batch=2)
+    for level in (1, 2, 3, 4):
+        with trial.load(sample.model, npu_frequency=level) as session:
+            expect_right(session, sample, f"at level {level}", REDUCED)
+            on_npu = any(node.device.startswith("npu") for node in session.placement)
+            expect(on_npu, "npu_frequency is reported as in effect, and no node is on an NPU")
+            expect(session.report["npu_frequency"].value == level, "the report has another level")
+
+
+@option("vendor")
+def chooses_the_device(trial: Trial) -> None:
+    sample, refusal = plain.mlp(batch=2), None
+    for vendor in _VENDORS:
+        try:
+            session = trial.load(sample.model, vendor=vendor)
+        except hal.BackendUnavailableError as error:
+            refusal = error
+            continue
+        with session:
+            expect_right(session, sample, tolerance=REDUCED)
+            devices = session.report["devices"].value
+        with raises(hal.BackendUnavailableError, "a vendor that has no device"):
+            trial.load(sample.model, vendor="nobody", devices=devices).close()
+        return
+    raise hal.UnsupportedError(f"the device is from none of the usual vendors: {refusal}")
+
+
+def _resident() -> int:
+    return int(sum(process.memory_info().rss for process in (psutil.Process(), *workers())))
+
+
+@option("allocator", alone=True)
+def gives_memory_back(trial: Trial) -> None:
+    """The tensors between the nodes have 128 MB, and those that go in and out are small."""
+    net = Network()
+    column = net.feed(net.random.standard_normal((1, 8192, 1), "float32"))
+    row = net.feed(net.random.standard_normal((1, 1, 4096), "float32"), "row")
+    table = layers.unary(net, "Relu", layers.binary(net, "Mul", column, row))
+    sample = net.sample(layers.binary(net, "MatMul", table, net.weight(4096, 2, scale=0.02)))
+    with trial.load(sample.model, allocator="system") as session:
+        before = _resident()
+        for _ in range(2):
+            expect_right(session, sample, tolerance=REDUCED)
+        kept = (_resident() - before) // _MEGABYTE
+    expect(kept < 50, f"allocator='system' is reported as in effect, and {kept} MB were kept")

@@ -1,0 +1,98 @@
+"""What the driver needs to open a model on a device, and the report of how that went."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hal.plugin import Request
+from hal_onnxruntime.providers import Choice, choose
+
+GRAPH, EXACT = "device.onnx", "exact.onnx"
+_CPU = "CPUExecutionProvider"
+_FP16_OFF = {"trt_fp16_enable": "False", "enable_htp_fp16_precision": "0"}
+
+
+def arguments(
+    source: Callable[[Path], dict[str, Any]],
+    folder: Path,
+    prepared: Mapping[str, Any],
+    settings: Mapping[str, Any],
+) -> dict[str, Any]:
+    device = dict(settings["device"])
+    (name, native), *others = device["chain"]
+    folders = {
+        option: str(Path(root, prepared["identity"]) if root else folder / "tensorrt")
+        for option, root in device.pop("caches").items()
+    }
+    native = native | folders
+    if prepared["beyond_fp16"]:
+        native |= {key: off for key, off in _FP16_OFF.items() if key in native}
+    device |= {
+        "chain": [[name, native], *others],
+        "folders": sorted(set(folders.values())),
+        "capture": device["capture"] and not prepared["unrepeatable"],
+        "exact": prepared["exact"] and source(folder / prepared["exact"]),
+        "guards": prepared["guards"],
+        "names": prepared["names"],
+    }
+    return {**settings, "source": source(folder / GRAPH), "device": device}
+
+
+def _place(request: Request, choice: Choice, prepared: Any, assigned: Mapping[str, str]) -> None:
+    providers = dict(assigned)
+    idle = all(provider == _CPU for provider in providers.values())
+    # A node that was fused or folded away goes with the next one. Those come first here.
+    for name, successor in prepared["successors"]:
+        providers.setdefault(name, _CPU if idle else providers.get(successor, choice.native))
+    for name, provider in providers.items():
+        if provider == _CPU:
+            request.place(name, "cpu", f"{choice.provider} left it to the CPU")
+        elif provider != choice.native:
+            request.place(name, choice.device, f"{choice.provider} left it to CUDA")
+    if idle and assigned and "cpu" not in request.context.devices[1:]:
+        hint = ": it needs fixed shapes" * (
+            choice.provider == "qnn" and request.model.description.has_free_shapes
+        )
+        request.warn(f"{choice.provider} took none of the nodes, so all run on the CPU{hint}")
+
+
+def _report_precision(request: Request, choice: Choice, prepared: Any, info: Any) -> None:
+    if weight := prepared["beyond_fp16"]:
+        reason = f"{choice.provider} would clamp {weight!r}, which is beyond fp16's range"
+        for name in ("gpu_fp16", "trt_fp16_enable") if choice.provider == "trt" else ("fast_math",):
+            request.unsupported(name, reason, False)
+    elif prepared["halved"]:
+        request.applied("gpu_fp16", f"{prepared['halved']} of the nodes compute in fp16")
+    elif prepared["halved"] is not None:
+        reason = "the model has no float32 convolution or matrix product whose weights fit in fp16"
+        request.unsupported("gpu_fp16", reason)
+    if request.context.fast_math and info["tf32_barred"] and choice.provider in ("cuda", "trt"):
+        reason = "NVIDIA_TF32_OVERRIDE is 0, as true fp32 on TensorRT needs: set isolate=True"
+        request.unsupported("fast_math", reason)
+
+
+def _report_tuning_results(request: Request, skipped: list[str]) -> None:
+    loaded = skipped.count("")
+    if loaded and not request.took_effect(f"{request.backend}.tunable_ops"):
+        request.unsupported("tuning_results", "tunable_ops is off", 0)
+    elif loaded < len(skipped):
+        reasons = "; ".join(filter(None, skipped))
+        request.unsupported("tuning_results", f"skipped: {reasons}", loaded)
+    elif loaded:
+        request.applied("tuning_results", value=loaded)
+
+
+def report(request: Request, prepared: Mapping[str, Any], info: Mapping[str, Any]) -> None:
+    choice = choose(request.context, request.options, request.runtime)
+    hardware = info.get("hardware", choice.hardware)
+    request.applied("provider", hardware, choice.provider)
+    if info.get("emulated", choice.emulated):
+        reason = f"this is no hardware, but an emulator in software: {hardware}"
+        request.emulated("devices", reason, [choice.device])
+    if request.took_effect(f"{request.backend}.graph_capture"):
+        unrepeatable = prepared["unrepeatable"]
+        if reason := (unrepeatable and f"a replay can't repeat {unrepeatable}") or info["obstacle"]:
+            request.unsupported("graph_capture", reason)
+    _report_precision(request, choice, prepared, info)
+    _report_tuning_results(request, info["skipped"])
+    _place(request, choice, prepared, info["assigned"])

@@ -1,0 +1,72 @@
+"""Preparing a model for a device. It keeps its opset, as providers lag behind the newest."""
+
+import json
+from typing import Any
+
+import onnx_ir as ir
+import xxhash
+from onnx_ir.passes.common import ShapeInferencePass
+
+from hal.plugin import Preparation
+from hal_onnxruntime.adapt import editing
+from hal_onnxruntime.devices import half
+from hal_onnxruntime.devices.guards import Guards
+from hal_onnxruntime.devices.opening import EXACT, GRAPH
+from hal_onnxruntime.devices.weights import LARGEST_HALF, Weights
+from hal_onnxruntime.naming import name_nodes
+
+# What these do, or the shape that they give, depends on values, and a replay repeats both.
+_UNREPEATABLE = {"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Scan", "Unique"}
+
+
+def _successors(graph: ir.Graph, names: dict[str, str]) -> list[tuple[str, str | None]]:
+    """Each of the model's nodes, from the last, with one that reads its result."""
+    pairs = []
+    for node in reversed(graph):
+        readers = (names.get(reader.name or "") for reader in node.successors())
+        pairs.append((names[node.name or ""], next(filter(None, readers), None)))
+    return pairs
+
+
+def _beyond_fp16(graph: ir.Graph, weights: Weights) -> str | None:
+    """The name of a constant that a provider's own fp16 would clamp."""
+    values = dict.fromkeys(value for node in graph.all_nodes() for value in node.inputs if value)
+    return next((x.name for x in values if (weights.largest(x) or 0) > LARGEST_HALF), None)
+
+
+def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
+    """Write the graph to open and, if that computes in fp16, one to tell an overflow by."""
+    description, fp16 = job.model.description, job.settings["device"]["fp16"]
+    weights = Weights(job.model.external_files)
+    with editing(job, adapted) as (model, serialise):
+        graph = model.graph
+        fed = {spec.name for spec in description.inputs}
+        graph.inputs[:] = [value for value in graph.inputs if value.name in fed]
+        model.ir_version = max(model.ir_version, 4)  # Before it, weights had to be inputs too.
+        names = name_nodes(graph, description.nodes)
+        successors = _successors(graph, names)
+        ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        beyond = _beyond_fp16(graph, weights) if fp16 == "provider" else None
+        halved = half.choose_nodes(graph, weights) if fp16 == "graph" else []
+        guards = Guards(graph, weights, names)
+        guards.against_nan()
+        guards.against_overflow(set(halved))
+        guards.against_bad_indices()
+        plan = guards.finish()
+        if halved:
+            (job.folder / EXACT).write_bytes(serialise())
+            half.halve(graph, halved)
+        (job.folder / GRAPH).write_bytes(serialise())
+    unrepeatable = sorted(_UNREPEATABLE.intersection(description.operators))
+    identity = json.dumps([job.model.digest, job.settings, names], sort_keys=True)
+    return {
+        "form": GRAPH,
+        "exact": EXACT if halved else GRAPH if fp16 == "provider" and not beyond else None,
+        "guards": plan,
+        "names": names,
+        "successors": successors,
+        "halved": len(halved) if fp16 == "graph" else None,
+        "beyond_fp16": beyond,
+        "unrepeatable": "random numbers" if description.random else ", ".join(unrepeatable),
+        "identity": xxhash.xxh3_128_hexdigest(identity.encode()),
+    }

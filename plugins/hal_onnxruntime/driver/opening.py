@@ -1,0 +1,166 @@
+"""From the host half's settings to a network."""
+
+import contextlib
+import functools
+import os
+import shutil
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from . import capture, providers
+from .causes import cause_of
+from .checks import Guards
+from .hardware import CUDA, WEBGPU
+from .narrow import runner
+from .network import DeviceNetwork, Network, ProfiledNetwork, Settings
+from .profiler import model_name
+from .providers import Chain
+from .sessions import CPU, Source, new_session, session_options
+
+_CAPTURE_KEYS = {CUDA: "enable_cuda_graph", WEBGPU: "enableGraphCapture"}
+_gpu_turn = threading.RLock()
+"""WebGPU's sessions share one queue, and other work on CUDA spoils a recording."""
+
+Make = Callable[..., Any]
+
+
+def _session(
+    source: Source,
+    level: str,
+    configured: Callable[[str], Any],
+    chain: Chain,
+    **attributes: Any,
+) -> Any:
+    def attempt(level: str) -> Any:
+        options = configured(level)
+        for name, value in attributes.items():
+            setattr(options, name, value)
+        return providers.session_on(chain, source, options)
+
+    try:
+        session = attempt(level)
+    except RuntimeError:  # Its optimiser fails on some models that it can run.
+        if chain[0][0] != CPU:
+            raise
+        session = attempt("disable")
+    # An arena never gives back its first region, which would else be as large as the first tensor.
+    session.create_ortvalue_from_shape_and_type([1], np.float32, "cpu")
+    return session
+
+
+def _capturing(make: Make, chain: Chain) -> tuple[Any, str]:
+    """A session that captures graphs, or why there can't be one."""
+    ((name, options),) = chain
+    try:
+        recorded = [(name, {**options, _CAPTURE_KEYS[name]: "1"})]
+        session = make(recorded, enable_mem_pattern=name != WEBGPU)
+    except RuntimeError as error:
+        if "graph capture" not in str(error).lower():
+            raise
+        return None, "some of its nodes need the CPU"
+    obstacle = capture.obstacle(session)
+    return (None if obstacle else session), obstacle
+
+
+def _despite_caches(make: Make, chain: Chain, folders: Sequence[str]) -> Any:
+    """TensorRT fails on an engine that is damaged, or that another version built."""
+    try:
+        return make(chain)
+    except RuntimeError:
+        if not any(map(os.listdir, folders)):
+            raise
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.makedirs(folder, 0o700, exist_ok=True)
+    return make(chain)
+
+
+def _assigned(session: Any, names: Mapping[str, str]) -> dict[str, str]:
+    """The provider of each of the model's nodes that the runtime still has a name for."""
+    found = {}
+    parts = session.get_provider_graph_assignment_info()
+    for part in sorted(parts, key=lambda part: part.ep_name == CPU):
+        for node in part.get_nodes():
+            if name := model_name(node.name, names):
+                found[name] = part.ep_name
+    return found
+
+
+def _load_results(session: Any, results: Sequence[Mapping[str, Any]]) -> list[str]:
+    """For each, why it was skipped, or nothing."""
+    reasons = []
+    for result in results:
+        try:
+            session.set_tuning_results([dict(result)], error_on_invalid=True)
+            reasons.append("")
+        except Exception as error:
+            reasons.append(cause_of(error).rpartition("(index=0). ")[2])
+    return reasons
+
+
+def _exactly(source: Source) -> Callable[[dict[str, Any]], list[Any]]:
+    """It is seldom needed, so it is opened each time."""
+    return lambda feeds: runner(new_session(source, session_options({})))(feeds, None)
+
+
+def _on_device(make: Make, device: Mapping[str, Any], verbose: bool, *common: Any) -> Network:
+    chain, index, folders = device["chain"], device["index"], device["folders"]
+    for folder in folders:
+        os.makedirs(folder, 0o700, exist_ok=True)
+    exclusive = device["capture"] or chain[0][0] == WEBGPU
+    turn = _gpu_turn if exclusive else contextlib.nullcontext()
+    providers.refuse_after_fork(chain)  # Before the turn, which the parent may have held.
+    with turn:
+        facts = providers.start(chain, index, device["tf32"], verbose)
+        if facts.get("emulated") and not device["named"]:
+            raise ImportError(f"the GPU has no Vulkan driver: there is only {facts['hardware']}")
+        session, obstacle = _capturing(make, chain) if device["capture"] else (None, "")
+        replayer = capture.Replayer(session, index) if session else None
+        session = session or _despite_caches(make, chain, folders)
+        skipped = _load_results(session, device["tuning_results"])
+    exact = device["exact"]
+    guards = Guards(**device["guards"], in_fp32=exact and _exactly(exact))
+    network = DeviceNetwork(session, replayer, guards, turn, *common)
+    assigned = _assigned(session, device["names"])
+    network.info |= {**facts, "obstacle": obstacle, "skipped": skipped, "assigned": assigned}
+    return network
+
+
+def open_network(
+    source: Source,
+    threads: int,
+    entries: Mapping[str, str],
+    level: str = "all",
+    verbose: bool = False,
+    name: str | None = None,
+    arena: bool = True,
+    parallel_threads: int | None = None,
+    run: Settings | None = None,
+    device: Mapping[str, Any] | None = None,
+    profiled_names: Mapping[str, str] | None = None,
+) -> Network:
+    """`run` has the defaults of each run. `device` is for any provider but the CPU's own."""
+    if device:
+        entries = {**entries, providers.RECORD_ASSIGNMENT: "1"}
+
+    def configured(level: str) -> Any:
+        options = session_options(entries, level, threads, verbose)
+        options.logid = name or ""
+        options.enable_cpu_mem_arena = arena
+        if parallel_threads:
+            options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+            options.inter_op_num_threads = parallel_threads
+        return options
+
+    make = functools.partial(_session, source, level, configured)
+    common = (run or {}, source.get("mapped", []), not arena)
+    if device:
+        return _on_device(make, device, verbose, *common)
+    on_cpu = functools.partial(make, [(CPU, {})])
+    if profiled_names is not None:
+        return ProfiledNetwork(on_cpu, profiled_names, *common)
+    return Network(on_cpu(), *common)

@@ -1,0 +1,144 @@
+"""Giving a session its providers. The runtime would go on without one that fails to load."""
+
+import contextlib
+import ctypes
+import importlib
+import io
+import os
+import re
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import onnxruntime as ort
+
+from . import hardware, vulkan
+from .causes import cause_of
+from .hardware import CUDA, QNN, TENSORRT, WEBGPU
+from .sessions import CPU, Source, new_session, session_options
+
+Chain = list[tuple[str, dict[str, str]]]
+"""Providers with their options. Each is offered the nodes that those before it leave."""
+
+RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
+_ERROR = 3
+_STDOUT, _STDERR = 1, 2
+# A whole ONNX model: (float[1] x) => (float[1] y) { y = Relu(x) }
+_TRIAL = bytes.fromhex(
+    "08083a330a0c0a0178120179220452656c751201745a0f0a0178120a0a08080112040a020801"
+    "620f0a0179120a0a08080112040a0208014202100d"
+)
+_SOFTWARE, _TF32 = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "NVIDIA_TF32_OVERRIDE"
+_CHATTER = re.compile(r"\[[VIWE]:onnxruntime|# LIBNATIVE|artificially reduced|^\x1b\[m$")
+_LOG_PREFIX = re.compile(r"\x1b\[[0-9;]*m|\d{4}-\d\d-\d\d \S+ \[[^\]]*\] ")
+_starting = threading.Lock()
+_started: dict[str, dict[str, Any]] = {}
+_started_in: set[int] = set()
+
+
+def session_on(chain: Chain, source: Source, options: Any) -> Any:
+    first, settings = chain[0]
+    plugged = [x for x in hardware.devices_of(first) if "library_path" in x.ep_metadata]
+    if plugged and first not in (CUDA, TENSORRT):  # By name, those two get the right GPU.
+        if first == QNN and "backend_type" not in settings:
+            library = importlib.import_module(hardware.PACKAGES[QNN]).get_qnn_htp_path()
+            settings = {"backend_path": library, **settings}
+        device = min(plugged, key=lambda x: ("NPU", "GPU", "CPU").index(x.device.type.name))
+        options.add_provider_for_devices([device], settings)
+        session = new_session(source, options, None)
+    else:
+        session = new_session(source, options, list(dict([*chain, (CPU, {})]).items()))
+    if missing := [name for name, _ in chain if name not in session.get_providers()]:
+        raise ImportError(f"the runtime left out {missing[0]}")
+    return session
+
+
+@contextlib.contextmanager
+def _holding_back(stream: int, said: list[str], verbose: bool) -> Iterator[None]:
+    """A provider chatters as it starts, and only there says why it failed. The rest is let out."""
+    with tempfile.TemporaryFile() as held, open(os.dup(stream), "wb") as real:
+        os.dup2(held.fileno(), stream)
+        try:
+            yield
+        finally:
+            if os.name == "posix":
+                ctypes.CDLL(None).fflush(None)
+            os.dup2(real.fileno(), stream)
+            held.seek(0)
+            for line in held:
+                said.append(line.decode(errors="replace"))
+                if not _CHATTER.search(said[-1]) or (verbose and stream == _STDERR):
+                    real.write(line)
+
+
+def _ready_cuda(index: int) -> dict[str, Any]:
+    with contextlib.redirect_stdout(io.StringIO()):
+        ort.preload_dlls()  # Those that pip installed are on no search path.
+    return {}
+
+
+def _ready_webgpu(index: int) -> dict[str, Any]:
+    adapter = {}
+    if sys.platform == "linux":
+        if not (found := vulkan.adapters()[index:]):
+            raise ImportError("Vulkan has no such adapter: install libvulkan and the GPU's driver")
+        adapter = {"hardware": found[0][0], "emulated": found[0][1]}
+    if WEBGPU not in ort.get_available_providers():
+        os.putenv(_SOFTWARE, "1")
+        try:
+            hardware.register(WEBGPU, "hal-webgpu-in-software")
+        finally:
+            os.unsetenv(_SOFTWARE)
+    return adapter
+
+
+_READIERS: dict[str, Callable[[int], dict[str, Any]]] = {
+    CUDA: _ready_cuda,
+    TENSORRT: _ready_cuda,
+    WEBGPU: _ready_webgpu,
+}
+
+
+def _try(chain: Chain, index: int, verbose: bool) -> dict[str, Any]:
+    name, options = chain[0][0], session_options({RECORD_ASSIGNMENT: "1"})
+    options.log_severity_level = _ERROR
+    said: list[str] = []
+    failure = []
+    try:
+        with _holding_back(_STDOUT, said, verbose), _holding_back(_STDERR, said, verbose):
+            facts = _READIERS[name](index) if name in _READIERS else {}
+            session = session_on(chain, {"model": _TRIAL}, options)
+            idle = all(x.ep_name == CPU for x in session.get_provider_graph_assignment_info())
+    except Exception as error:
+        failure = [str(error)]
+    errors = [_LOG_PREFIX.sub("", line) for line in said if "[E:" in line][:1]
+    # QNN stays listed when its backend fails, and takes no node.
+    if failure or (idle and errors):
+        causes = "; ".join(cause_of(RuntimeError(text)) for text in (*errors, *failure))
+        raise ImportError(f"{name} doesn't start: {causes}")
+    return facts
+
+
+def refuse_after_fork(chain: Chain) -> None:
+    if chain[0][0] in (CUDA, TENSORRT, WEBGPU):
+        if _started_in - {os.getpid()}:
+            raise ImportError(
+                "a GPU can't be used after fork, once the parent has used it: load with "
+                "isolate=True, or start processes with spawn"
+            )
+        _started_in.add(os.getpid())
+
+
+def start(chain: Chain, index: int, tf32: bool, verbose: bool) -> dict[str, Any]:
+    """Raise ImportError unless the providers work, whatever the model. Gives what is learnt."""
+    name = chain[0][0]
+    if name == TENSORRT and not tf32:
+        os.environ[_TF32] = "0"  # Its only switch, and it must stay: engines are built late.
+    key = repr([name, *(item for item in chain[0][1].items() if not item[0].startswith("trt_"))])
+    with _starting:
+        if key not in _started:
+            hardware.probe()  # This process may not be the one that was asked for the devices.
+            _started[key] = _try(chain, index, verbose)
+    return {**_started[key], "tf32_barred": os.environ.get(_TF32) == "0"}

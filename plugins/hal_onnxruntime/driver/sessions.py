@@ -1,0 +1,125 @@
+"""Making the runtime's sessions."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from .causes import load_error
+
+Source = dict[str, Any]
+"""`model` is a path or bytes. `folder` has the external data. Its files are either `copied` into
+memory, by location, or `mapped`. `avoided` names the optimisers to do without."""
+
+CPU = "CPUExecutionProvider"
+_VERBOSE, _FATAL = 1, 4
+_MODEL_CONFIG = "ORT_LOAD_CONFIG_FROM_MODEL"
+_AVOIDED = "optimization.disable_specified_optimizers"
+_UNPACKED = {"session.disable_prepacking": "1"}
+_WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
+
+
+class _RawPath:
+    """A path as bytes, which is how the runtime takes one that isn't UTF-8."""
+
+    def __init__(self, path: str) -> None:
+        self._path = os.fsencode(path)
+
+    def __fspath__(self) -> bytes:
+        return self._path
+
+
+_loading: list[None] = []
+_environment = threading.Lock()
+
+
+@contextlib.contextmanager
+def _ignoring_model_config() -> Iterator[None]:
+    """With the variable set, the model's settings replace all of ours, and no option stops that.
+
+    It is hidden from native code only: `os.environ` keeps it.
+    """
+    with _environment:
+        _loading.append(None)
+        if _MODEL_CONFIG in os.environ:
+            os.unsetenv(_MODEL_CONFIG)
+    try:
+        yield
+    finally:
+        with _environment:
+            _loading.pop()
+            if not _loading and _MODEL_CONFIG in os.environ:
+                os.putenv(_MODEL_CONFIG, os.environ[_MODEL_CONFIG])
+
+
+def session_options(
+    entries: Mapping[str, str], level: str = "all", threads: int = 1, verbose: bool = False
+) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _VERBOSE if verbose else _FATAL
+    name = "ORT_DISABLE_ALL" if level == "disable" else f"ORT_ENABLE_{level.upper()}"
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, name)
+    for key, value in {"session.load_model_format": "ONNX", **entries}.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+def new_session(source: Source, options: Any, providers: Sequence[Any] | None = (CPU,)) -> Any:
+    """`providers` is None if the options have them."""
+    model = source["model"]
+    if folder := source.get("folder"):
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, os.fsencode(folder))
+    if copied := source.get("copied"):
+        contents = [np.memmap(path, mode="r") for path in copied.values()]
+        sizes = [content.size for content in contents]
+        options.add_external_initializers_from_files_in_memory(list(copied), contents, sizes)
+    avoided = source.get("avoided", [])
+    with contextlib.suppress(RuntimeError):  # Ours would replace those that an entry names.
+        avoided = [*avoided, *options.get_session_config_entry(_AVOIDED).split(";")]
+    try:
+        with _ignoring_model_config():
+            return ort.InferenceSession(
+                model if isinstance(model, bytes) else _RawPath(model),
+                options,
+                providers,
+                enable_fallback=0,
+                read_config_from_model=0,
+                disabled_optimizers=avoided,
+            )
+    except Exception as error:
+        raise load_error(error) from None
+
+
+def try_loading(source: Source) -> None:
+    """Raise what opening the model would, at a fraction of the cost."""
+    try:
+        new_session(source, session_options(_UNPACKED, "disable"))
+    except RuntimeError:
+        new_session(
+            source, session_options({})
+        )  # Optimising can remove the node that it can't run.
+
+
+def optimise(source: Source, target: str) -> bool:
+    """Save an optimised copy, and say if it is usable. The runtime can't load all that it saves."""
+    options = session_options({_WEIGHTS_FILE: "weights.bin", **_UNPACKED})
+    options.optimized_model_filepath = os.fsencode(target)
+    try:
+        new_session(source, options)
+        new_session({"model": target}, session_options(_UNPACKED, "disable"))
+    except RuntimeError:
+        return False
+    return True
+
+
+def simplify(source: Source, target: str, weights: str) -> None:
+    """Save a copy with only the optimisations that keep to standard operators."""
+    options = session_options({_WEIGHTS_FILE: weights}, "basic")
+    options.optimized_model_filepath = os.fsencode(target)
+    new_session(source, options)

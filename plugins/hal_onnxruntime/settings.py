@@ -1,0 +1,104 @@
+"""From a Context to the runtime's session options, with an account of each."""
+
+from typing import Any
+
+from hal.plugin import Request, Settings
+from hal_onnxruntime.devices.settings import configure_device
+from hal_onnxruntime.options import OnnxRuntimeOptions
+from hal_onnxruntime.providers import Choice, choose
+from hal_onnxruntime.run_settings import SHRINK, pass_through
+
+_ALWAYS_APPLIED = ("threads", "spinning", "fuse_norms")
+_APPLIED_IF_SET = ("graph_optimization_level", "execution_mode", "read_model_config")
+
+
+def _threads(request: Request) -> dict[str, str]:
+    spins = str(int(request.options.spinning))
+    entries = {"session.intra_op.allow_spinning": spins}
+    if request.options.execution_mode == "parallel":
+        entries["session.inter_op.allow_spinning"] = spins
+    if request.takes_turns:
+        entries["session.force_spinning_stop"] = "1"
+    if request.cores and 1 < request.threads <= len(request.cores):
+        # One-based, and without the calling thread, which hal keeps on the cores itself.
+        pinned = request.cores[1 : request.threads]
+        entries["session.intra_op_thread_affinities"] = ";".join(str(core + 1) for core in pinned)
+    return entries
+
+
+def _parallel_threads(request: Request) -> int | None:
+    """Always a count: left to itself, the runtime pins threads to cores that aren't ours."""
+    options: OnnxRuntimeOptions = request.options
+    if options.execution_mode == "parallel":
+        count = options.inter_op_threads or request.threads
+        request.applied("inter_op_threads", value=count)
+        return count
+    if options.inter_op_threads:
+        request.unsupported("inter_op_threads", "it needs execution_mode='parallel'")
+    return None
+
+
+def _run_defaults(request: Request, choice: Choice) -> dict[str, Any]:
+    context = request.context
+    defaults: dict[str, Any] = {}
+    if context.timeout and not request.isolated:
+        request.applied("timeout", "without a worker it acts only between nodes")
+        defaults["timeout"] = context.timeout
+    if context.allocator == "system":
+        if choice.provider == "cpu":
+            request.applied("allocator")
+        elif choice.provider in ("cuda", "trt") and not request.options.graph_capture:
+            request.applied("allocator", "the GPU's arena is shrunk after each run")
+            defaults["entries"] = {SHRINK: f"gpu:{choice.index}"}
+        else:
+            request.applied("allocator", "to the CPU's memory only: the device keeps its buffers")
+    return defaults
+
+
+def _times_nodes(request: Request, choice: Choice) -> bool:
+    if not request.context.profiling:
+        return False
+    if choice.provider != "cpu":
+        request.unsupported("profiling", "the runtime would time only the launch of each node")
+    elif request.model.description.random:
+        request.unsupported("profiling", "timing nodes would restart the model's random numbers")
+    else:
+        request.applied("profiling")
+    return request.took_effect("profiling")
+
+
+def configure(request: Request) -> Settings:
+    context, options = request.context, request.options
+    choice = choose(context, options, request.runtime)
+    for name in (*_ALWAYS_APPLIED, *(name for name in _APPLIED_IF_SET if name in options.given())):
+        request.applied(name)
+    if context.verbose:
+        request.applied("verbose")
+    if context.name:
+        request.applied("name", "the runtime's log, warnings, dumps and traces carry it")
+    if context.cpu_fp16 and choice.provider == "cpu":
+        request.unsupported("cpu_fp16", "its CPU provider has no switch to compute in fp16")
+    device = configure_device(request, choice)
+    raw = pass_through(request, "raw", options.raw)
+    # An optimised copy is made with the default settings, and suits the CPU provider alone.
+    usual = not raw and options.graph_optimization_level == "all"
+    usual &= options.execution_mode == "sequential"
+    return Settings(
+        prepare={
+            "fuse_norms": options.fuse_norms,
+            "optimise": usual,
+            "profiled": _times_nodes(request, choice),
+            "device": device and device.prepare,
+        },
+        open={
+            "threads": request.threads,
+            "entries": _threads(request) | raw,
+            "level": options.graph_optimization_level,
+            "verbose": context.verbose,
+            "name": context.name,
+            "arena": context.allocator == "arena",
+            "parallel_threads": _parallel_threads(request),
+            "run": _run_defaults(request, choice),
+            "device": device and device.open,
+        },
+    )
