@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# Now, so that a fork waits for the imports that other threads make on first use.
+from hal import forking  # noqa: F401
 from hal.errors import (
     BackendUnavailableError,
     BackendWarning,

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
+
 from hal import cpu, files, forking
 from hal.backend import REFERENCE
 from hal.boundary import Boundary
 from hal.cache import Build, Cache, Entry
-from hal.errors import InputError, ModelError, UnsupportedError
+from hal.errors import InputError, ModelError, RunError, UnsupportedError
 from hal.fingerprint import code_beside, own_code
 from hal.model import Model
 from hal.preparation import Preparation
@@ -136,11 +139,13 @@ class Single:
         self.entry = entry
         self._factory = factory
         record, folder = (entry.record, entry.folder) if entry else ({}, None)
-        converted = "boundary" in record
+        converted, openings = "boundary" in record, itertools.count()
 
         def arguments() -> dict[str, Any]:
             if factory.request.loaded and not converted:
                 factory.model.check_unchanged()
+            if entry and next(openings):
+                entry.check_unchanged()
             return factory.plugin.hook.hal_open(  # type: ignore[no-any-return]
                 model=factory.model,
                 folder=folder,
@@ -166,6 +171,9 @@ class Single:
         run: Compute = network.run
         if factory.recorder:
             run = factory.recorder.piece(network, factory.label, factory.request)
+        if converted or factory.request.isolated:
+            count = len(record["boundary"]["network_outputs"]) if converted else None
+            run = _with_results_checked(run, factory, count)
         self.run = run
         if converted and folder:
             boundary = Boundary(record["boundary"], folder, factory.plugin.name)
@@ -184,6 +192,21 @@ class Single:
         self.network.close()
         if self.entry:
             self.entry.release()
+
+
+def _with_results_checked(run: Compute, factory: Factory, count: int | None) -> Compute:
+    specs = factory.model.description.outputs
+    plain = all(spec.kind == "tensor" and not spec.optional for spec in specs)
+    kinds = (np.ndarray, np.generic) if plain else object
+
+    def checked(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+        results = run(feeds, call)
+        listed = isinstance(results, list | tuple) and count in (None, len(results))
+        if not (listed and all(isinstance(result, kinds) for result in results)):
+            raise RunError(f"{factory.plugin.name} didn't give an array for each output")
+        return results
+
+    return checked
 
 
 class PerShape:

@@ -215,8 +215,10 @@ class Session:
         with self._lock:
             self._require_open()
             if self._scheduler is None:
+                from hal.runtime.exiting import close_if_ctrl_c_ends_python
                 from hal.scheduling.scheduler import Scheduler
 
+                close_if_ctrl_c_ends_python(self)
                 parts = self._parts
                 lanes = [self._copy(plan)._serve for plan in parts.streams] or [self._serve]
                 self._scheduler = Scheduler(self._check, lanes, parts.batcher, parts.dumper)

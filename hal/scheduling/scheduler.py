@@ -135,17 +135,21 @@ class Scheduler:
     ) -> Iterator[Outputs | Exception]:
         # A job is a whole batch, since a future costs more than a small request does.
         started: collections.deque[tuple[list[Any], Future[Any]]] = collections.deque()
-        while chunk := self._read(requests):
-            good = [item for item in chunk if not isinstance(item, Exception)]
-            if len(self._lanes) == 1:
-                yield from _merged(chunk, self._run_all(self._lanes[0], good, call))
-                continue
-            started.append((chunk, self._enqueue(_Job(good, list, call))))
-            if len(started) > 2 * len(self._lanes):
-                chunk, future = started.popleft()
+        try:
+            while chunk := self._read(requests):
+                good = [item for item in chunk if not isinstance(item, Exception)]
+                if len(self._lanes) == 1:
+                    yield from _merged(chunk, self._run_all(self._lanes[0], good, call))
+                    continue
+                started.append((chunk, self._enqueue(_Job(good, list, call))))
+                if len(started) > 2 * len(self._lanes):
+                    chunk, future = started.popleft()
+                    yield from _merged(chunk, future.result())
+            for chunk, future in started:
                 yield from _merged(chunk, future.result())
-        for chunk, future in started:
-            yield from _merged(chunk, future.result())
+        finally:
+            for _, future in started:  # After Ctrl-C, or when the iterator is dropped.
+                future.cancel()
 
     def _read(self, requests: Iterator[Any]) -> list[Feeds | Exception]:
         chunk: list[Feeds | Exception] = []
