@@ -7,20 +7,16 @@ from typing import Any
 from hal.plugin import (
     Backend,
     Context,
-    Derivation,
     Model,
     Preparation,
-    Recipe,
     Request,
     RunRequest,
     Settings,
-    Variant,
     hookimpl,
 )
 from hal_onnxruntime import preparing, providers
 from hal_onnxruntime.devices import opening
-from hal_onnxruntime.model_config import hal_model_config as hal_model_config
-from hal_onnxruntime.model_config import hal_tuning_results_format as hal_tuning_results_format
+from hal_onnxruntime.model_config import hal_model_config, hal_tuning_results_format  # noqa: F401
 from hal_onnxruntime.options import (
     FLAGS,
     TENSORRT_OPTIONS,
@@ -29,6 +25,12 @@ from hal_onnxruntime.options import (
 )
 from hal_onnxruntime.run_settings import configure_run
 from hal_onnxruntime.settings import configure
+from hal_onnxruntime.tuning import (  # noqa: F401 - these are hooks too
+    hal_derive,
+    hal_identify_device,
+    hal_rank_layers,
+    hal_tuning_candidates,
+)
 
 _PROMISED = """Abs Add ArgMax Attention AveragePool BatchNormalization Cast Ceil Clip Concat Conv
 ConvTranspose Cos CumSum DepthToSpace Div Einsum Elu Equal Erf Exp Expand Flatten Floor GRU Gather
@@ -120,24 +122,3 @@ def hal_open(
 def hal_opened(request: Request, prepared: dict[str, Any], info: Mapping[str, Any]) -> None:
     if prepared["form"] == opening.GRAPH:
         opening.report(request, prepared, info)
-
-
-@hookimpl
-def hal_tuning_candidates(model: Model, level: str) -> list[Variant | Recipe]:
-    from hal_onnxruntime.tuning import candidates
-
-    return list(candidates(model, level))
-
-
-@hookimpl
-def hal_derive(job: Derivation) -> None:
-    from hal_onnxruntime.tuning import float_model, int8
-
-    (int8.quantise if job.parameters else float_model.save_fused)(job)
-
-
-@hookimpl
-def hal_rank_layers(job: Derivation) -> list[tuple[str, float]]:
-    from hal_onnxruntime.tuning.sensitivity import rank_layers
-
-    return rank_layers(job)

@@ -67,13 +67,20 @@ def _times_nodes(request: Request, choice: Choice) -> bool:
     return request.took_effect("profiling")
 
 
+def _verbose(request: Request) -> bool:
+    if request.context.verbose and request.model.description.control_codes and not request.isolated:
+        reason = "its log would print the control codes in the model's names: set isolate=True"
+        request.unsupported("verbose", reason)
+    elif request.context.verbose:
+        request.applied("verbose")
+    return request.took_effect("verbose")
+
+
 def configure(request: Request) -> Settings:
     context, options = request.context, request.options
     choice = choose(context, options, request.runtime)
     for name in (*_ALWAYS_APPLIED, *(name for name in _APPLIED_IF_SET if name in options.given())):
         request.applied(name)
-    if context.verbose:
-        request.applied("verbose")
     if context.name:
         request.applied("name", "the runtime's log, warnings, dumps and traces carry it")
     if context.cpu_fp16 and choice.provider == "cpu":
@@ -94,7 +101,7 @@ def configure(request: Request) -> Settings:
             "threads": request.threads,
             "entries": _threads(request) | raw,
             "level": options.graph_optimization_level,
-            "verbose": context.verbose,
+            "verbose": _verbose(request),
             "name": context.name,
             "arena": context.allocator == "arena",
             "parallel_threads": _parallel_threads(request),
