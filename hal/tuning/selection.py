@@ -76,7 +76,7 @@ def _other_runtime(entry: Entry, target: Target) -> str:
 def _pick(
     entries: Sequence[Entry], model: Model, backend: str | None, context: Context, lossy_ok: bool
 ) -> Entry | str:
-    """The first entry that suits, for the most preferred device, or why the one that came nearest doesn't."""
+    """The first that suits, on the most preferred device, or why the nearest doesn't."""
     objections: list[Callable[[Entry], str]] = [
         lambda e: "" if e.model == model.identity else "no entry is for this model",
         _other_cpu,

@@ -14,7 +14,7 @@ from hal.tuning.offers import Recipe, Variant
 
 
 def rank(kind: str, context: Context) -> int:
-    """Lower is preferred. A backend's own options, which outrank `devices`, chose one not listed."""
+    """Lower is preferred. One that isn't listed was chosen by a backend's own options."""
     listed = [kind_of(device) for device in context.devices]
     return listed.index(kind) if kind in listed else -1
 

@@ -5,10 +5,11 @@ quantises well (`conditioning`), the ranges to use (`calibration`) and the layer
 (`sensitivity`).
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hal.plugin import Model, Recipe, Variant, cpu_features
+from hal.plugin import Context, Derivation, Model, Recipe, Variant, cpu_features, hookimpl
+from hal_onnxruntime.providers import choose
 
 _FULL_RANGE = {"avx512_vnni", "avx_vnni", "amx_int8", "aarch64", "arm64"}
 _LEVELS = ("rapid", "normal", "exhaustive")
@@ -57,3 +58,50 @@ def candidates(model: Model, level: str) -> Iterator[Variant | Recipe]:
     if not {"LayerNormalization", "Sqrt"}.isdisjoint(operators):
         yield Variant("norms unfused", {"fuse_norms": False})
     yield Variant("no spinning", {"spinning": False})
+
+
+def _gpu_candidates(model: Model, level: str, provider: str) -> Iterator[Variant]:
+    """hal adds fp16 and TF32, and tries them together with those that combine."""
+    convolves = not {"Conv", "ConvTranspose"}.isdisjoint(model.description.operators)
+    if provider in ("cuda", "webgpu"):
+        yield Variant("graph capture", {"graph_capture": True}, combines=True)
+    if convolves and provider == "webgpu":
+        yield Variant("NCHW", {"prefer_nhwc": False})
+    if convolves and provider == "cuda":
+        yield Variant("NHWC", {"prefer_nhwc": True}, combines=True)
+        if level != "rapid":
+            yield Variant("exhaustive convolution search", {"cudnn_conv_algo_search": 0})
+        if level == "exhaustive":  # It is most often far slower.
+            yield Variant("no convolution search", {"cudnn_conv_algo_search": 2})
+    if provider == "cuda" and level != "rapid":
+        yield Variant("tunable operators", {"tunable_ops": True}, while_tuning={"tune_ops": True})
+
+
+@hookimpl
+def hal_tuning_candidates(
+    model: Model, level: str, context: Context, options: Any, runtime: Mapping[str, Any]
+) -> list[Variant | Recipe]:
+    choice = choose(context, options, runtime)
+    if choice.device == "cpu":
+        return list(candidates(model, level))
+    return list(_gpu_candidates(model, level, choice.provider))
+
+
+@hookimpl
+def hal_identify_device(context: Context, options: Any, runtime: Mapping[str, Any]) -> str:
+    choice = choose(context, options, runtime)
+    return f"{choice.provider} on {choice.hardware}" if choice.hardware else choice.provider
+
+
+@hookimpl
+def hal_derive(job: Derivation) -> None:
+    from hal_onnxruntime.tuning import float_model, int8
+
+    (int8.quantise if job.parameters else float_model.save_fused)(job)
+
+
+@hookimpl
+def hal_rank_layers(job: Derivation) -> list[tuple[str, float]]:
+    from hal_onnxruntime.tuning.sensitivity import rank_layers
+
+    return rank_layers(job)
