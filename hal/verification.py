@@ -75,6 +75,23 @@ def _is_the_reference(request: Request) -> bool:
     )
 
 
+def how_to_compare(request: Request, inputs: Path | None = None) -> str:
+    """The end of a MismatchError's message, whose last line is a command."""
+    from hal.comparing.command import TUNING, command_line, flags
+
+    model, lacking = request.model.path, []
+    if model is None:
+        lacking.append("the model as MODEL.onnx")
+    if inputs is None:
+        lacking.append("the inputs as INPUTS.npz (dump_dir saves them for you)")
+    command = command_line(
+        *(model or "MODEL.onnx", inputs or "INPUTS.npz", "-b", request.backend),
+        *flags(request.context.without(*TUNING), request.backend),
+    )
+    first = f"save {' and '.join(lacking)}, then " if lacking else ""
+    return f"To find the node at fault, {first}run:\n  {command}"
+
+
 def start_verifying(
     request: Request, entry: Entry | None, reference: Callable[[Feeds], Sequence[Any]], lossy: bool
 ) -> "Verifier | None":
@@ -135,26 +152,13 @@ class Verifier:
                 raise MismatchError(self._message())
 
     def _message(self) -> str:
-        from hal.comparing.command import TUNING, command_line, flags
-
-        request, lacking = self._request, []
-        model, inputs = request.model.path, self._saved_inputs
-        if model is None:
-            lacking.append("the model as MODEL.onnx")
-        if inputs is None:
-            lacking.append("the inputs as INPUTS.npz (dump_dir saves them for you)")
-        command = command_line(
-            model or "MODEL.onnx",
-            inputs or "INPUTS.npz",
-            *("-b", request.backend),
-            *flags(request.context.without(*TUNING), request.backend),
-        )
+        request = self._request
+        fallback = _in_effect(request, "fallback")
         return (
-            f"{request.backend} miscomputes {request.model.name}: against {REFERENCE}, "
-            f"{self._progress.mismatch}. Use another backend, or verify=False if this difference "
-            "is acceptable. To find the node at fault, "
-            + (f"save {' and '.join(lacking)}, then " if lacking else "")
-            + f"run:\n  {command}"
+            f"{request.backend}{f', with {fallback},' if fallback else ''} miscomputes "
+            f"{request.model.name}: against {REFERENCE}, {self._progress.mismatch}. Use another "
+            "backend, or verify=False if this difference is acceptable. "
+            + how_to_compare(request, self._saved_inputs)
         )
 
     def _check_if_due(self, feeds: Feeds, results: Sequence[Any]) -> None:

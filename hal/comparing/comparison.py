@@ -65,8 +65,8 @@ def compare(
                 "every output is random, so only a search can compare this model"
             )
     if folder and not comparison.saved:
-        why = "there is no mismatch" if comparison.matches else "no cut of the model fails"
-        comparison = _noted(comparison, f"Nothing was saved, as {why}.")
+        why = "there is no mismatch" if comparison.matches else "it takes a cut that fails"
+        comparison = _noted(comparison, f"No model was saved: {why}.")
     return comparison
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from hal.comparing import saving
 from hal.comparing.derived import where_the_loss_passes
-from hal.comparing.flow import Flow
+from hal.comparing.flow import Flow, Piece
 from hal.comparing.results import Divergence, Reproduction, Tolerance
 from hal.comparing.search import Search
 from hal.comparing.sides import Result, Side
 from hal.difference import Difference
+from hal.errors import Error
 from hal.tensors import Feeds
 
 _NOT_IN_A_CUT = (
@@ -54,16 +55,23 @@ class Locator:
             if found := search.run(shrink=self.folder is not None):
                 self.divergence = found.divergence
                 if self.folder and found.attempt:
-                    piece, sides = found.attempt.piece, (trusted.side, suspect.side)
-                    self.saved = saving.save(self.folder, piece, *sides, self.tolerance)
+                    self._save(self.folder, found.attempt.piece, trusted.side, suspect.side)
                 return
         if mismatch:
             self.notes.append(_NOT_IN_A_CUT)
         elif search.obstacle:
             self.notes.append(f"The nodes couldn't be checked one by one: {search.obstacle}")
+        elif doubt := search.unconfirmed:
+            self.notes.append(f"Node {doubt.node!r} is in doubt. {doubt.explanation}")
         else:
             self.checked_each_node = True
             self.notes.append("Each node agrees too, on the same inputs.")
+
+    def _save(self, folder: Path, piece: Piece, trusted: Side, suspect: Side) -> None:
+        try:
+            self.saved = saving.save(folder, piece, trusted, suspect, self.tolerance)
+        except (Error, OSError) as error:  # The finding is worth having without it.
+            self.notes.append(f"The failing cut can't be written to {folder}: {error}")
 
     def _between_graphs(
         self, expected: Result, actual: Result, wrong: Mapping[str, Difference]

@@ -85,8 +85,8 @@ class Comparison:
         if self.failure:
             return f"Mismatch: {self.failure}"
         if self.mismatched:
-            first, *more = self.mismatched
-            counted = f" So do {len(more)} more." if more else ""
+            first, more = self.mismatched[0], self.mismatched[1:]
+            counted = f" Other outputs that differ: {listed(more)}." if more else ""
             how = f"output {first!r} {self.outputs[first]}.{counted}"
             return f"Mismatch between {sides}, at {within}: {how}"
         if self.divergence:

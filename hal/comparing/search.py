@@ -52,6 +52,8 @@ class Search:
         )
         self.obstacle: Error | None = None
         """What kept every tensor from being exposed."""
+        self.unconfirmed: Divergence | None = None
+        """The first node that differs with every tensor exposed, and in no cut."""
 
     def run(self, shrink: bool) -> Found | None:
         """With `shrink`, a failing cut is looked for even where the verdict needs none."""
@@ -66,7 +68,11 @@ class Search:
         if not self._wrong:
             return None
         if not self.obstacle and (output := self._survivor(self._wrong)):
-            return self._built_up(output, shrink)
+            return (
+                Found(self.unconfirmed, None)
+                if self.unconfirmed
+                else self._built_up(output, shrink)
+            )
         return self._by_cutting()
 
     def _found(self, attempt: Attempt, others: Sequence[str] = ()) -> Found:
@@ -78,14 +84,18 @@ class Search:
 
     def _faulty_node(self, steps: Sequence[int]) -> Found | None:
         limit = Tolerance(max(self._tolerance.value, self._rounding.value))
-        cuts = dataclasses.replace(self._cuts, inputs=self._theirs, non_finite=False)
+        cuts = dataclasses.replace(
+            self._cuts, inputs=self._theirs, tolerance=limit, non_finite=False
+        )
         chances = iter(range(_MOST_SUSPECTS))
-        for names in self._survey.suspects(steps, limit):
+        for names in self._survey.suspects(steps, limit, carry=bool(self._wrong)):
             if self._lowered and self._cuts.non_finite:
                 names.sort(key=lambda name: not self._survey.own[name].adds_non_finite)
             for (place, name), _ in zip(enumerate(names), chances, strict=False):
                 if attempt := cuts.smallest(name):
                     return self._found(attempt, names[place + 1 :])
+                verdict = verdicts.of_exposure(self._flow, name, self._survey.own[name])
+                self.unconfirmed = self.unconfirmed or verdict
         return None
 
     def _survivor(self, wrong: Mapping[str, Difference]) -> str | None:
@@ -145,7 +155,8 @@ class Search:
         if (earliest := cuts.earliest()) is None:
             return None
         attempt = cuts.cut_short(cuts.smallest(earliest.worst, earliest.piece.steps) or earliest)
-        if self.obstacle and attempt.wrong and len(attempt.piece.steps) > 1:
+        slight = all(map(self._rounding.passes, attempt.wrong.values()))
+        if self.obstacle and attempt.wrong and (slight or len(attempt.piece.steps) > 1):
             with contextlib.suppress(Error):
                 return self._surveyed(attempt)
         return self._found(attempt)

@@ -92,7 +92,7 @@ class Side:
 
     @classmethod
     def chosen(cls, model: Model, choice: Choice, progress: Progress) -> Self:
-        backend, context = choice
+        backend, context = choice[0], choice[1].without("tuning_mode")  # Comparing tunes nothing.
         plan = loading.plan_for(model, backend and registry.plugin(backend).name, context)
         spelt = shlex.join(flags(context.without(*_SHARED), plan.backend))
         if not spelt and any(took_effect for took_effect, _ in plan.tuning.values()):

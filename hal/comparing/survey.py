@@ -41,15 +41,23 @@ class Survey:
         self.carried: dict[str, Difference] = {}
         """The error of each tensor when each side runs from the model's inputs."""
 
-    def suspects(self, steps: Sequence[int], limit: Tolerance) -> Iterator[list[str]]:
-        """For each part of the model that fits in memory, the tensors whose nodes differ."""
+    def suspects(
+        self, steps: Sequence[int], limit: Tolerance, carry: bool = True
+    ) -> Iterator[list[str]]:
+        """For each part of the model that fits in memory, the tensors whose nodes differ.
+
+        With `carry`, a part's carried errors are measured once the caller goes on from it.
+        """
         for window in self._flow.windows(steps):
             if names := self._flow.made_by(at for at in window if at in self._flow.repeatable):
                 self._check_alone(window, names)
                 yield [name for name in names if not limit.passes(self.own[name])]
-                ours, theirs = self._trusted.get(names), self._suspect.get(names)
-                self.carried |= {name: difference(theirs[name], ours[name]) for name in names}
-                del ours, theirs
+                if carry:
+                    self._measure_carried(names)
+
+    def _measure_carried(self, names: Sequence[str]) -> None:
+        ours, theirs = self._trusted.get(names), self._suspect.get(names)
+        self.carried |= {name: difference(theirs[name], ours[name]) for name in names}
 
     def _check_alone(self, window: Sequence[int], names: Sequence[str]) -> None:
         steps = self._flow.needed(names, within=self._flow.repeatable.intersection(window))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from hal.comparing.cuts import Attempt
 from hal.comparing.flow import Flow
 from hal.comparing.results import Cause, Divergence, listed
+from hal.difference import Difference
 
 FP16_MAX = 65504.0
 _WITH_A_BODY = ("If", "Loop", "Scan", "SequenceMap")
@@ -54,6 +55,14 @@ def of_cut(flow: Flow, attempt: Attempt, lowered: bool, exposed: bool) -> Diverg
     else:
         cause, why = "nodes", "No fewer of these nodes show it. It may be a fusion, or rounding."
     return at(flow, tensor, cause, f"{why} {what}", attempt)
+
+
+def of_exposure(flow: Flow, tensor: str, found: Difference) -> Divergence:
+    why = (
+        f"With every tensor exposed, on the same inputs, its output {tensor!r} {found}. "
+        "No cut of the model confirms it."
+    )
+    return at(flow, tensor, "node", why)
 
 
 def of_small_fault(flow: Flow, attempt: Attempt, tensor: str, error: float) -> Divergence:

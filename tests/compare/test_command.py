@@ -70,7 +70,7 @@ def test_json_is_strict_even_with_nans():
     ("arguments", "nodes"),
     [
         (FAULT, ["block2/conv1"]),
-        (f"{FAULT} --option planted.fault=crash", ["block2/conv1"]),
+        (f"{FAULT} --option planted.fault=raise", ["block2/conv1"]),
         (f"{FAULT} --option planted.fused_with=block1/relu2", ["block1/relu2", "block2/conv1"]),
         ("-b planted --versus faulty.json", ["block0/add"]),
         (f"{FAULT} --fallback onnxruntime --force-unsupported 0,Relu", ["block2/conv1"]),
@@ -93,7 +93,7 @@ def test_the_saved_pair_reproduces_the_mismatch(tmp_path, arguments, nodes):
 
 def test_a_comparison_writes_nothing_unasked_and_overwrites_nothing(tmp_path):
     before = sorted(tmp_path.iterdir())
-    assert "Nothing was saved" in compare("-b planted --save new").stdout
+    assert "No model was saved" in compare("-b planted --save new").stdout
     refused = compare(f"{FAULT} --save .")
     assert (refused.exit_code, "new or empty folder" in refused.stderr) == (2, True)
     assert sorted(tmp_path.iterdir()) == before
@@ -132,12 +132,12 @@ def mismatch(model, context):
     return str(raised.value)
 
 
-@pytest.mark.parametrize("name", ["it's $(here) 模型.onnx", "new\nline \udcff'.onnx"])
-def test_the_command_in_a_mismatch_error_can_be_pasted(planted, shell, tmp_path, name):
-    os.rename("m.onnx", name)
-    context = planted.side(node="block2/conv1")[1].replace(dump_dir="dumps here", threads=1)
+def test_the_command_in_a_mismatch_error_can_be_pasted(planted, shell):
+    os.rename("m.onnx", name := "new\nline \udcff'.onnx")
+    context = planted.side(node="block2/conv1")[1].replace(dump_dir="it's $(here) 模型", threads=1)
     command = mismatch(name, context).splitlines()[-1]
-    result = shell(command.encode().decode())
+    assert command.isprintable()
+    result = shell(command)
     assert result.returncode == 1
     assert "First node to diverge: 'block2/conv1'" in result.stdout
 

@@ -83,7 +83,9 @@ def test_a_fusion_may_reach_far_back(planted):
     assert (nodes[0], nodes[-1]) == ("block0/conv1", "block7/conv2")
 
 
-@pytest.mark.parametrize("fault", ["raise", "crash", "crash at load"])
+@pytest.mark.parametrize(
+    "fault", ["raise", "crash", pytest.param("crash at load", marks=pytest.mark.full)]
+)
 def test_a_node_that_fails_or_crashes_is_named(planted, fault):
     comparison = hal.compare(NARROW, PIXELS, planted.side(node="block3/relu1", fault=fault))
     assert named(comparison) == ("block3/relu1", "failure")
@@ -105,6 +107,12 @@ def test_a_large_model_is_searched_a_part_at_a_time(planted, monkeypatch, option
     comparison = hal.compare(NARROW, PIXELS, planted.side(node="block6/relu1", **options))
     assert comparison.divergence.node == "block6/relu1"
     assert max(planted.loads[1:]) < 35
+
+
+def test_a_finding_that_no_cut_confirms_says_so(planted):
+    found = hal.compare(NARROW, PIXELS, planted.side(node="pool", fewest_nodes=49)).divergence
+    assert (found.node, found.nodes) == ("pool", ())
+    assert "No cut of the model confirms it" in found.explanation
 
 
 def test_a_fault_in_a_node_that_folds_away_is_found(planted):

@@ -20,6 +20,8 @@ class PlantedOptions(BackendOptions):
     amount: float = 0.5
     fused_with: str = ""
     """It goes wrong only if this node is in the model too, and its output stays inside."""
+    fewest_nodes: int = 0
+    """A model with fewer is refused."""
     most_outputs: int = 10_000
     """A model with more is refused."""
 
@@ -112,6 +114,8 @@ def hal_open(model, settings):
     graph = proto.graph
     if len(graph.output) > settings["most_outputs"]:
         raise UnsupportedError("planted can't give so many outputs")
+    if len(graph.node) < settings["fewest_nodes"]:
+        raise UnsupportedError("planted can't run so small a model")
     loads.append(len(graph.node))
     victims, nodes = _victims(graph, settings), []
     for node in graph.node:
