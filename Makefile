@@ -39,6 +39,7 @@ soak: runtimes
 
 lanes: runtimes
 	$(FULL) tests/lanes
+	$(BIN)/python tests/options_page.py
 
 # onnxruntime and onnxruntime-gpu install over each other, so they can't share an environment.
 cuda:
@@ -55,6 +56,8 @@ models: .venv-export/.ready
 bench: runtimes models
 	$(BIN)/python benchmarks/overhead.py build/models $(DATA)
 	$(BIN)/python benchmarks/fallback.py build/models
+	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/folders.py
 
 bench-tuned: runtimes models
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock -r benchmarks/requirements.txt

@@ -34,6 +34,8 @@ def report_what_plugins_may_leave(request: Request) -> None:
         elsewhere = not name.startswith(kind_of(request.device))
         if getattr(context, name) and elsewhere and name not in request.outcomes:
             request.unsupported(name, f"this session runs on the {request.device}")
+    if context.vendor and request.device == "cpu" and "vendor" not in request.outcomes:
+        request.unsupported("vendor", "this session runs on the cpu")
     if context.profiling and not request.took_effect("profiling"):
         why = request.outcomes["profiling"].reason if "profiling" in request.outcomes else ""
         request.emulated("profiling", f"whole networks are timed: {why or 'it times no nodes'}")

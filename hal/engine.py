@@ -14,7 +14,7 @@ from hal import cpu, files, forking
 from hal.backend import REFERENCE
 from hal.boundary import Boundary
 from hal.cache import Build, Cache, Entry
-from hal.errors import InputError, ModelError, RunError, UnsupportedError
+from hal.errors import InputError, MismatchError, ModelError, RunError, UnsupportedError
 from hal.fingerprint import code_beside, own_code
 from hal.model import Model
 from hal.preparation import Preparation
@@ -23,6 +23,7 @@ from hal.report import Placement
 from hal.request import Request, Settings
 from hal.runtime.base import Call, Compute, Runtime, closed_error
 from hal.tensors import Feeds, Shapes
+from hal.verification import how_to_compare
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -177,7 +178,7 @@ class Single:
         self.run = run
         if converted and folder:
             boundary = Boundary(record["boundary"], folder, factory.plugin.name)
-            self.run = lambda feeds, call=None: boundary.outward(run(boundary.inward(feeds), call))
+            self.run = _across(boundary, run, factory.request)
 
     def ask(self, method: str) -> list[Any]:
         return list(self.network.ask(method) or ())
@@ -192,6 +193,16 @@ class Single:
         self.network.close()
         if self.entry:
             self.entry.release()
+
+
+def _across(boundary: Boundary, run: Compute, request: Request) -> Compute:
+    def converted(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+        try:
+            return boundary.outward(run(boundary.inward(feeds), call))
+        except MismatchError as error:
+            raise MismatchError(f"{error}. {how_to_compare(request)}") from None
+
+    return converted
 
 
 def _with_results_checked(run: Compute, factory: Factory, count: int | None) -> Compute:

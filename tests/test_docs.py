@@ -12,6 +12,8 @@ import pytest
 from sklearn.datasets import load_digits
 
 import hal
+import options_page
+from hal import registry
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,3 +54,17 @@ def test_the_table_of_options_is_the_contexts_own():
         rows.append(f"| `{name}` | `{default!r}` | {field.description} |")
     table = "\n".join(rows)
     assert table in (ROOT / "docs" / "context.md").read_text(), f"It should be:\n{table}"
+
+
+@pytest.mark.parametrize("name", options_page.BACKENDS)
+def test_the_page_of_options_by_backend_lacks_nothing(name):
+    backend, page = registry.plugin(name).backend, options_page.PAGE.read_text()
+    own = {**backend.options.model_fields, **backend.run_options.model_fields}
+    expected = [
+        *(f"| `{field}` |" for field in hal.Context.model_fields if "options" not in field),
+        *(f"| `{option}`" for option in own),
+        *(f"| {declared.description} |" for declared in own.values()),
+        *(f"| `{flag.spelling}" for flag in backend.flags),
+        *backend.never_run.values(),
+    ]
+    assert [text for text in expected if text not in page] == [], "run `make lanes`"
