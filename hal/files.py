@@ -5,6 +5,7 @@ import errno
 import functools
 import json
 import os
+import re
 import stat
 import sys
 import time
@@ -17,7 +18,7 @@ import xxhash
 
 _APPLICATION = "inference-hal"
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
-_PARTIAL_FILES = f".*.{'[0-9a-f]' * 12}.partial"
+_PARTIAL_FILE = re.compile(r"\..*\.[0-9a-f]{12}\.partial", re.DOTALL)
 _OWN_DESCRIPTORS = "/proc/self/fd"
 
 ABANDONED_AFTER = 3600
@@ -80,18 +81,19 @@ def other_writers(folder: Path, sticky_is_enough: bool = False) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _sweep_once(folder: Path) -> None:
-    for partial in folder.glob(_PARTIAL_FILES):
-        with contextlib.suppress(OSError):
-            if partial.lstat().st_mtime < time.time() - ABANDONED_AFTER:
-                partial.unlink()
+    """Remove what killed writers left."""
+    long_ago = time.time() - ABANDONED_AFTER
+    with contextlib.suppress(OSError), os.scandir(folder) as items:
+        for item in items:
+            if _PARTIAL_FILE.fullmatch(item.name) and item.stat().st_mtime < long_ago:
+                os.unlink(item)
 
 
 def _create(partial: Path, mode: int) -> int:
-    """A file with no name yet where the system has them, as a kill then leaves nothing behind."""
+    """A file with no name yet where the system has them, so that a kill seldom leaves one."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir(_OWN_DESCRIPTORS):
         with contextlib.suppress(OSError):
             return os.open(partial.parent, os.O_TMPFILE | os.O_WRONLY, mode)
-    _sweep_once(partial.parent)
     return os.open(partial, os.O_CREAT | os.O_EXCL | os.O_WRONLY | getattr(os, "O_BINARY", 0), mode)
 
 
@@ -108,6 +110,7 @@ def replacing(path: Path, follow_link: bool = True, mode: int = 0o666) -> Iterat
         return
     partial = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.partial")
     old_mode = target.stat().st_mode & 0o777 if target.exists() else None
+    _sweep_once(target.parent)
     try:
         with open(_create(partial, mode if old_mode is None else old_mode), "wb") as file:
             yield file

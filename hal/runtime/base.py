@@ -62,6 +62,8 @@ def translated(
 ) -> errors.Error:
     if isinstance(error, errors.Error):
         return error
+    if (text := errors.printable(str(error))) != str(error):
+        error.args = (text,)  # A traceback shows the cause too.
     kinds = getattr(error, "kinds", None) or [kind.__name__ for kind in type(error).__mro__]
     meaning = next(meanings[kind] for kind in (*kinds, "Exception") if kind in meanings)
     return meaning(f"{backend}: {errors.printable(str(error).strip()) or kinds[0]}")
