@@ -46,7 +46,7 @@ def _fp16_obstacle(request: Request, backend: str) -> str | None:
     if request.model.format == "tflite":
         from hal_armnn.tflite_models import computes_in_float
 
-        if not computes_in_float(request.model.read()):
+        if not computes_in_float(request.model):
             return "the model doesn't compute in float32"
     return None
 

@@ -91,6 +91,7 @@ FLAGS = (
 
 NEVER_RUN = {
     "CpuAcc": "It has run only under qemu, so its speed is unmeasured.",
-    "GpuAcc": "No GPU has run it, nor gpu_fp16, gpu_profiling or the cached network.",
+    "GpuAcc": "With gpu_fp16, gpu_profiling and the cached network, it has run only on a software "
+    "OpenCL driver under qemu.",
     "fast_math": "Debian's Compute Library has none of the CPU kernels that it would choose.",
 }

@@ -252,3 +252,29 @@ def test_fp16_overflow_is_an_error_even_if_the_result_would_fit(first):
     assert run(net) == pytest.approx(70)
     with pytest.raises(hal.RunError, match=f"{first}.* overflows fp16"):
         run(net, cpu_fp16=True)
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+def test_weights_stored_in_fp16_may_be_watched_too(fp16):
+    net = Net()
+    weights, slope = (
+        net.add("DEQUANTIZE", random(*s).astype("f2")) for s in [(8, 1, 1, 8), (1, 1, 8)]
+    )
+    y = net.add(
+        "CONV_2D", net.feed(X), weights, random(8), options="Conv2D", **ONES, **fused(RELU6)
+    )
+    net.add("PRELU", net.add("SUB", y, OTHER, options="Sub"), slope)
+    np.testing.assert_allclose(run(net, cpu_fp16=fp16), net.expected(), atol=0.03 if fp16 else 1e-5)
+
+
+def test_a_damaged_file_gives_an_error_of_hals_own_or_a_result():
+    content = after_a_quotient(step("ADD", X[0, 0, 0], options="Add", **fused(RELU))).content()
+    choices, refused = np.random.default_rng(0), 0
+    for _ in range(60):
+        damaged = bytearray(content)
+        damaged[choices.integers(8, len(content))] ^= 1 << int(choices.integers(8))
+        try:
+            hal.load(bytes(damaged), "armnn").close()
+        except hal.Error:
+            refused += 1
+    assert 0 < refused < 60

@@ -1,26 +1,42 @@
 """A TensorFlow Lite model, made ready for Arm NN's own parser."""
 
+import contextlib
+import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from hal.plugin import Model
+from hal.plugin import Model, ModelError
 from hal_armnn import plan
 from hal_armnn.tflite_models import hazards, rewrites
 from hal_armnn.tflite_models.graph import Graph
 
 
-def computes_in_float(content: bytes) -> bool:
-    graph = Graph(content)
-    return any(
-        graph.tensors[operator.inputs[0]].dtype == "float32"
-        and graph.tensors[operator.outputs[0]].dtype == "float32"
-        for operator in graph.operators
-    )
+@contextlib.contextmanager
+def _graph_of(model: Model) -> Iterator[Graph]:
+    """The format has no way to check a file but to read it."""
+    content = model.read()
+    try:
+        yield Graph(content)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as e:
+        raise ModelError(f"{model.name} is not a valid TensorFlow Lite model: {e}") from e
+
+
+def computes_in_float(model: Model) -> bool:
+    def has_float(indices: list[int]) -> bool:
+        return any(graph.tensors[index].dtype == "float32" for index in indices if index >= 0)
+
+    with _graph_of(model) as graph:
+        return any(has_float(op.inputs) and has_float(op.outputs) for op in graph.operators)
 
 
 def write_plan(model: Model, folder: Path, fp16: bool) -> None:
-    graph = Graph(model.read())
+    with _graph_of(model) as graph:
+        _write(graph, folder, fp16)
+
+
+def _write(graph: Graph, folder: Path, fp16: bool) -> None:
     rewrites.rewrite(graph)
     hazards.refuse_what_is_misread(graph)
     checks = hazards.checks(graph, fp16)

@@ -57,11 +57,7 @@ class Operator:
     stored: Any = None
     """Its table in the file, unless it was added."""
     options: Any = None
-
-    @property
-    def activation(self) -> str:
-        fused = getattr(self.options, "FusedActivationFunction", None)
-        return _ACTIVATIONS.get(fused(), "unknown") if fused else "NONE"
+    activation: str = "NONE"
 
 
 def _items(table: Any, field: str) -> list[Any]:
@@ -99,7 +95,8 @@ class Graph:
             options.Init(found.Bytes, found.Pos)
         outputs = _items(table, "Outputs")
         node = (self.tensors[outputs[0]].name, (code.CustomCode() or b"").decode() or kind)
-        return Operator(kind, _items(table, "Inputs"), outputs, node, table, options)
+        activation = _ACTIVATIONS.get(getattr(options, "FusedActivationFunction", int)(), "unknown")
+        return Operator(kind, _items(table, "Inputs"), outputs, node, table, options, activation)
 
     def tensor_like(self, other: int) -> int:
         """Add a float32 tensor."""

@@ -155,13 +155,14 @@ def checks(graph: Graph, fp16: bool) -> dict[int, list[Record]]:
         watches += _quotients(graph, operator)
     for tensor in graph.tensors if fp16 else ():
         _check_weights_fit_fp16(tensor)
-    found: dict[int, list[Record]] = {}
+    found: dict[int, dict[object, Record]] = {}
     for index, check in watches:
         if (values := graph.tensors[index].values) is None:
-            found.setdefault(index, []).append(check)
+            same = (check["range"], check.get("column"))
+            found.setdefault(index, {}).setdefault(same, check)
             continue
         low, high = check["range"]
         values = values[..., check["column"]] if "column" in check else values
         if values.size and not low <= values.min().item() <= values.max().item() <= high:
             raise UnsupportedError(f"armnn can't run the model: {check['problem']}")
-    return found
+    return {index: list(distinct.values()) for index, distinct in found.items()}
