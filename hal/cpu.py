@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import platform
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 from hal.context import BindMode, Context
 from hal.errors import ContextError
 
-CAN_BIND = hasattr(os, "sched_setaffinity")
+CAN_BIND = sys.platform == "linux"
 # Favoured cores of one design boost a few per cent higher than the rest: that is no new tier.
 _SAME_TIER = 0.9
 
@@ -41,13 +42,15 @@ class CpuPlan:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""
 
 
 def allowed_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if CAN_BIND else list(range(os.cpu_count() or 1))
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def _quota(root: Path) -> float:
@@ -81,6 +84,17 @@ def read_topology(allowed: Sequence[int], root: Path = Path("/")) -> Topology:
     return Topology(tuple(cores), _quota(root))
 
 
+def _topology_here() -> Topology:
+    allowed = allowed_cores()
+    if CAN_BIND:
+        return read_topology(allowed)
+    import psutil
+
+    # Only the number of physical cores can be had, and with no binding only that matters.
+    physical = psutil.cpu_count(logical=False) or len(allowed)
+    return Topology(tuple(Core(core, 0, str(core % physical)) for core in allowed))
+
+
 def _ranked(cores: Sequence[Core], mode: BindMode) -> list[Core]:
     """Best first for this mode, with SMT siblings only after every physical core has a thread."""
     if mode is not BindMode.NO_BIND:
@@ -96,7 +110,7 @@ def _ranked(cores: Sequence[Core], mode: BindMode) -> list[Core]:
 
 def plan(context: Context, topology: Topology | None = None) -> CpuPlan:
     """Resolve `threads`, `bind_mode` and `cores`, never leaving the inherited mask."""
-    topology = topology or read_topology(allowed_cores())
+    topology = topology or _topology_here()
     known = {core.id: core for core in topology.cores}
     if outside := [core for core in context.cores or () if core not in known]:
         raise ContextError(f"cores {outside} can't be used: this process may run on {list(known)}")
@@ -111,7 +125,7 @@ def plan(context: Context, topology: Topology | None = None) -> CpuPlan:
 @contextlib.contextmanager
 def confined(cores: Sequence[int] | None) -> Iterator[None]:
     """Keep this thread on `cores` for a while. Threads and processes that it starts stay there."""
-    if not CAN_BIND:
+    if sys.platform != "linux":
         yield
         return
     # Restored even with no cores given, because some runtimes pin the thread that calls them.

@@ -68,7 +68,8 @@ def _literal(node: onnx.NodeProto) -> onnx.TensorProto | None:
         if attribute.name == "value_int":
             return helper.make_tensor("", onnx.TensorProto.INT64, [], [attribute.i])
         if attribute.HasField("t"):
-            return attribute.t
+            tensor: onnx.TensorProto = attribute.t
+            return tensor
     return None
 
 

@@ -38,8 +38,8 @@ def _getters(kind: type) -> list[Callable[[Any], Any]]:
 
 
 def _read_whole(table: Any) -> None:
-    """Raises if a field lies outside the file or isn't text, so that no plugin meets one that is."""
-    for get in _getters(type(table)):
+    """Raises if a field lies outside the file or isn't text, so that no plugin trips on it."""
+    for get in _getters(table.__class__):
         value = get(table)
         if isinstance(value, bytes):
             value.decode()

@@ -115,7 +115,7 @@ def graph_arguments(depth=8):
 
 
 def nested_branches(depth=300):
-    """-x where x isn't 0. It is built in place, because protobuf refuses to copy what is so deep."""
+    """-x where x isn't 0. It is built in place, as protobuf refuses to copy what is so deep."""
     model = graphs.model(f"{SIGNATURE} {{ b = Cast<to=9>(x) }}")
     graph, name = model.graph, "y"
     for level in range(depth):

@@ -130,7 +130,8 @@ PEAKS = """
         except hal.UnsupportedError as error:
             sys.exit(print(json.dumps({"refusal": str(error)})))
     whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    print(json.dumps({"y": y.tolist(), "peak": sum(resource.getrusage(w).ru_maxrss for w in whose)}))
+    peak = sum(resource.getrusage(who).ru_maxrss for who in whose)
+    print(json.dumps({"y": y.tolist(), "peak": peak}))
 """
 
 

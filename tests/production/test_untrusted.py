@@ -218,9 +218,9 @@ def test_no_command_puts_a_names_control_codes_on_the_terminal(backend, capfd, c
 def test_nor_does_tuning(capfd, caplog):
     save_loud_files()
     os.rename("good.onnx", model := f"good{CODES}.onnx".replace("\r", ""))
-    npz.write_arrays(Path("samples.npz"), {"x" + CODES: graphs.random(16, 8)})
+    npz.write_arrays(Path("many.npz"), {"x" + CODES: graphs.random(16, 8)})
     lines = [
-        f"tune '{model}' --samples samples.npz -o t.json -b onnxruntime --time-limit 2 --embeddable",
+        f"tune '{model}' --samples many.npz -o t.json -b onnxruntime --time-limit 2 --embeddable",
         f"tune '{model}' --samples wrong.npz -o t.json",
         f"embed '{model}' t.json",
         f"embed '{model}'",

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import sys
+from typing import Any
 
 import numpy as np
 import onnx
@@ -103,4 +104,5 @@ def sequence_output(target: Target) -> None:
     sample.model.graph.output[0].CopyFrom(declared)
     with target.load(sample.model) as session:
         expect(session.outputs[0].kind == "sequence", f"it describes {session.outputs[0]}")
-        expect_right(session, dataclasses.replace(sample, expected={name: list(items)}))
+        expected: dict[str, Any] = {name: list(items)}
+        expect_right(session, dataclasses.replace(sample, expected=expected))
