@@ -110,10 +110,12 @@ STEPS = {
     "POW 3": step("POW", np.full(SHAPE, 3, np.float32)),
     "POW 0.5": step("POW", np.full(SHAPE, 0.5, np.float32)),
     "POW 1.5": step("POW", np.float32([1.5])),
-    "RESIZE_BILINEAR": resize("RESIZE_BILINEAR", 7),
-    "RESIZE_BILINEAR corners": resize("RESIZE_BILINEAR", 7, alignCorners=True),
-    "RESIZE_NEAREST_NEIGHBOR": resize("RESIZE_NEAREST_NEIGHBOR", 7),
-    "RESIZE_NEAREST_NEIGHBOR half": resize("RESIZE_NEAREST_NEIGHBOR", 8, halfPixelCenters=True),
+    **{
+        f"{kind} {side} {placing}": resize(kind, side, **{placing: True} if placing else {})
+        for kind in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+        for side in (7, 8)
+        for placing in ("", "alignCorners", "halfPixelCenters")
+    },
 }
 # As quotients, since a NaN or an infinity in an input is refused at the door.
 ODD = {
@@ -191,17 +193,12 @@ def test_a_fused_activation_that_the_parser_overlooks_takes_effect():
     np.testing.assert_allclose(run(net), np.maximum(run(after_a_quotient(spread(0))), 0), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("operation", "option"),
-    [
-        (resize("RESIZE_BILINEAR", 8, halfPixelCenters=True), "half_pixel_centers"),
-        (resize("RESIZE_NEAREST_NEIGHBOR", 7, halfPixelCenters=True), "half_pixel_centers"),
-        (resize("RESIZE_NEAREST_NEIGHBOR", 7, alignCorners=True), "align_corners"),
-    ],
-)
-def test_an_option_that_the_parser_overlooks_is_refused(operation, option):
-    with pytest.raises(hal.UnsupportedError, match=option):
-        run(after_a_quotient(operation))
+def test_an_option_that_the_parser_overlooks_is_refused_in_an_integer_model():
+    net = Net()
+    fields = {"shape": (1, 8, 8, 8), "options": "ResizeBilinear", "halfPixelCenters": True}
+    net.add("RESIZE_BILINEAR", net.feed(np.int8(X)), np.int32([8, 8]), dtype=np.int8, **fields)
+    with pytest.raises(hal.UnsupportedError, match="half_pixel_centers"):
+        run(net)
 
 
 def lookup(kind, indices, computed):

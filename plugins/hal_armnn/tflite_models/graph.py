@@ -1,5 +1,6 @@
 """Reading a TensorFlow Lite graph, and writing it again with more operators and outputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,8 @@ class Operator:
     """Its table in the file, unless it was added."""
     options: Any = None
     activation: str = "NONE"
+    axis: int = 0
+    """Of a GATHER."""
 
 
 def _items(table: Any, field: str) -> list[Any]:
@@ -96,17 +99,22 @@ class Graph:
         outputs = _items(table, "Outputs")
         node = (self.tensors[outputs[0]].name, (code.CustomCode() or b"").decode() or kind)
         activation = _ACTIVATIONS.get(getattr(options, "FusedActivationFunction", int)(), "unknown")
-        return Operator(kind, _items(table, "Inputs"), outputs, node, table, options, activation)
+        inputs, axis = _items(table, "Inputs"), getattr(options, "Axis", int)()
+        return Operator(kind, inputs, outputs, node, table, options, activation, axis)
 
-    def tensor_like(self, other: int) -> int:
-        """Add a float32 tensor."""
-        self.tensors.append(Tensor(self.tensors[other].name, self.tensors[other].shape, "float32"))
+    def add_tensor(self, shape: Sequence[int]) -> int:
+        self.tensors.append(Tensor("added", list(shape), "float32"))
+        return len(self.tensors) - 1
+
+    def add_constant(self, values: Array) -> int:
+        data = np.frombuffer(values.tobytes(), np.uint8)
+        self.tensors.append(Tensor("added", list(values.shape), values.dtype.name, data))
         return len(self.tensors) - 1
 
     def unfuse(self, operator: Operator) -> Operator:
         """Make an operator's activation an operator of its own, which the caller has to place."""
         (result,) = operator.outputs
-        operator.outputs = [self.tensor_like(result)]
+        operator.outputs = [self.add_tensor(self.tensors[result].shape)]
         activation = Operator(operator.activation, operator.outputs, [result], operator.node)
         operator.stored.OutputsAsNumpy()[0] = operator.outputs[0]
         table = operator.options._tab  # The generated classes have no setters.
@@ -138,22 +146,27 @@ class Graph:
                 getattr(tflite, f"{kind}Add{name}")(builder, value)
             return int(getattr(tflite, f"{kind}End")(builder))
 
-        buffers = [*map(old, _items(self._model, "Buffers")), new("Buffer")]
+        buffers = [old(table) for table in _items(self._model, "Buffers")]
         tensors = [old(table) for table in _items(self._stored, "Tensors")]
-        tensors += [
-            new("Tensor", Shape=numbers(added.shape), Buffer=len(buffers) - 1)  # Of float32.
-            for added in self.tensors[len(tensors) :]
-        ]
+        for added in self.tensors[len(tensors) :]:
+            data = {} if added.data is None else {"Data": builder.CreateNumpyVector(added.data)}
+            kind = getattr(tflite.TensorType, added.dtype.upper())
+            tensors.append(
+                new("Tensor", Shape=numbers(added.shape), Type=kind, Buffer=len(buffers))
+            )
+            buffers.append(new("Buffer", **data))
         codes, operators = [old(table) for table in self._codes], []
         for operator in self.operators:
             if operator.stored:
                 operators.append(old(operator.stored))
                 continue
             fields = {"Inputs": numbers(operator.inputs), "Outputs": numbers(operator.outputs)}
-            if operator.kind in FUSING:  # The parser reads their options without looking.
+            if operator.kind in (*FUSING, "GATHER"):  # The parser takes their options for granted.
                 options = f"{operator.kind.title()}Options"
                 fields["BuiltinOptionsType"] = getattr(tflite.BuiltinOptions, options)
-                fields["BuiltinOptions"] = new(options)
+                fields["BuiltinOptions"] = new(
+                    options, **({"Axis": operator.axis} if operator.axis else {})
+                )
             operators.append(new("Operator", OpcodeIndex=len(codes), **fields))
             code = getattr(tflite.BuiltinOperator, operator.kind)
             codes.append(new("OperatorCode", BuiltinCode=code, DeprecatedBuiltinCode=code))

@@ -42,7 +42,7 @@ def _place(operator: Operator) -> str:
     return f"node {operator.node[0]!r} ({operator.node[1]})"
 
 
-def _misread_resize(graph: Graph, operator: Operator) -> str | None:
+def misread_resize(graph: Graph, operator: Operator) -> str | None:
     options, nearest = operator.options, operator.kind == "RESIZE_NEAREST_NEIGHBOR"
     before, after = (graph.tensors[ends[0]].shape for ends in (operator.inputs, operator.outputs))
     if options is None or before == after:
@@ -61,8 +61,8 @@ _MISREAD: dict[str, Callable[[Graph, Operator], str | None]] = {
     "FULLY_CONNECTED": _if_set("WeightsFormat", "weights_format"),
     "GATHER": _if_set("BatchDims", "batch_dims"),
     "L2_NORMALIZATION": _if_set("FusedActivationFunction", "activation"),
-    "RESIZE_BILINEAR": _misread_resize,
-    "RESIZE_NEAREST_NEIGHBOR": _misread_resize,
+    "RESIZE_BILINEAR": misread_resize,
+    "RESIZE_NEAREST_NEIGHBOR": misread_resize,
     "TRANSPOSE_CONV": _if_set("FusedActivationFunction", "activation"),
 }
 
@@ -96,7 +96,7 @@ def _indices(graph: Graph, operator: Operator) -> Iterator[Watch]:
         return {"range": (0, size - 1), "problem": problem}
 
     if operator.kind == "GATHER":
-        yield indices, within(sizes[operator.options.Axis() if operator.options else 0])
+        yield indices, within(sizes[operator.axis])
     else:
         for column in range(graph.tensors[indices].shape[-1]):
             yield indices, within(sizes[column]) | {"column": column}
