@@ -96,8 +96,10 @@ class ClusterRunner:
         """An empty chunk for each worker, to learn what it loads before any output is judged."""
         self._send_model()
         with Flight(self._client) as flight:
-            for worker in self._addresses() or [""]:
-                flight.submit(Chunk(self.job, []), worker or None)
+            for worker in self._addresses():
+                flight.submit(Chunk(self.job, [], worker))
+            if not flight:
+                flight.submit(Chunk(self.job, []))
             while flight:
                 self._land(flight, lambda task, outcome: None)
 
@@ -133,6 +135,7 @@ class ClusterRunner:
     def _land(self, flight: Flight, deliver: Deliver) -> None:
         """Deal with a chunk that has finished, if one does soon."""
         if (finished := flight.next(_POLL_SECONDS)) is None:
+            flight.free_stranded(self._addresses())
             if not self._addresses():
                 self._progress("Waiting for a worker")
             return
@@ -146,7 +149,7 @@ class ClusterRunner:
             if chunk.returned > _MOST_RETURNS:
                 raise WorkerError(f"the model keeps failing to reach the worker {reply.worker}")
             self._send_model()
-            flight.submit(chunk, reply.worker)
+            flight.submit(chunk)
         else:
             self._learn(reply, reply.setup)
             for task, outcome in zip(chunk.tasks, reply.outcomes, strict=True):

@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Self
 
 import dask.config
@@ -49,7 +49,7 @@ class Flight:
     def __len__(self) -> int:
         return len(self._chunks)
 
-    def submit(self, chunk: Chunk, worker: str | None = None) -> None:
+    def submit(self, chunk: Chunk) -> None:
         # The inputs are part of the task, not scattered, so that Dask can repeat it after a death.
         quiet = dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"})
         with quiet, reaching_the_scheduler():
@@ -57,11 +57,19 @@ class Flight:
                 run_chunk,
                 chunk,
                 key=f"hal-run-{uuid.uuid4().hex}",
-                workers=worker and [worker],
-                allow_other_workers=bool(worker),
+                workers=chunk.worker and [chunk.worker],
+                allow_other_workers=bool(chunk.worker),
             )
             loop = self._client.loop.asyncio_loop
             self._chunks[asyncio.run_coroutine_threadsafe(_fetch(future), loop)] = chunk
+
+    def free_stranded(self, workers: Collection[str]) -> None:
+        """Once it has had no workers at all, Dask never moves a task that named a dead one."""
+        for fetched, chunk in list(self._chunks.items()):
+            if chunk.worker and chunk.worker not in workers and fetched.cancel():
+                del self._chunks[fetched]
+                chunk.worker = None
+                self.submit(chunk)
 
     def next(self, seconds: float) -> tuple[Chunk, Reply | None] | None:
         """A finished chunk and its reply, which is None if too many workers died running it."""

@@ -31,6 +31,8 @@ class Chunk:
 
     job: str
     tasks: list[Task] = field(repr=False)
+    worker: str | None = None
+    """Where it should run, if that matters."""
     returned: int = 0
     """How often it has reached a worker that lacked the model."""
 

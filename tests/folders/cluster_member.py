@@ -44,12 +44,14 @@ def worker():
     from hal import cpu
     from hal.folders import guest
 
-    scheduler, folder, *extra_features = arguments
+    scheduler, folder, *quirks = arguments
     features, load = cpu.features(), guest.load
-    cpu.features = lambda: [*features, *extra_features]
+    cpu.features = lambda: [*features, *quirks]
 
     def noted_load(model, *rest):
         note("loaded", model)
+        if "dies loading" in quirks:
+            os._exit(1)
         return load(model, *rest)
 
     guest.load = noted_load

@@ -65,18 +65,17 @@ class Member:
 
 
 class Cluster:
-    def __init__(self, folder):
+    def __init__(self, folder, **settings):
         self.folder, self.members = folder, []
-        # A task is given up after one death, so that a test needs few workers.
-        self.scheduler = self.start("scheduler", DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES="1")
+        self.scheduler = self.start("scheduler", **settings)
         self.address = self.scheduler.address
 
     def start(self, *arguments, **environment):
         self.members.append(Member(self.folder / str(len(self.members)), *arguments, **environment))
         return self.members[-1]
 
-    def add_worker(self, *cpu_features):
-        return self.start("worker", self.address, ".", *cpu_features)
+    def add_worker(self, *quirks):
+        return self.start("worker", self.address, ".", *quirks)
 
     def __enter__(self):
         return self
@@ -91,7 +90,11 @@ class Cluster:
 @pytest.fixture
 def empty(tmp_path_factory):
     """A cluster with no workers yet, for a test that harms it."""
-    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+    impatient = {
+        "DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "1",
+        "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "5s",  # How long it calls a dead worker.
+    }
+    with Cluster(tmp_path_factory.mktemp("cluster"), **impatient) as cluster:
         yield cluster
 
 
@@ -255,6 +258,20 @@ def test_it_waits_for_a_worker_and_refuses_to_send_a_changed_model(empty, fill):
 
     with pytest.raises(hal.ModelError, match="has changed since the job began"):
         run_folder("m.onnx", "in", "out", scheduler=empty.address, progress=meddle)
+
+
+def test_a_worker_that_dies_while_loading_is_replaced(empty, fill, check):
+    inputs = fill(3)
+    first = empty.add_worker("dies loading")
+    assert first.address
+
+    def replace_it(step, *_):
+        if step == "Waiting for a worker" and empty.members[-1] is first:
+            empty.add_worker()
+
+    run_folder("m.onnx", "in", "out", scheduler=empty.address, progress=replace_it)
+    assert first.noted("loaded")
+    check(inputs)
 
 
 @pytest.mark.full
