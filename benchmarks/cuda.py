@@ -77,7 +77,10 @@ def compare(build, folder, arguments):
     )
     print_table(
         ("Candidate", "Over untuned hal", "Verdict"),
-        ((a.candidate, f"{a.speedup or 0:.2f}x", a.verdict) for a in tuning.attempts),
+        (
+            (a.candidate, f"{a.speedup:.2f}x" if a.speedup else "", a.verdict)
+            for a in tuning.attempts
+        ),
     )
     # Strict, so that an entry which didn't apply can't be timed as if it had.
     with hal.load(path, context=context.replace(strict=True)) as session:

@@ -1,6 +1,8 @@
 """A process of this interpreter for one piece of risky work, so that a crash costs only that."""
 
+import importlib.util
 import math
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,33 @@ class OutOfTime(Exception):
     """The time limit has passed, which is no fault of the candidate at hand."""
 
 
+class _Here:
+    """Stands in on Windows, which has no workers. A crash or a hang there is the caller's too."""
+
+    def __init__(self, guest: Path) -> None:
+        spec: Any = importlib.util.spec_from_file_location("hal_guest", guest)
+        self._guest = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(self._guest)
+        self.alive = True
+
+    def request(self, message: list[Any], timeout: float | None, limit: str) -> Any:
+        _, function, arguments = message
+        try:
+            return getattr(self._guest, function)(**arguments)
+        except Exception as error:
+            kinds = [kind.__name__ for kind in type(error).__mro__]
+            raise DriverFailure(kinds, str(error)) from None
+
+    def stop(self) -> None:
+        self.alive = False
+        for session in self._guest._sessions:  # No process ends, which would free them.
+            session.close()
+
+
 class Trial:
     def __init__(self, name: str, guest: Path, verbose: bool = False) -> None:
-        self._worker = Worker(Launch(name, Interpreter.current(), guest, verbose=verbose))
+        launch = Launch(name, Interpreter.current(), guest, verbose=verbose)
+        self._worker = Worker(launch) if os.name == "posix" else _Here(guest)
 
     @property
     def alive(self) -> bool:

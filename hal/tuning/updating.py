@@ -7,14 +7,12 @@ from typing import Any
 
 from hal.context import Context
 from hal.errors import Error, InputError
-from hal.loading import cache_for, open_plan
+from hal.loading import open_plan, plan_for
 from hal.model import Model
-from hal.model_config import with_model_config
 from hal.run_options import RunOptions
 from hal.scheduling.batching import Outputs
 from hal.session import Parts, Session, closed
 from hal.tuning.budget import Budget
-from hal.tuning.selection import select
 from hal.verification import is_constant
 
 
@@ -79,8 +77,7 @@ class UpdatingSession(Session):
                 return
             try:
                 Job(model, backend, context, Budget()).run([inputs], None, only_if_missing=True)
-                plan = select(model, backend, context, cache_for(context, model.path is None))
-                parts = open_plan(with_model_config(plan))
+                parts = open_plan(plan_for(model, backend, context))
             except InputError:
                 return  # The request itself will fail, and a later one can be tuned on.
             except Error as error:

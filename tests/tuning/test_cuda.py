@@ -47,7 +47,7 @@ def test_tune_embed_and_load(tmp_path):
     embed(path, tuned)
     actual, report, _ = results(path, samples[16:], CUDA.replace(embedded_tuning="all"))
     assert report["embedded_tuning"].status == "emulated"
-    expected, report, _ = results(path, samples[16:], hal.Context(embedded_tuning="all"))
+    expected, report, _ = results(path, samples[16:], hal.Context())
     assert "not the cpu" in report["embedded_tuning"].reason
     norms = np.linalg.norm(actual, axis=1) * np.linalg.norm(expected, axis=1)
     assert ((actual * expected).sum(axis=1) / norms).mean() >= 0.9999
