@@ -29,7 +29,7 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in headings:
-        table.add_column(heading, overflow="fold")
+        table.add_column(Text(printable(heading)), overflow="fold")
     for row in rows:
         # As Text, so that brackets in a tensor's name aren't read as markup.
         table.add_row(*(Text("" if cell is None else printable(str(cell))) for cell in row))

@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import tomllib
 import types
 from pathlib import Path
 
@@ -71,7 +72,10 @@ def tuned(tmp_path_factory):
     onnx.save(graphs.mlp(), model)
     samples = [graphs.random(2, 8, seed=seed) for seed in range(4)]
     file = model.with_name("t.json")
-    hal.tune(model, samples, file, backend="onnxruntime", time_limit=1, embeddable=True)
+    context = hal.Context(tuning_level="rapid", tuned_file=file)
+    hal.tune(
+        model, samples, backend="onnxruntime", context=context, time_limit=300, embeddable=True
+    )
     return model, json.loads(file.read_bytes())
 
 
@@ -126,8 +130,6 @@ qnn.htp_perf_mode = "burst"
 
 
 def test_context_files(sized, tmp_path):
-    import tomllib
-
     outcomes = set()
     for seed in range(sized(400, 10_000)):
         path = tmp_path / "a" / ("c.json" if seed % 3 else "c.toml")

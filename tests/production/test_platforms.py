@@ -17,6 +17,9 @@ from production import tools
 ROOT = Path(__file__).parent.parent.parent
 IN_PROCESS = ["onnxruntime", "openvino"]
 X = graphs.random(8, 8)
+TUNE = "tune m.onnx --samples folder -o t.json -b onnxruntime --threads 1 --tuning-level rapid"
+TUNE += " --embeddable --time-limit 300"
+FULL = pytest.mark.full
 
 
 @pytest.fixture(autouse=True)
@@ -51,9 +54,8 @@ def pretending(platform):
 
 def assert_all_work(lines, **where):
     results = hal_commands(*lines, **where)
-    assert [
-        (line, said) for line, (status, _, said) in zip(lines, results, strict=True) if status
-    ] == []
+    for line, (status, _, said) in zip(lines, results, strict=True):
+        assert status == 0, f"{line}: {said}"
     return [output for _, output, _ in results]
 
 
@@ -62,8 +64,15 @@ def assert_right(*names):
         np.testing.assert_allclose(np.load(name)["y"], graphs.mlp_result(X), atol=1e-5)
 
 
-@pytest.mark.parametrize("platform", ["darwin", "win32"])
-@pytest.mark.parametrize(("backend", "fallback"), [IN_PROCESS, IN_PROCESS[::-1]])
+@pytest.mark.parametrize(
+    ("platform", "backend", "fallback"),
+    [
+        ("win32", "onnxruntime", "openvino"),
+        ("win32", "openvino", "onnxruntime"),
+        ("darwin", "onnxruntime", "openvino"),
+        pytest.param("darwin", "openvino", "onnxruntime", marks=FULL),
+    ],
+)
 def test_loading_running_and_caching_without_linuxs_own_calls(platform, backend, fallback):
     run = f"run m.onnx x.npz -b {backend} --cache-dir cache --json"
     lines = [
@@ -85,10 +94,10 @@ def test_loading_running_and_caching_without_linuxs_own_calls(platform, backend,
     assert isolated == {"darwin": "emulated", "win32": "unsupported"}[platform]
 
 
-@pytest.mark.parametrize("platform", ["darwin", "win32"])
+@pytest.mark.parametrize("platform", [pytest.param("darwin", marks=FULL), "win32"])
 def test_tuning_without_them(platform):
     lines = [
-        "tune m.onnx --samples folder -b onnxruntime -o t.json --tuning-level rapid --time-limit 5",
+        TUNE,
         "run m.onnx x.npz --tuned-file t.json --strict -o tuned.npz",
         "embed m.onnx t.json",
         "bench m.onnx x.npz --seconds 0.01",
@@ -97,7 +106,7 @@ def test_tuning_without_them(platform):
     assert_right("tuned.npz")
 
 
-@pytest.mark.parametrize("platform", ["darwin", "win32"])
+@pytest.mark.parametrize("platform", [pytest.param("darwin", marks=FULL), "win32"])
 def test_listing_backends_without_them(platform, tmp_path):
     where = pretending(platform) | {"HAL_HOME": str(tmp_path)}
     (listed,) = assert_all_work(["backends --json"], **where)
@@ -112,6 +121,16 @@ def test_windows_says_that_it_has_no_workers():
     assert "POSIX" in said
 
 
+def test_a_name_that_the_terminals_encoding_lacks_is_spelt_out():
+    model = graphs.mlp()
+    model.graph.output[0].name = model.graph.node[-1].output[0] = "输出"
+    onnx.save(model, "m.onnx")
+    # Which is what Windows gives a redirected command.
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    command = [sys.executable, "-m", "hal", "run", "m.onnx", "x.npz"]
+    assert rb"\u8f93\u51fa" in subprocess.check_output(command, env=environment)
+
+
 def declared_pythons():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     versions = [text.split()[-1] for text in project["classifiers"] if "Python :: 3." in text]
@@ -119,9 +138,7 @@ def declared_pythons():
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    "which", [pytest.param(0, marks=pytest.mark.full), -1], ids=["oldest", "newest"]
-)
+@pytest.mark.parametrize("which", [pytest.param(0, marks=FULL), -1], ids=["oldest", "newest"])
 def test_the_wheel_works_under_each_end_of_the_range_of_pythons(which, lanes_folder, tmp_path):
     """The other tests run under the oldest as a rule."""
     version = declared_pythons()[which]
@@ -142,8 +159,9 @@ def test_the_wheel_works_under_each_end_of_the_range_of_pythons(which, lanes_fol
     lines = [f"run m.onnx x.npz -b {backend} -o {backend}.npz" for backend in backends]
     lines += [
         "run m.onnx folder -o results --isolate --streams 2",
-        "tune m.onnx --samples folder -b onnxruntime -o t.json --tuning-level rapid --time-limit 5",
+        TUNE,
         "run m.onnx x.npz --tuned-file t.json --strict -o tuned.npz",
     ]
-    assert_all_work(lines, python=python, PYTHONPATH="", PYTHONWARNINGS="error::DeprecationWarning")
+    variables = dict.fromkeys(("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"), "")
+    assert_all_work(lines, python=python, **variables, PYTHONWARNINGS="error::DeprecationWarning")
     assert_right(*(f"{name}.npz" for name in (*backends, "results/x", "tuned")))

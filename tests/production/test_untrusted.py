@@ -219,8 +219,9 @@ def test_nor_does_tuning(capfd, caplog):
     save_loud_files()
     os.rename("good.onnx", model := f"good{CODES}.onnx".replace("\r", ""))
     npz.write_arrays(Path("many.npz"), {"x" + CODES: graphs.random(16, 8)})
+    quickly = "--threads 1 --tuning-level rapid --embeddable --time-limit 300"
     lines = [
-        f"tune '{model}' --samples many.npz -o t.json -b onnxruntime --time-limit 2 --embeddable",
+        f"tune '{model}' --samples many.npz -o t.json -b onnxruntime {quickly}",
         f"tune '{model}' --samples wrong.npz -o t.json",
         f"embed '{model}' t.json",
         f"embed '{model}'",
