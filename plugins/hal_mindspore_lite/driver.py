@@ -36,6 +36,12 @@ _UNTRUSTED_FUSIONS = (
     "ResizeFusion",
     "TensorDotFusion",
 )
+# Each pass takes long over a large graph, and these look for what hal never writes.
+_NEEDLESS_FUSIONS = """AddConcatActivationFusion AffineActivationFusion AffineFusion
+BatchMatMulFusion CastFusion ConvTupleActivationFusion ConvTupleGetItemFusion FullConnectedFusion
+FullconnectedAddFusion PReluFusion QuantDtypeCastFusion TfBidirectionGruFusion TfGeLUFusion
+TfLstmCellFusion TfliteLstmCellFusion TfliteRelPosMultiHeadAttentionFusion glu_fusion
+tf_bidirection_gru_cf_fusion"""
 # y = Relu(x) for one float, in ONNX: the least that shows a device to work.
 _TRIAL = (
     b'\x08\x08:7\n\x0c\n\x01x\x12\x01y"\x04Relu\x12\x05graph'
@@ -180,15 +186,16 @@ def _failure(work: Callable[[], None]) -> str | None:
 
 def _convert(source: str, target: str, device: dict[str, Any]) -> None:
     converter, (name, extension) = lite.Converter(), os.path.splitext(target)
+    from_onnx = source.endswith(".onnx")
     converter.save_type = getattr(lite.ModelType, "MINDIR_LITE" if extension == ".ms" else "MINDIR")
-    converter.set_config_info("registry", {"fusion_blacklists": ",".join(_UNTRUSTED_FUSIONS)})
+    skipped = [*_UNTRUSTED_FUSIONS, *(_NEEDLESS_FUSIONS.split() if from_onnx else ())]
+    converter.set_config_info("registry", {"fusion_blacklists": ",".join(skipped)})
     if device["kind"] == "npu":  # The network is compiled now, so this is when precision counts.
         converter.optimize = "ascend_oriented"
         settings = {key: str(value) for key, value in device["settings"].items()}
         settings.pop("rank_id", None)
         converter.set_config_info("ascend_context", settings)
-    kind = lite.FmkType.ONNX if source.endswith(".onnx") else lite.FmkType.TFLITE
-    converter.convert(kind, source, name)
+    converter.convert(lite.FmkType.ONNX if from_onnx else lite.FmkType.TFLITE, source, name)
 
 
 def convert(folder: str, source: str, target: str, device: dict[str, Any], run: bool) -> None:

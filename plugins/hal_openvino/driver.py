@@ -20,7 +20,7 @@ _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def probe() -> dict[str, Any]:
-    hardware = {}
+    hardware: dict[str, Any] = {}
     for native in _CORE.available_devices:  # CPU, GPU or GPU.0, GPU.1, and NPU.
         kind = native.lower().partition(".")[0]
         if kind in ("cpu", "gpu", "npu"):
@@ -98,7 +98,7 @@ class Network:
         self._compile = functools.partial(_Compiled, model, device, config, wiring["nodes"])
         self._compiled: _Compiled | None = self._compile()
         self._frugal, self._wiring = frugal, wiring
-        self._busy: set[Any] = set()
+        self._busy: dict[Any, bool] = {}  # Each request under way, and whether it is interrupted.
         self._events: list[dict[str, Any]] = []
         # Its kernels write out of bounds for shapes that don't fit each other. Its graph checks.
         self._check_shapes = functools.lru_cache(4096)(
@@ -124,16 +124,18 @@ class Network:
         for array, tensor in zip(arrays, request.input_tensors, strict=True):
             tensor.shape = array.shape
             tensor.data[...] = array
-        self._busy.add(request)
+        self._busy[request] = False
         try:
             self._check_shapes(*(array.shape for array in arrays))
             request.infer(share_outputs=True)
         except RuntimeError as error:
             if compiled.timer:  # Some of its counters have moved on, and some haven't.
                 self._compiled = None
+            if self._busy[request]:
+                raise InterruptedError from None
             raise ValueError(f"the model can't take these inputs: {_cause(error)}") from None
         finally:
-            self._busy.discard(request)
+            del self._busy[request]
         results = [tensor.data.copy() for tensor in request.output_tensors]
         if compiled.timer:
             self._events = compiled.timer.events(request)
@@ -156,6 +158,7 @@ class Network:
 
     def interrupt(self) -> None:
         for request in list(self._busy):
+            self._busy[request] = True
             request.cancel()
 
     def log_layers(self) -> None:

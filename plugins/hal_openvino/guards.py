@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.plugin.graph import Hazards, attribute, origin
+from hal.plugin.graph import Hazards, attribute, constant, origin
 
 _IN_INT32 = {"Add", "CumSum", "Mul", "Sub"}
 _IN_FLOAT32 = {"Div", "Einsum", "MatMul", "Mod", "Pow"}  # And the reductions.
 _WIDE = (ir.DataType.INT64, ir.DataType.UINT64, ir.DataType.UINT32)
-_HIDING_NAN = """ArgMax ArgMin Attention Celu Clip Exp GRU GlobalMaxPool GridSample HardSigmoid
-Hardmax LSTM Max MaxPool Min NonMaxSuppression RNN ReduceLogSumExp ReduceMax ReduceMin Relu RoiAlign
-Softmax TopK Unique"""
+_ELEMENTWISE = {"Celu", "Clip", "Exp", "HardSigmoid", "Max", "Min", "Relu"}
+_HIDING_NAN = _ELEMENTWISE | {"ArgMax", "ArgMin", "Attention", "GRU", "GlobalMaxPool", "GridSample"}
+_HIDING_NAN |= {"Hardmax", "LSTM", "MaxPool", "NonMaxSuppression", "RNN", "ReduceLogSumExp"}
+_HIDING_NAN |= {"ReduceMax", "ReduceMin", "RoiAlign", "QuantizeLinear", "Softmax", "TopK", "Unique"}
 
 
 class _Checks:
@@ -56,6 +57,10 @@ def _is_float(value: Any) -> bool:
     return value is not None and value.dtype is not None and value.dtype.is_floating_point()
 
 
+def _floats(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value and _is_float(value)]
+
+
 def _in_floats(checks: _Checks, node: Any) -> Any:
     """The largest numbers that the node meets, worked out where they can't wrap around."""
     count = 1 if node.op_type.startswith(("Reduce", "CumSum")) else len(node.inputs)
@@ -82,18 +87,43 @@ def _guard_integers(checks: _Checks, nodes: list[Any], inputs: list[ir.Value]) -
 
 def _hides_nan(node: ir.Node) -> bool:
     if node.op_type == "Cast":
-        return not _is_float(node.outputs[0])
-    return node.op_type in _HIDING_NAN.split() or attribute(node, "reduction") in ("max", "min")
+        return _is_float(node.inputs[0]) and not _is_float(node.outputs[0])
+    return node.op_type in _HIDING_NAN or attribute(node, "reduction") in ("max", "min")
+
+
+def _keep_nan(node: Any, operands: list[ir.Value]) -> list[ir.Node]:
+    """Add nodes that put these operands' NaNs back into an elementwise node's result."""
+    added: list[ir.Node] = []
+    for index, x in enumerate(operands):
+        test = ir.node("Equal", [x, x])
+        choice = ir.node("Where", [test.outputs[0], None, x])
+        old, new = node.outputs[0], choice.outputs[0]
+        new.type, new.shape, name = old.type, old.shape, old.name
+        old.name, test.outputs[0].name = f"{name}/plain{index}", f"{name}/is_number{index}"
+        new.name, test.outputs[0].type = name, ir.TensorType(ir.DataType.BOOL)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        choice.replace_input_with(1, old)
+        choice.meta["origin"] = origin(node)
+        node.graph.insert_after(node, [test, choice])
+        node = choice
+        added.append(choice)
+    return added
 
 
 def _exposed(node: ir.Node) -> list[Any]:
-    """The values in which this node would hide a NaN. The inside of a subgraph isn't followed."""
+    """The values in which this node would hide a NaN, once its subgraphs are mended.
+
+    No check can be made inside a subgraph, so its nodes that can't be mended expose all it reads.
+    """
     bodies = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
     inside = [inner for body in bodies for inner in body.all_nodes()]
-    if not any(map(_hides_nan, [node, *inside])):
+    for inner in inside:
+        if inner.op_type in _ELEMENTWISE:
+            _keep_nan(inner, [x for x in _floats(inner) if constant(x) is None])
+    if not any(map(_hides_nan, [node, *(x for x in inside if x.op_type not in _ELEMENTWISE)])):
         return []
-    read = [value for reader in [node, *inside] for value in filter(_is_float, reader.inputs)]
-    return [value for value in read if value and value.graph is node.graph]
+    read = [value for reader in [node, *inside] for value in _floats(reader)]
+    return [value for value in read if value.graph is node.graph]
 
 
 def _mask_alone(hazards: Hazards, node: Any) -> tuple[Any, ...]:
@@ -102,7 +132,7 @@ def _mask_alone(hazards: Hazards, node: Any) -> tuple[Any, ...]:
     x = node.inputs[0]
     masking, last = x.producer(), (-1, len(x.shape or ()) - 1)
     if masking and masking.op_type in ("Add", "Where") and attribute(node, "axis") in last:
-        kept = [
+        kept: list[Any] = [
             0 if _is_float(value) and hazards.span(value).within(Hazards.ORDINARY) else value
             for value in masking.inputs
         ]
@@ -131,17 +161,27 @@ def _guard_softmax(checks: _Checks, hazards: Hazards, node: Any, seen: set[objec
         hazards.vouch_for(y)
 
 
+def _guard_elementwise(hazards: Hazards, node: ir.Node) -> None:
+    for value in _floats(node):
+        if not hazards.span(value).nan:
+            hazards.rely_on(value, node)
+    hazards.note(node)
+    for added in _keep_nan(node, [value for value in _floats(node) if hazards.span(value).nan]):
+        hazards.note(added)
+
+
 def _guard_nan(checks: _Checks, hazards: Hazards, nodes: list[Any]) -> None:
     masks: set[object] = set()
     for node in nodes:
         if node.op_type == "Softmax":
             _guard_softmax(checks, hazards, node, masks)
-            continue
-        if node.op_type == "QuantizeLinear":
-            hazards.require(node.inputs[0], node, Hazards.FINITE)
-        for value in _exposed(node):
-            hazards.require(value, node)
-        hazards.note(node)
+        elif node.op_type in _ELEMENTWISE:
+            _guard_elementwise(hazards, node)
+        else:
+            limit = Hazards.FINITE if node.op_type == "QuantizeLinear" else Hazards.NOT_NAN
+            for value in _exposed(node):
+                hazards.require(value, node, limit)
+            hazards.note(node)
 
 
 def _narrow_inputs(graph: Any) -> None:

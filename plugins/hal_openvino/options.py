@@ -35,8 +35,10 @@ def _precision(request: Request, kind: str) -> str:
 
 
 def _cpu(request: Request) -> dict[str, Any]:
-    mask = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
-    threads = min(request.threads, len(request.cores or mask))
+    usable = os.cpu_count() or 1
+    if sys.platform == "linux":
+        usable = len(os.sched_getaffinity(0))
+    threads = min(request.threads, len(request.cores or ()) or usable)
     request.applied("threads", "at most one for each core", threads)
     return {
         "INFERENCE_NUM_THREADS": threads,
@@ -45,6 +47,7 @@ def _cpu(request: Request) -> dict[str, Any]:
         "ENABLE_CPU_PINNING": False,
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         "KV_CACHE_PRECISION": "f32",
+        "CPU_RUNTIME_CACHE_CAPACITY": "256",  # Or it keeps kernels for 5,000 shapes.
     }
 
 

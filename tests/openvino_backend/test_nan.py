@@ -42,16 +42,21 @@ def test_attention(kind, mended):
                 session.run(feeds)
 
 
-def test_a_nan_that_goes_into_a_branch():
-    model = graphs.model(
-        """(float[2] x, bool c) => (float[2] y) { l = Log(x) \n y = If(c) <
-            then_branch = a () => (float[2] r) { r = Relu(l) },
-            else_branch = b () => (float[2] n) { n = Neg(l) }> }"""
-    )
-    with hal.load(model, "openvino", hal.Context(verify=False)) as session:
-        assert session.run({"x": [1, 0.5], "c": True})["y"].tolist() == [0, 0]
-        with pytest.raises(hal.InputError, match=r"\(Log\) gave NaN"):
-            session.run({"x": [1, -1], "c": True})
+def branching(body):
+    text = f"""(float[2] x, bool c) => (float[2] y) {{ y = If(c) <
+        then_branch = a () => (float[2] r) {{ {body} }},
+        else_branch = b () => (float[2] n) {{ n = Neg(x) }}> }}"""
+    return hal.load(graphs.model(text), "openvino", hal.Context(verify=False))
+
+
+def test_a_nan_that_arises_in_a_branch_comes_out():
+    with branching("l = Log(x) \n m = Max(l, x) \n r = Relu(m)") as session:
+        np.testing.assert_array_equal(session.run({"x": [2, -1], "c": True})["y"], [2, np.nan])
+
+
+def test_a_nan_that_a_branch_would_hide_is_an_error():
+    with branching("r = Softmax(x)") as session, pytest.raises(hal.InputError, match="NaN"):
+        session.run({"x": [1, np.nan], "c": True})
 
 
 @pytest.mark.parametrize("bad", [np.nan, INF])

@@ -61,10 +61,15 @@ def test_an_index_out_of_range_is_an_input_error(run, index):
         run("(int64[n] x) => (float[n] y) { y = Gather(w, x) }", [index], w=graphs.random(3))
 
 
-def test_nan_is_an_error_only_where_it_would_be_hidden(run):
-    assert np.isnan(run("(float[1] x) => (float[1] y) { y = Tanh(x) }", [np.nan]))
-    with pytest.raises(hal.InputError, match=r"NaN, which node .* \(Relu\) would hide"):
-        run("(float[1] x) => (float[1] y) { y = Relu(x) }", [np.nan])
+@pytest.mark.parametrize("node", ["Tanh(x)", "Relu(x)", "Exp(x)", "Max(x, one)", "Clip(x, one)"])
+def test_an_elementwise_node_passes_nan_on(run, node):
+    text = f"(float[2] x) => (float[2] y) {{ y = {node} }}"
+    assert np.isnan(run(text, [np.nan, 1], one=np.float32(1))).tolist() == [True, False]
+
+
+def test_nan_is_an_error_where_it_would_be_hidden(run):
+    with pytest.raises(hal.InputError, match=r"'x' holds NaN, which node .* \(ReduceMax\) would"):
+        run("(float[2] x) => (float[1] y) { y = ReduceMax(x) }", [np.nan, 1])
 
 
 @pytest.mark.parametrize(("name", "sign"), [("ReduceMax", -1), ("ReduceMin", 1)])

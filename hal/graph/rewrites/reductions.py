@@ -1,6 +1,7 @@
 """Reductions, running totals and ranking."""
 
 import math
+from collections.abc import Callable
 
 import ml_dtypes
 import numpy as np
@@ -146,11 +147,25 @@ def global_norm(b: Builder, node: Node, x: Value) -> Value:
     return b.Pow(total, filled(x, [], 1 / p))
 
 
-@rewrites("CumProd", "CumSum")
-def running(b: Builder, node: Node, x: Value, axis: Value) -> Value:
+def _log_add_exp(b: Builder, x: Value, y: Value) -> Value:
+    """Where the gap is NaN, so is the larger, or else both are the same infinity."""
+    larger, gap = b.Where(b.Or(b.Greater(x, y), b.IsNaN(x)), x, y), b.Abs(b.Sub(x, y))
+    return b.Add(larger, b.Log1p(b.Exp(b.Where(b.Less(gap, np.inf), b.Neg(gap), -np.inf))))
+
+
+_RUNNING: dict[str, tuple[Callable[[Builder, Value, Value], Value], float]] = {
+    "CumProd": (lambda b, x, y: b.Mul(x, y), 1),
+    "CumSum": (lambda b, x, y: b.Add(x, y), 0),
+    "LogCumSumExp": (_log_add_exp, -np.inf),
+}
+
+
+@rewrites(*_RUNNING)
+def running(b: Builder, node: Node, x: Value, axis: Maybe = None) -> Value:
     """Combines each item with the one 1, 2, 4... places before it."""
-    outer, length, inner = sizes = around(x, ints(axis)[0] % rank(x))
-    op_type, neutral = ("Add", 0) if node.op_type == "CumSum" else ("Mul", 1)
+    along_axis = axis_of(node, x) if axis is None else ints(axis)[0] % rank(x)
+    outer, length, inner = sizes = around(x, along_axis)
+    combine, neutral = _RUNNING[node.op_type]
 
     def shifted(items: Value, by: int) -> Value:
         blank = filled(x, [outer, by, inner], neutral)
@@ -162,7 +177,7 @@ def running(b: Builder, node: Node, x: Value, axis: Value) -> Value:
     if attribute(node, "exclusive"):
         total = shifted(total, 1)
     for bit in range((length - 1).bit_length()):
-        total = b.op(op_type, total, shifted(total, 2**bit))
+        total = combine(b, total, shifted(total, 2**bit))
     return restore(b, node, total)
 
 
