@@ -1,6 +1,8 @@
 """The `hal` command. Each subcommand is imported only when it is used."""
 
+import io
 import pkgutil
+import sys
 import warnings
 from importlib import metadata
 from typing import Any
@@ -63,3 +65,5 @@ class _Commands(click.Group):
 @click.version_option(package_name="inference-hal")
 def main() -> None:
     """Run neural networks on any inference runtime."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Its encoding may lack a name's letters.
