@@ -55,6 +55,8 @@ def bar_other_writers(folder: Path) -> None:
 
 def _is_own_group(group: int) -> bool:
     """Many systems give each user a group of their own, and a umask that lets it write."""
+    if sys.platform == "win32":
+        return False
     import grp
     import pwd
 

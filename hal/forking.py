@@ -7,18 +7,21 @@ import _imp
 import _thread
 import contextlib
 import gc
+import itertools
 import logging  # noqa: F401 - so that its hook, which takes a lock that imports need, runs after ours
 import os
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Iterator
 from types import FrameType
 from typing import Protocol
 
 _LONGEST_WAIT = 120
+# hal leaves work until it is needed, and these functions of importlib, pydantic and tempfile do it
+# under locks that a child would wait on for ever.
+_FIRST_USES = {"_find_and_load", "model_rebuild", "_gettempdir", "_get_candidate_names"}
 
 
 class ForkAware(Protocol):
@@ -63,26 +66,34 @@ class Lock(_thread.RLock):  # type: ignore[misc]
             self._at_fork_reinit()  # type: ignore[attr-defined]
 
 
-def _importing_for_hal(innermost: FrameType) -> bool:
-    """hal imports lazily, and a child would wait for ever for a module that was half imported."""
-    importing = False
-    for frame, _ in traceback.walk_stack(innermost):
-        module = str(frame.f_globals.get("__name__"))
-        importing |= module.startswith(("importlib._bootstrap", "_frozen_importlib"))
-        if importing and (module == "hal" or module.startswith(("hal.", "hal_"))):
-            return True
-    return False
+def stacks() -> dict[int, list[FrameType]]:
+    """Where each other thread is, innermost call first."""
+    collecting = gc.isenabled()
+    gc.disable()  # Early releases of Python 3.11 can deadlock if they collect within this call.
+    innermost = sys._current_frames()
+    if collecting:
+        gc.enable()
+    innermost.pop(threading.get_ident(), None)
+    return {thread: list(_outwards(frame)) for thread, frame in innermost.items()}
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _setting_up_for_hal(stack: list[FrameType]) -> bool:
+    callers = itertools.dropwhile(lambda frame: frame.f_code.co_name not in _FIRST_USES, stack)
+    modules = (str(frame.f_globals.get("__name__")) for frame in callers)
+    return any(module == "hal" or module.startswith(("hal.", "hal_")) for module in modules)
 
 
 def _others_are_busy() -> bool:
-    collecting = gc.isenabled()
-    gc.disable()  # Early releases of Python 3.11 can deadlock if they collect within this call.
-    frames = sys._current_frames()
-    if collecting:
-        gc.enable()
-    for thread in list(_forking):
-        frames.pop(thread, None)
-    return any(thread in _awaited or _importing_for_hal(frames[thread]) for thread in frames)
+    return any(
+        thread not in _forking and (thread in _awaited or _setting_up_for_hal(stack))
+        for thread, stack in stacks().items()
+    )
 
 
 def _before() -> None:

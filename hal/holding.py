@@ -17,9 +17,6 @@ from pathlib import Path
 
 from hal import files
 
-if sys.platform != "win32":
-    import fcntl
-
 _TEMPORARY = ".hal-partial"
 _THIS_MACHINE = files.digest_json(platform.node())[:8]
 
@@ -27,6 +24,8 @@ _THIS_MACHINE = files.digest_json(platform.node())[:8]
 def _lock(folder: Path, exclusive: bool = False) -> int | None:
     if sys.platform == "win32":
         return None  # A folder with open files can't be renamed there, which serves as well.
+    import fcntl
+
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)

@@ -12,6 +12,7 @@ runs go on and on, the lookout ends it unasked, so that it starts again with the
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -33,8 +34,9 @@ class _Post:
 
     def __init__(self) -> None:
         self.reading, self.writing = os.pipe()
-        os.set_blocking(self.reading, False)
-        os.set_blocking(self.writing, False)
+        if sys.platform != "win32":
+            os.set_blocking(self.reading, False)
+            os.set_blocking(self.writing, False)
         self.watches: list[weakref.ref[Watch]] = []
         self.lender: list[int] = []
         """The application's own wake-up descriptor, while it is borrowed."""
@@ -102,15 +104,16 @@ class _Lookout:
 
 
 class Watch:
-    """Over one network. A quick run only sets `running` and `fresh`, and clears `running`."""
+    """Over one network."""
 
     def __init__(self, interrupt: Callable[[], None] | None) -> None:
         self.thread = threading.main_thread().ident if interrupt and os.name == "posix" else None
         """The one whose runs are watched."""
-        self.quick = self.running = self.fresh = False
+        self.trusted = self.thread is None
+        """Runs needn't borrow. This lasts until the next look, and a quick run renews it."""
         self.has_interrupted = False
         self._interrupt = interrupt
-        self._borrowing = False
+        self._borrowing = self._unrenewed = False
         self._quick_runs_owed = 0
         self._lookout: _Lookout | None = None
 
@@ -120,19 +123,31 @@ class Watch:
             self._interrupt()
 
     def look(self, ctrl_c: bool) -> None:
-        if self.running and not self.fresh:
-            self.quick, self._quick_runs_owed = False, _QUICK_RUNS_TO_REGAIN_TRUST
-            self.interrupt()
-        elif ctrl_c and self._borrowing:
-            self.interrupt()
-        self.fresh = False
+        if self._borrowing:
+            if ctrl_c:
+                self.interrupt()
+        elif self.trusted:
+            self._unrenewed, self.trusted = True, False
+        elif self._unrenewed:  # No run has begun since the last look. Is one still going?
+            if not self._is_in_a_run():
+                self._unrenewed = False
+            elif self._unrenewed:
+                self._quick_runs_owed = _QUICK_RUNS_TO_REGAIN_TRUST
+                self.interrupt()
+
+    def _is_in_a_run(self) -> bool:
+        """Read from the stack, so that a trusted run has nothing to note."""
+        return any(
+            frame.f_code.co_qualname == "LocalNetwork.run" and frame.f_locals.get("watch") is self
+            for frame in forking.stacks().get(self.thread or 0, ())
+        )
 
     def borrowing(self, run: Callable[[Feeds], Sequence[Any]], feeds: Feeds) -> Sequence[Any]:
         self._lookout = self._lookout or _Lookout.over(self)
         post = self._lookout.post
         if post.lender:  # This run was made by a signal handler, within another.
             return run(feeds)
-        post.ctrl_c = False
+        post.ctrl_c = self._unrenewed = False
         began = time.perf_counter()
         try:
             self._borrowing = True
@@ -147,5 +162,5 @@ class Watch:
                 post.pass_signals_on(lender[0])
         if time.perf_counter() - began < _QUICK:
             self._quick_runs_owed -= 1
-            self.quick = self._quick_runs_owed <= 0
+            self.trusted = self._quick_runs_owed <= 0
         return results

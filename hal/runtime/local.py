@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from threading import get_ident
 from typing import Any
@@ -87,27 +87,21 @@ class LocalNetwork:
     def run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
         while True:
             opened = self._opened or self._reopen()
-            run: Callable[[Feeds], Sequence[Any]] = (
-                opened.native.run
-                if self._direct and call is None
-                else functools.partial(self._run_in_turn, opened.native, call)
-            )
-            watch = opened.watch
+            watch = opened.watch  # The lookout knows a run by this variable.
             try:
-                if get_ident() != watch.thread:
+                if self._direct and call is None:
+                    if watch.trusted or get_ident() != watch.thread:
+                        return opened.native.run(feeds)  # type: ignore[no-any-return]
+                    return watch.borrowing(opened.native.run, feeds)
+                run = functools.partial(self._run_in_turn, opened.native, call)
+                if watch.trusted or get_ident() != watch.thread:
                     return run(feeds)
-                if not watch.quick:
-                    return watch.borrowing(run, feeds)
-                try:
-                    watch.running = watch.fresh = True
-                    return run(feeds)
-                finally:
-                    watch.running = False
+                return watch.borrowing(run, feeds)
             except Exception as error:
                 if not (isinstance(error, InterruptedError) and watch.has_interrupted):
                     raise translated(self._runtime.backend.name, error, WHILE_RUNNING) from error
 
-    def _run_in_turn(self, native: Any, call: Call | None, feeds: Feeds) -> Any:
+    def _run_in_turn(self, native: Any, call: Call | None, feeds: Feeds) -> Sequence[Any]:
         backend = self._runtime.backend
         settings = call and call.settings.get(backend.name)
         turn = contextlib.nullcontext() if backend.thread_safe else self._lock
@@ -115,7 +109,8 @@ class LocalNetwork:
         with turn, cpu.confined(self._runtime.cores):
             if self._closed:
                 raise closed_error()
-            return native.run(feeds, settings) if settings else native.run(feeds)
+            arguments = (feeds, settings) if settings else (feeds,)
+            return native.run(*arguments)  # type: ignore[no-any-return]
 
     def ask(self, method: str) -> Any:
         with self._lock:

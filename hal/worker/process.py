@@ -44,31 +44,31 @@ class DriverFailure(Exception):
 
 def _anonymous_file() -> int:
     # A memfd isn't limited by the size of /dev/shm, and neither kind outlives its processes.
-    if hasattr(os, "memfd_create"):
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
         return os.memfd_create("hal")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
-    if process.returncode is None:
+    # Asked anew, as a server that reaps every child may have freed the number for another process.
+    if process.poll() is None:
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def _release(
-    owner: int, processes: Sequence[subprocess.Popen[bytes]], descriptors: Sequence[int]
-) -> None:
-    try:
-        for process in processes:
-            if os.getpid() == owner:
-                _kill(process)
-                process.wait()
-            else:
-                process.returncode = 0  # A forked child has no such process to wait for.
-    finally:
-        for descriptor in descriptors:
-            os.close(descriptor)
+def _end(owner: int, processes: Sequence[subprocess.Popen[bytes]]) -> None:
+    for process in processes:
+        if os.getpid() == owner:
+            _kill(process)
+            process.wait()
+        else:
+            process.returncode = 0  # A forked child has no such process to wait for.
+
+
+def _close(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def _parts_of(reply: list[Any]) -> tuple[list[str] | None, Any]:
@@ -84,6 +84,11 @@ class Worker:
     """Not thread-safe, except for `kill`. Once dead, it stays dead."""
 
     def __init__(self, launch: Launch) -> None:
+        if os.name != "posix":
+            raise BackendUnavailableError(
+                f"{launch.backend} under {launch.interpreter} needs a worker, "
+                "and workers need a POSIX system"
+            )
         self.launch = launch
         self.sessions_served = 0
         self._asking = self._unanswered = False
@@ -91,7 +96,9 @@ class Worker:
         ours: list[int] = []
         theirs: list[int] = []
         with forking.postponed:
-            self._release = weakref.finalize(self, _release, os.getpid(), self._processes, ours)
+            self._end = weakref.finalize(self, _end, os.getpid(), self._processes)
+            self._close = weakref.finalize(self, _close, ours)
+            self._close.atexit = False  # A daemon thread may still be using them.
             forking.watch(self)
             try:
                 self._connect(ours, theirs)
@@ -103,8 +110,7 @@ class Worker:
                     f"can't start {launch.interpreter} for {launch.backend}: {error.strerror}"
                 ) from None
             finally:
-                for descriptor in theirs:
-                    os.close(descriptor)
+                _close(theirs)
 
     def _connect(self, ours: list[int], theirs: list[int]) -> None:
         """Each descriptor is listed as it is made, as the next may be one too many."""
@@ -140,7 +146,7 @@ class Worker:
     def alive(self) -> bool:
         # After an interrupted request, its late reply would be taken for the next one's. Between
         # requests, the reply pipe stirs only if the worker has gone.
-        return self._release.alive and not self._unanswered and not self._replies.poll(0)
+        return self._end.alive and not self._unanswered and not self._replies.poll(0)
 
     def request(self, message: list[Any], timeout: float | None, limit: str) -> Any:
         """Send one request and wait for its reply. `limit` names the option behind `timeout`."""
@@ -204,7 +210,8 @@ class Worker:
         if self._asking:  # From a signal handler. The request needs its descriptors to the end.
             self.kill()
             return
-        self._release()
+        self._end()
+        self._close()
         self.__dict__.pop("_channel", None)  # Unmaps the shared memory.
 
     def after_fork(self) -> None:
