@@ -22,10 +22,7 @@ def backends(as_json: bool) -> None:
         return
     show_table(
         ("Backend", "Available", "Version", "Devices", "Reason"),
-        (
-            (b.name, "yes" if b.available else "no", b.version, _devices(b), b.reason)
-            for b in found
-        ),
+        ((b.name, "yes" if b.available else "no", b.version, _devices(b), b.reason) for b in found),
     )
 
 

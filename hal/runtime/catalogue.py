@@ -1,10 +1,12 @@
 """`hal.backends()`: what this machine can run, and why not the rest."""
 
 import contextlib
+import os
 from dataclasses import dataclass, field
 
 from hal import registry
 from hal.errors import Error
+from hal.runtime.local import LocalRuntime
 from hal.runtime.locate import Location, locate, probe
 from hal.runtime.remote import RemoteRuntime
 from hal.worker.process import Launch
@@ -25,9 +27,11 @@ class BackendInfo:
 
 
 def examine(plugin: registry.Plugin, location: Location) -> BackendInfo:
-    # Always in a worker: a runtime that crashes at import must not take the caller with it.
+    # In a worker where there are any: a runtime that crashes at import must not take the caller.
     launch = Launch(plugin.name, location.interpreter, plugin.backend.driver)
-    with contextlib.closing(RemoteRuntime(launch, _PROBE_SECONDS)) as runtime:
+    here = location.here and os.name != "posix"
+    runtime = LocalRuntime(plugin.backend) if here else RemoteRuntime(launch, _PROBE_SECONDS)
+    with contextlib.closing(runtime):
         found = probe(plugin, location, runtime)
     problems = "; ".join(found.get("problems", ())) or None
     emulated = list(found.get("emulated_devices", ()))

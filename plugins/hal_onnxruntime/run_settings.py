@@ -44,9 +44,10 @@ _OBSTACLES: dict[str, Callable[[Request, Choice], str]] = {
 }
 
 
-def _arena_obstacle(arena: str, session: Request, choice: Choice) -> str:
+def _arena_obstacle(arena: str, request: RunRequest, choice: Choice) -> str:
+    session = request.session
     if arena == "cpu:0":
-        return "" if session.context.allocator == "arena" else "allocator='system' has no arena"
+        return "" if request.settings.open["arena"] else "allocator='system' has no arena"
     if choice.provider not in ("cuda", "trt") or arena != f"gpu:{choice.index}":
         return f"this session has no arena on {arena}"
     return "" if _not_capturing(session, choice) else "captured graphs need the GPU's arena whole"
@@ -54,8 +55,8 @@ def _arena_obstacle(arena: str, session: Request, choice: Choice) -> str:
 
 def _arenas(request: RunRequest, choice: Choice) -> list[str]:
     """Those to shrink. The runtime would fail the run for any that it doesn't have."""
-    session, asked = request.session, request.options.shrink_arenas.split(";")
-    obstacles = {arena: _arena_obstacle(arena, session, choice) for arena in asked}
+    asked = request.options.shrink_arenas.split(";")
+    obstacles = {arena: _arena_obstacle(arena, request, choice) for arena in asked}
     if obstacles.get("cpu:0") and request.sources.get("shrink_arenas") == "caller":
         raise ContextError(f"{SHRINK} can't shrink cpu:0, as {obstacles['cpu:0']}")
     usable = [arena for arena in asked if not obstacles[arena]]

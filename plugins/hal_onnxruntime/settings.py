@@ -51,7 +51,9 @@ def _run_defaults(request: Request, choice: Choice) -> dict[str, Any]:
             request.applied("allocator", "the GPU's arena is shrunk after each run")
             defaults["entries"] = {SHRINK: f"gpu:{choice.index}"}
         else:
-            request.applied("allocator", "to the CPU's memory only: the device keeps its buffers")
+            request.unsupported(
+                "allocator", f"{choice.provider} keeps its buffers for the next run"
+            )
     return defaults
 
 
@@ -86,6 +88,7 @@ def configure(request: Request) -> Settings:
     if context.cpu_fp16 and choice.provider == "cpu":
         request.unsupported("cpu_fp16", "its CPU provider has no switch to compute in fp16")
     device = configure_device(request, choice)
+    run_defaults = _run_defaults(request, choice)
     raw = pass_through(request, "raw", options.raw)
     # An optimised copy is made with the default settings, and suits the CPU provider alone.
     usual = not raw and options.graph_optimization_level == "all"
@@ -103,9 +106,9 @@ def configure(request: Request) -> Settings:
             "level": options.graph_optimization_level,
             "verbose": _verbose(request),
             "name": context.name,
-            "arena": context.allocator == "arena",
+            "arena": not request.took_effect("allocator"),
             "parallel_threads": _parallel_threads(request),
-            "run": _run_defaults(request, choice),
+            "run": run_defaults,
             "device": device and device.open,
         },
     )

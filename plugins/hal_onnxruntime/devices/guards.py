@@ -22,8 +22,10 @@ _RESHAPES = _named("Expand Flatten Identity Reshape Squeeze Tile Transpose Unsqu
 # NaN or infinity in an operand leaves one of them in the result. A divisor is the exception.
 _PASS_ON = PRODUCTS | _RESHAPES
 _PASS_ON |= _named("""Abs Add AveragePool BatchNormalization Cast Concat Div Gelu GlobalAveragePool
-InstanceNormalization LayerNormalization LeakyRelu Log LogSoftmax Mul Neg PRelu Pad ReduceMean
-ReduceSum Softmax Sqrt Sub""")
+InstanceNormalization LayerNormalization LeakyRelu Log Mul Neg PRelu Pad ReduceMean ReduceSum Sqrt
+Sub""")
+_SOFTMAXES = _named("LogSoftmax Softmax")
+_MAGNIFY = PRODUCTS | _named("Exp Mul Pow")
 _SELECT = _named("Gather GatherElements GatherND Slice Split")
 _HIDE_NAN = _named("""ArgMax ArgMin Celu Clip Elu Erf GlobalMaxPool HardSigmoid HardSwish Hardmax
 Max MaxPool Min ReduceMax ReduceMin Relu Selu Sigmoid Sign Softplus Tanh ThresholdedRelu TopK""")
@@ -51,7 +53,7 @@ def _hidden(
         uses = [(node, place) for node, place in value.uses() if node.op_type not in SHAPES]
         if any(shows(node, place) and node.outputs[0] in seen for node, place in uses):
             seen.add(value)
-        if value in seen or not _is_float(value) or any(x.op_type == "IsNaN" for x, _ in uses):
+        if value in seen or not _is_float(value):
             continue
         later = (hiders[x] for node, _ in uses for x in node.outputs if x in hiders)
         hider = next((node for node, place in uses if hides(node, place)), next(later, None))
@@ -71,10 +73,14 @@ def _source(value: Any) -> Any:
 class Guards:
     """`names` has the model's name for each node's."""
 
-    def __init__(self, graph: ir.Graph, weights: Weights, names: Mapping[str, str]) -> None:
+    def __init__(
+        self, graph: ir.Graph, weights: Weights, names: Mapping[str, str], provider: str
+    ) -> None:
         self._graph = graph
         self._weights = weights
         self._names = names
+        self._pass_on = _PASS_ON | _SOFTMAXES if provider == "cuda" else _PASS_ON
+        self._hide_nan = (_HIDE_NAN | _SOFTMAXES) - self._pass_on
         self._added: list[ir.Node] = []
         self._watched: list[tuple[ir.Value, str, str]] = []
         self._plan: dict[str, list[Any]] = {"ranges": [], "numbers": [], "watches": []}
@@ -95,9 +101,7 @@ class Guards:
         is_wide = value.dtype == ir.DataType.FLOAT
         return value if is_wide else self._add("Cast", value, to=int(ir.DataType.FLOAT))
 
-    def _makes_nan(self, value: ir.Value) -> bool:
-        if (node := value.producer()) is None:
-            return value.const_value is None
+    def _makes_nan(self, node: ir.Node) -> bool:
         if (
             node.op_type in ("Div", "Pow")
             and (by := self._weights.array(node.inputs[1])) is not None
@@ -105,12 +109,37 @@ class Guards:
             return bool((by == 0).any() if node.op_type == "Div" else (by % 1).any())
         return node.op_type in _MAKE_NAN
 
+    def _sources_of_nan(self) -> set[ir.Value]:
+        """A Where counts as one, so that a NaN which the model itself chooses around is let be."""
+        sources = {x for x in self._graph.inputs if _is_float(x)}
+        tainted = set(sources)
+        for node in self._graph:
+            inherits = not tainted.isdisjoint(node.inputs) and node.op_type not in SHAPES
+            if self._makes_nan(node) or (inherits and node.op_type == "Where"):
+                sources.update(node.outputs)
+            if inherits or not sources.isdisjoint(node.outputs):
+                tainted.update(filter(_is_float, node.outputs))
+        return sources
+
+    def _is_magnified(self, value: ir.Value) -> bool:
+        """Whether a huge number in it can overflow. One in an attention mask can't."""
+        pending, met = [value], set()
+        while pending:
+            readers = {node for node in pending.pop().consumers() if node not in met}
+            if any(node.op_type in _MAGNIFY for node in readers):
+                return True
+            met |= readers
+            pending += [
+                x for node in readers if node.op_type not in _SOFTMAXES for x in node.outputs
+            ]
+        return False
+
     def against_nan(self) -> None:
         for value, hider in _hidden(
             self._graph,
-            self._makes_nan,
-            lambda node, _: node.op_type in _HIDE_NAN,
-            lambda node, _: node.op_type in _PASS_ON,
+            self._sources_of_nan().__contains__,
+            lambda node, _: node.op_type in self._hide_nan,
+            lambda node, _: node.op_type in self._pass_on,
         ):
             maker = value.producer()
             where = f"{self._called(maker)} gave" if maker else f"{value.name!r} holds"
@@ -118,7 +147,7 @@ class Guards:
             if maker:
                 self._watched.append((value, "nan", problem))
             else:
-                self._plan["numbers"].append([value.name, problem])
+                self._plan["numbers"].append([value.name, self._is_magnified(value), problem])
 
     def against_overflow(self, halved: set[ir.Node]) -> None:
         def grows(value: ir.Value) -> bool:
@@ -132,7 +161,7 @@ class Guards:
             if node.op_type == "Relu":
                 return node in halved  # It is replaced by a form that does.
             divides = node.op_type == "Div" and place == 1
-            return node.op_type in _PASS_ON and not divides and _is_float(node.outputs[0])
+            return node.op_type in self._pass_on and not divides and _is_float(node.outputs[0])
 
         def hides(node: ir.Node, place: int) -> bool:
             return not shows(node, place) and node.op_type not in _SELECT
@@ -152,7 +181,7 @@ class Guards:
         known = data.shape is not None and all(
             -len(data.shape) <= x < len(data.shape) for x in axes
         )
-        sizes = [data.shape[axis] for axis in axes] if known else [None]
+        sizes: list[Any] = [data.shape[axis] for axis in axes] if known else [None]
         fixed = all(isinstance(size, int) for size in sizes)
         if (array := self._weights.array(indices)) is not None:
             bounds = np.array(sizes if fixed else 1)  # Only an empty axis lacks both of its ends.

@@ -31,7 +31,7 @@ def arguments(
         "chain": [[name, native], *others],
         "folders": sorted(set(folders.values())),
         "capture": device["capture"] and not prepared["unrepeatable"],
-        "exact": prepared["exact"] and source(folder / prepared["exact"]),
+        "exact": source(folder / prepared["exact"]),
         "guards": prepared["guards"],
         "names": prepared["names"],
     }

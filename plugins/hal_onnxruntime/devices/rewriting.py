@@ -48,7 +48,7 @@ def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
         beyond = _beyond_fp16(graph, weights) if fp16 == "provider" else None
         halved = half.choose_nodes(graph, weights) if fp16 == "graph" else []
-        guards = Guards(graph, weights, names)
+        guards = Guards(graph, weights, names, job.settings["device"]["provider"])
         guards.against_nan()
         guards.against_overflow(set(halved))
         guards.against_bad_indices()
@@ -61,8 +61,8 @@ def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
     identity = json.dumps([job.model.digest, job.settings, names], sort_keys=True)
     return {
         "form": GRAPH,
-        "exact": EXACT if halved else GRAPH if fp16 == "provider" and not beyond else None,
-        "guards": plan,
+        "exact": EXACT if halved else GRAPH,
+        "guards": {**plan, "fp16": bool(halved) or (fp16 == "provider" and not beyond)},
         "names": names,
         "successors": successors,
         "halved": len(halved) if fp16 == "graph" else None,

@@ -125,7 +125,7 @@ def _report_choice(request: Request, choice: Choice) -> None:
     for name, users in _USERS.items():
         if choice.provider in users:
             request.applied(name)
-        elif given.get(name):
+        elif name in given and (given[name] or type(options).model_fields[name].default):
             reason = f"it is for {' and '.join(users)}, and the provider is {choice.provider}"
             request.unsupported(name, reason)
 
@@ -171,7 +171,7 @@ def configure_device(request: Request, choice: Choice) -> Settings | None:
     # TensorRT names an engine after the graph alone, so all else that it depends on is here.
     built_for = [own, context.fast_math, choice.hardware, options.raw] if caches else None
     return Settings(
-        prepare={"fp16": fp16, "engines_for": built_for},
+        prepare={"provider": choice.provider, "fp16": fp16, "engines_for": built_for},
         open={
             "chain": texts,
             "index": choice.index,

@@ -1,16 +1,18 @@
 """Checks around a run, for what the runtime or a device would get wrong without a word."""
 
+import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 Compute = Callable[..., list[Any]]
 """From the feeds, and anything else that it is given, to the outputs."""
-Watch = tuple[str, str]
-"""The kind of trouble, and what to say of it."""
+
+_ORDINARY_SQUARES = 1e30
 
 
 def watching_files(compute: Compute, paths: list[str]) -> Compute:
@@ -35,52 +37,57 @@ def watching_files(compute: Compute, paths: list[str]) -> Compute:
     return watched
 
 
-def _non_finite(array: Any) -> Any:
-    is_float = isinstance(array, np.ndarray) and array.dtype.kind == "f"
-    return ~np.isfinite(array) if is_float else np.False_
+def _non_finite(value: Any) -> Any:
+    is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return ~np.isfinite(value) if is_float else np.False_
 
 
+def _overflows_more(results: list[Any], others: list[Any]) -> bool:
+    pairs = zip(map(_non_finite, results), map(_non_finite, others), strict=True)
+    return any(a.shape != b.shape or (a & ~b).any() for a, b in pairs)
+
+
+@dataclass(frozen=True)
 class Guards:
-    """Carries out the checks that the host half planned for a model on a GPU or an NPU.
+    """Carries out the checks that the host half planned for a model on a GPU or an NPU."""
 
-    With any `watches`, the network has one more output, which holds a number for each.
-    `in_fp32` runs the same graph exactly, and is given if this one computes in fp16.
-    """
+    ranges: Sequence[tuple[str, int, str]]
+    """Inputs that are indices, each with the size of its axis and what to say."""
+    numbers: Sequence[tuple[str, bool, str]]
+    """Inputs that may hold no NaN, whether a huge number there can lead to one, and what to say."""
+    watches: Sequence[tuple[str, str]]
+    """The kind of trouble and what to say, for each number in the network's last output."""
+    fp16: bool
+    on_cpu: Compute
+    """The same graph in fp32. It judges doubtful runs, and its results are never handed out."""
 
-    def __init__(
-        self,
-        ranges: Sequence[tuple[str, int, str]],
-        numbers: Sequence[tuple[str, str]],
-        watches: Sequence[Watch],
-        in_fp32: Compute | None,
-    ) -> None:
-        self._ranges = ranges
-        self._numbers = numbers
-        self._watches = watches
-        self._in_fp32 = in_fp32
-
-    def before(self, feeds: dict[str, Any]) -> None:
-        for name, size, problem in self._ranges:
-            if feeds[name].size and not -size <= feeds[name].min() <= feeds[name].max() < size:
+    def run(self, compute: Compute, feeds: dict[str, Any]) -> list[Any]:
+        doubtful = self._check_inputs(feeds)
+        results = compute(feeds)
+        if doubtful and _overflows_more(self.on_cpu(feeds), results):
+            raise ValueError("the inputs overflow fp32, which this device would hide")
+        suspect = self.fp16 and any(_non_finite(result).any() for result in results)
+        if suspect and _overflows_more(results, self.on_cpu(feeds)):
+            raise OverflowError(
+                "a value overflowed fp16, whose largest is 65504, and wouldn't in fp32: run this "
+                "model without fp16"
+            )
+        for (kind, problem), total in zip(
+            self.watches, self.watches and results.pop(), strict=True
+        ):
+            if (kind == "index" and total != 0) or (kind == "nan" and np.isnan(total)):
                 raise ValueError(problem)
-        for name, problem in self._numbers:
-            if feeds[name].size and np.isnan(feeds[name].min()):
-                raise ValueError(problem)
-
-    def after(self, feeds: dict[str, Any], results: list[Any]) -> list[Any]:
-        if self._in_fp32 and any(_non_finite(result).any() for result in results):
-            self._rule_out_overflow(results, self._in_fp32(feeds))
-        if self._watches:
-            for (kind, problem), total in zip(self._watches, results.pop(), strict=True):
-                if (kind == "index" and total != 0) or (kind == "nan" and np.isnan(total)):
-                    raise ValueError(problem)
         return results
 
-    def _rule_out_overflow(self, results: list[Any], exact: list[Any]) -> None:
-        for result, wanted in zip(results, exact, strict=True):
-            lost, due = _non_finite(result), _non_finite(wanted)
-            if lost.shape != due.shape or (lost & ~due).any():
-                raise OverflowError(
-                    "a value overflowed fp16, whose largest is 65504, and wouldn't in fp32: run "
-                    "this model without fp16"
-                )
+    def _check_inputs(self, feeds: dict[str, Any]) -> bool:
+        """Says whether they are large enough to overflow fp32."""
+        for name, size, problem in self.ranges:
+            if feeds[name].size and not -size <= feeds[name].min() <= feeds[name].max() < size:
+                raise ValueError(problem)
+        doubtful = False
+        for name, magnified, problem in self.numbers:
+            array = feeds[name].astype(np.float32, copy=False)
+            if math.isnan(squares := float(np.vdot(array, array))):
+                raise ValueError(problem)
+            doubtful |= magnified and squares > _ORDINARY_SQUARES
+        return doubtful

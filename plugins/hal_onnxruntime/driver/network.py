@@ -189,10 +189,9 @@ class DeviceNetwork(Network):
         self._always_waits = replayer is not None or not has_plain_tensors(session)
 
     def _run_with(self, feeds: dict[str, Any], settings: Settings) -> list[Any]:
-        self._guards.before(feeds)
         if self._always_waits and _NO_WAIT in (entries := settings.get("entries", {})):
             settings = {**settings, "entries": {**entries, _NO_WAIT: "0"}}
-        return self._guards.after(feeds, super()._run_with(feeds, settings))
+        return self._guards.run(functools.partial(super()._run_with, settings=settings), feeds)
 
     def _compute(self, feeds: dict[str, Any], options: Any, group: str, no_wait: bool) -> list[Any]:
         with self._turn:

@@ -15,11 +15,10 @@ from . import capture, providers
 from .causes import cause_of
 from .checks import Guards
 from .hardware import CUDA, WEBGPU
-from .narrow import runner
 from .network import DeviceNetwork, Network, ProfiledNetwork, Settings
 from .profiler import model_name
 from .providers import Chain
-from .sessions import CPU, Source, new_session, session_options
+from .sessions import CPU, Source, session_options
 
 _CAPTURE_KEYS = {CUDA: "enable_cuda_graph", WEBGPU: "enableGraphCapture"}
 _gpu_turn = threading.RLock()
@@ -102,9 +101,9 @@ def _load_results(session: Any, results: Sequence[Mapping[str, Any]]) -> list[st
     return reasons
 
 
-def _exactly(source: Source) -> Callable[[dict[str, Any]], list[Any]]:
+def _on_cpu(source: Source) -> Callable[[dict[str, Any]], list[Any]]:
     """It is seldom needed, so it is opened each time."""
-    return lambda feeds: runner(new_session(source, session_options({})))(feeds, None)
+    return lambda feeds: open_network(source, 1, {}).run(feeds)
 
 
 def _on_device(make: Make, device: Mapping[str, Any], verbose: bool, *common: Any) -> Network:
@@ -122,8 +121,7 @@ def _on_device(make: Make, device: Mapping[str, Any], verbose: bool, *common: An
         replayer = capture.Replayer(session, index) if session else None
         session = session or _despite_caches(make, chain, folders)
         skipped = _load_results(session, device["tuning_results"])
-    exact = device["exact"]
-    guards = Guards(**device["guards"], in_fp32=exact and _exactly(exact))
+    guards = Guards(**device["guards"], on_cpu=_on_cpu(device["exact"]))
     network = DeviceNetwork(session, replayer, guards, turn, *common)
     assigned = _assigned(session, device["names"])
     network.info |= {**facts, "obstacle": obstacle, "skipped": skipped, "assigned": assigned}

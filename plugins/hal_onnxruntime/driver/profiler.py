@@ -13,6 +13,7 @@ _LAST_PART = re.compile(r"(/[^/]*|_token_\d+|_(bn_|mul_)?nchwc|_quant)$")
 
 def model_name(name: str, known: Mapping[str, str]) -> str | None:
     """An optimiser names what it makes after a node or a value, with parts added at the end."""
+    name = name if name in known else name.removeprefix("fused ")
     while name not in known:
         name, shortened = _LAST_PART.subn("", name, 1)
         if not shortened:

@@ -124,10 +124,7 @@ def _try(chain: Chain, index: int, verbose: bool) -> dict[str, Any]:
 def refuse_after_fork(chain: Chain) -> None:
     if chain[0][0] in (CUDA, TENSORRT, WEBGPU):
         if _started_in - {os.getpid()}:
-            raise ImportError(
-                "a GPU can't be used after fork, once the parent has used it: load with "
-                "isolate=True, or start processes with spawn"
-            )
+            raise ChildProcessError("a GPU can't be used after fork, once the parent has used it")
         _started_in.add(os.getpid())
 
 
@@ -136,7 +133,8 @@ def start(chain: Chain, index: int, tf32: bool, verbose: bool) -> dict[str, Any]
     name = chain[0][0]
     if name == TENSORRT and not tf32:
         os.environ[_TF32] = "0"  # Its only switch, and it must stay: engines are built late.
-    key = repr([name, *(item for item in chain[0][1].items() if not item[0].startswith("trt_"))])
+    # Only these decide whether it starts. The rest may differ from one model to the next.
+    key = repr([name, index, *map(chain[0][1].get, ("backend_path", "backend_type"))])
     with _starting:
         if key not in _started:
             hardware.probe()  # This process may not be the one that was asked for the devices.

@@ -1,0 +1,62 @@
+"""ONNX Runtime's WebGPU provider on lavapipe, Mesa's Vulkan adapter in software."""
+
+import json
+
+import pytest
+
+import device_cases as cases
+import graphs
+import hal
+import provider_lanes
+from production.test_network import connections, strace  # noqa: F401
+
+
+@pytest.fixture(scope="module")
+def lane(lanes_folder, tmp_path_factory):
+    return provider_lanes.webgpu(lanes_folder, tmp_path_factory.mktemp("webgpu"))
+
+
+def test_smoke(lane):
+    with lane.load(graphs.mlp(cases.WIDTH), {"graph_capture": True}, gpu_fp16=True) as session:
+        assert set(cases.devices_of(session).values()) == {"gpu"}
+        assert session.report["devices"].status == "emulated"
+        assert "llvmpipe" in session.report["devices"].reason
+        for seed, number in enumerate([1, 1, 1, -1, 1, 2, 2, 2]):
+            options = cases.run_options(gpu_graph_id=number)
+            assert 5e-5 < cases.error_of(session, 32, seed, options) < 1e-2
+    with pytest.raises(hal.BackendUnavailableError, match="a software adapter, only by name"):
+        lane.load(graphs.mlp(), {"provider": None})
+
+
+@pytest.mark.full
+class TestOnWebGpu(cases.OnAGpu):
+    def test_it_is_listed_as_emulated(self, lane):
+        listed = json.loads(lane.command("-m", "hal", "backends", "--json").stdout)
+        (info,) = (item for item in listed if item["name"] == "onnxruntime")
+        assert (info["devices"], info["emulated_devices"]) == (["cpu"], ["gpu"])
+
+    def test_without_a_vulkan_driver_only_a_listed_cpu_stands_in(self, lane):
+        lane.script("""
+            import os, pytest
+            os.environ["VK_ICD_FILENAMES"] = os.devnull
+            with pytest.raises(hal.BackendUnavailableError, match="Vulkan"):
+                load(graphs.mlp())
+            with pytest.warns(hal.OptionWarning, match="CPU stands in"):
+                session = load(graphs.mlp(), devices=["gpu", "cpu"])
+            assert "Vulkan" in session.report["devices"].reason
+        """)
+
+    def test_provider_options_reach_the_provider(self, lane):
+        own = {"provider_options": {"forceCpuNodeNames": "first"}}
+        text = "(float[2] x) => (float[2] y) { [first] r = Abs(x) \n [second] y = Neg(r) }"
+        with lane.load(graphs.model(text), own) as session:
+            assert cases.devices_of(session) == {"first": "cpu", "second": "gpu"}
+
+    def test_it_opens_no_network_connection(self, lane, connections):  # noqa: F811
+        assert lane.traced(connections) == []
+
+    @pytest.mark.timeout(3600)
+    @pytest.mark.parametrize("group", ["contract", "options"])
+    def test_conformance(self, lane, group, tmp_path):
+        due = {"contract": "contract.true_fp32", "options": "options.gpu_fp16.lowers_precision"}
+        assert due[group] in lane.conform(tmp_path, group)

@@ -1,0 +1,216 @@
+"""Choosing and configuring providers, on machines that are only described.
+
+These see what the runtime is asked for. What it then does is for tests/lanes and tests/cuda.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import graphs
+import hal
+from hal import configuring
+from hal.runtime.local import LocalRuntime
+from hal_onnxruntime.driver import hardware, providers
+from hal_onnxruntime.driver.hardware import CUDA, QNN, TENSORRT, WEBGPU
+
+
+def offer(provider, device, vendor, **more):
+    kind, _, index = device.partition(":")
+    return hardware._offer(provider, kind, int(index or 0), vendor, "a chip", **more)
+
+
+WORKSTATION = [
+    *(offer(CUDA, f"gpu:{index}", "nvidia") for index in (0, 1)),
+    *(offer(TENSORRT, f"gpu:{index}", "nvidia", automatic=False) for index in (0, 1)),
+    offer(WEBGPU, "gpu", "amd"),
+    offer(QNN, "npu", "qualcomm"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _workstation(monkeypatch):
+    facts = hardware.probe()
+    offers = [*facts["offers"], *WORKSTATION]
+    described = facts | {"offers": offers, "providers": [item["provider"] for item in offers]}
+    monkeypatch.setattr(configuring, "probe", lambda *_: described)
+
+
+class Asked(BaseException):
+    pass
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """Gives the arguments with which a load would open its network."""
+
+    def stop(self, arguments):
+        raise Asked(arguments())
+
+    monkeypatch.setattr(LocalRuntime, "open", stop)
+
+    def arguments(own=(), model=None, **fields):
+        context = hal.Context(options={"onnxruntime": dict(own)}, **fields)
+        with pytest.raises(Asked) as caught:
+            hal.load(model or graphs.mlp(), context=context)
+        return caught.value.args[0]
+
+    return arguments
+
+
+@pytest.fixture
+def chain(asked):
+    return lambda *given, **fields: dict(asked(*given, **fields)["device"]["chain"])
+
+
+@pytest.mark.parametrize(
+    ("own", "fields", "provider", "index"),
+    [
+        ({}, {"devices": "gpu"}, CUDA, 0),
+        ({}, {"devices": "gpu:1"}, CUDA, 1),
+        ({}, {"devices": ["gpu:2", "npu", "cpu"]}, QNN, 0),
+        ({}, {"devices": "gpu", "vendor": "AMD"}, WEBGPU, 0),
+        ({}, {"devices": ["gpu", "npu"], "vendor": "qualcomm"}, QNN, 0),
+        ({"provider": "trt", "device_id": 1}, {}, TENSORRT, 1),
+        ({"provider": "webgpu"}, {"devices": ["npu", "gpu"]}, WEBGPU, 0),
+    ],
+)
+def test_the_choice(asked, own, fields, provider, index):
+    device = asked(own, **fields)["device"]
+    assert (device["chain"][0][0], device["index"]) == (provider, index)
+
+
+def test_the_cpu_is_the_default_beside_any_hardware(asked):
+    assert asked()["device"] is None
+
+
+@pytest.mark.parametrize(
+    ("own", "fields"),
+    [
+        ({}, {"devices": "gpu:2"}),
+        ({}, {"devices": "gpu", "vendor": "intel"}),
+        ({"provider": "cuda", "device_id": 2}, {}),
+        ({"provider": "cuda"}, {"devices": "npu"}),
+        ({"provider": "cudda"}, {}),
+    ],
+)
+def test_nothing_stands_in_unasked(own, fields):
+    with pytest.raises(hal.BackendUnavailableError, match="cuda on gpu:1"):
+        hal.load(graphs.mlp(), context=hal.Context(options={"onnxruntime": own}, **fields))
+
+
+def test_cuda_is_exact_by_default(chain):
+    assert chain(devices="gpu") == {
+        CUDA: {
+            "device_id": "0",
+            "use_tf32": "0",
+            "cudnn_conv_algo_search": "HEURISTIC",
+            "prefer_nhwc": "0",
+            "tunable_op_enable": "0",
+            "tunable_op_tuning_enable": "0",
+        }
+    }
+    own = {"cudnn_conv_algo_search": 0, "prefer_nhwc": True, "tune_ops": True}
+    values = chain(own, devices="gpu:1", fast_math=True)[CUDA].values()
+    assert list(values) == ["1", "1", "EXHAUSTIVE", "1", "1", "1"]
+
+
+def test_tensorrt_leaves_the_rest_to_cuda_and_has_its_defaults(chain, tmp_path):
+    asked = chain({"provider": "trt"}, cache_dir=tmp_path, gpu_fp16=True)
+    assert list(asked) == [TENSORRT, CUDA]
+    for kind in ("engine", "timing"):
+        assert Path(asked[TENSORRT].pop(f"trt_{kind}_cache_path")).is_relative_to(tmp_path)
+    assert asked[TENSORRT] == {
+        "device_id": "0",
+        "trt_max_workspace_size": "2147483647",
+        "trt_max_partition_iterations": "10",
+        "trt_min_subgraph_size": "5",
+        "trt_fp16_enable": "True",
+        "trt_detailed_build_log": "False",
+        "trt_engine_cache_enable": "True",
+        "trt_timing_cache_enable": "True",
+        "trt_dump_subgraphs": "False",
+    }
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_no_engine_is_shared_between_weights_or_precisions(chain, named, tmp_path):
+    own = {"provider": "trt"} | ({"trt_engine_cache_path": tmp_path / "engines"} if named else {})
+    ways = [(0, {}), (1, {}), (0, {"fast_math": True}), (0, {"gpu_fp16": True}), (0, {})]
+    *folders, again = (
+        chain(own, graphs.mlp(seed=seed), cache_dir=tmp_path, **fields)[TENSORRT][
+            "trt_engine_cache_path"
+        ]
+        for seed, fields in ways
+    )
+    assert (len(set(folders)), again) == (4, folders[0])
+    assert ("engines" in Path(again).parts) == named
+
+
+def test_tensorrt_is_given_no_weight_to_clamp(chain):
+    model = graphs.model("(float[2] x) => (float[2] y) { y = Mul(x, w) }", w=np.float32([1, 1e6]))
+    assert chain({"provider": "trt"}, model, gpu_fp16=True)[TENSORRT]["trt_fp16_enable"] == "False"
+
+
+def test_a_real_npu_computes_in_fp16_only_if_asked(chain):
+    for level, mode in enumerate(["power_saver", "balanced", "high_performance", "burst"], 1):
+        asked = chain(devices="npu", npu_frequency=level, fast_math=level > 3)[QNN]
+        fp16 = str(int(level > 3))
+        assert asked == {"enable_htp_fp16_precision": fp16, "htp_performance_mode": mode}
+
+
+def test_provider_options_are_added_and_override_nothing(chain):
+    own = {"provider": "cuda", "provider_options": {"gpu_mem_limit": 1 << 30}}
+    assert chain(own)[CUDA]["gpu_mem_limit"] == "1073741824"
+    with pytest.raises(hal.ContextError, match="device_id"):
+        chain({"provider": "cuda", "provider_options": {"device_id": 1}})
+
+
+def test_a_gpu_gets_standard_operators_and_none_of_the_runtimes_metadata(asked, tmp_path):
+    model = graphs.mlp()
+    model.metadata_props.add(key="tuning_results", value="[]")
+    source = asked(model=model, devices="gpu", gpu_fp16=True, cache_dir=tmp_path)["source"]
+    given = onnx.load(source["model"])
+    onnx.checker.check_model(given, full_check=True)
+    assert not given.metadata_props
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_provider_that_the_runtime_leaves_out_is_an_error():
+    with pytest.raises(ImportError, match="XnnpackExecutionProvider doesn't start"):
+        providers.start([("XnnpackExecutionProvider", {})], 0, False, False)
+
+
+def test_any_installed_provider_can_be_named():
+    context = hal.Context(options={"onnxruntime": {"provider": "azure"}})
+    with pytest.warns(hal.BackendWarning, match="azure took none of the nodes"):
+        session = hal.load(graphs.mlp(), context=context)
+    with session:
+        x = graphs.random(2, 8)
+        np.testing.assert_allclose(session.run(x)["y"], graphs.mlp_result(x), atol=1e-5)
+        assert {node.reason for node in session.placement} == {"azure left it to the CPU"}
+
+
+@pytest.mark.parametrize(
+    ("listed", "count"),
+    [(None, 4), ("", 0), ("-1", 0), ("2, 0", 2), ("0,7,1", 1), ("GPU-1a,MIG-2b", 2)],
+)
+def test_cuda_visible_devices(listed, count):
+    assert hardware.visible_count(4, listed) == count
+
+
+def test_backends_notices_an_overwritten_gpu_package(tmp_path):
+    (metadata := tmp_path / "onnxruntime_gpu-1.32.0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: onnxruntime-gpu\nVersion: 1.32.0\n")
+    code = "from hal.runtime.catalogue import backend_info as f; print(f('onnxruntime').reason)"
+    fixes = [
+        "pip uninstall -y onnxruntime onnxruntime-gpu"
+        in subprocess.check_output([sys.executable, "-c", code], env=os.environ | extra, text=True)
+        for extra in ({}, {"PYTHONPATH": str(tmp_path)})
+    ]
+    assert fixes == [False, True]
