@@ -13,7 +13,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -35,7 +35,7 @@ _NPY = b"\x93NUMPY"
 _CHUNK = 1 << 18
 _LONGEST_NAME = 240
 _LONGEST_COMMENT = 0xFFFF
-_EMPTY = {"absent": lambda: None, "sequence": list, "map": dict}
+_EMPTY: dict[str, Callable[[], Any]] = {"absent": lambda: None, "sequence": list, "map": dict}
 _UNSAFE = re.compile(
     r"[\\\x00-\x1f\x7f-\x9f\ud800-\udfff]"
     r"|(?<![^/])(?:/|\.(?=[. ]*/))"  # A leading or doubled slash, and folders such as "..".

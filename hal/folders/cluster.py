@@ -1,6 +1,7 @@
 """A job's runs as tasks on a Dask cluster. Dask places them, and repeats those that it loses."""
 
 import contextlib
+import threading
 import time
 import uuid
 import warnings
@@ -31,7 +32,7 @@ CHUNKS_PER_WORKER = 3
 MAX_CHUNK_FILES = 256
 CHUNK_BYTES = 4 << 20
 _CHUNK_SECONDS = 0.5
-_MOST_RETURNS = 20
+_MOST_RETURNS = 5
 _POLL_SECONDS = 1.0
 
 
@@ -53,6 +54,7 @@ def running_on(
         finally:
             with contextlib.suppress(WorkerError), reaching_the_scheduler():
                 if client.status == "running":
+                    client.unsubscribe_topic(runner.job)
                     client.run(guest.dismiss, runner.job, on_error="ignore")
 
 
@@ -78,11 +80,12 @@ def _writing(content: bytes) -> Write:
 
 class ClusterRunner:
     def __init__(self, client: Any, shipment: Shipment, progress: Progress) -> None:
-        self.job = uuid.uuid4().hex
+        self.job = f"hal-run-{uuid.uuid4().hex}"
         self._client, self._shipment, self._progress = client, shipment, progress
         self._setups: dict[str, Setup] = {}
         self._digests: set[str] = set()
         self._warned: set[str] = set()
+        self._model_wanted = threading.Event()
         self._chunk_files = self._width = 1
         self._workers: tuple[float, list[str]] = (-_POLL_SECONDS, [])
 
@@ -94,6 +97,8 @@ class ClusterRunner:
 
     def load_everywhere(self) -> None:
         """An empty chunk for each worker, to learn what it loads before any output is judged."""
+        with reaching_the_scheduler():
+            self._client.subscribe_topic(self.job, lambda _: self._model_wanted.set())
         self._send_model()
         with Flight(self._client) as flight:
             for worker in self._addresses():
@@ -134,6 +139,8 @@ class ClusterRunner:
 
     def _land(self, flight: Flight, deliver: Deliver) -> None:
         """Deal with a chunk that has finished, if one does soon."""
+        if self._model_wanted.is_set():
+            self._send_model()
         if (finished := flight.next(_POLL_SECONDS)) is None:
             flight.free_stranded(self._addresses())
             if not self._addresses():
@@ -187,6 +194,7 @@ class ClusterRunner:
 
     def _send_model(self) -> None:
         """To each worker that lacks it, in pieces, so that nobody holds all of it in memory."""
+        self._model_wanted.clear()
         workers = [w for w, lacks in self._ask(None, guest.lacks_model).items() if lacks]
         for piece in self._shipment.pieces() if workers else ():
             workers = list(self._ask(workers, guest.receive, *piece))

@@ -20,6 +20,7 @@ from hal.session import Session
 
 IDLE_SECONDS = 600.0
 """A client that was killed can't say goodbye. One that was only slow sends the model again."""
+_SECONDS_TO_WAIT_FOR_MODEL = 120.0
 
 _guests: dict[str, "_Guest"] = {}
 _lock = threading.Lock()
@@ -34,7 +35,7 @@ class Chunk:
     worker: str | None = None
     """Where it should run, if that matters."""
     returned: int = 0
-    """How often it has reached a worker that lacked the model."""
+    """How often a worker has waited in vain for the model to run it."""
 
 
 @dataclass
@@ -111,9 +112,9 @@ def accept(job: str, order: Order) -> None:
     _present(job).order = order
 
 
-def dismiss(job: str) -> None:
-    if guest := _guests.get(job):
-        guest.dismissed = True
+def dismiss(job: str, dask_worker: distributed.Worker) -> None:
+    lacks_model(job, dask_worker)  # So that a task that waits for it finds the dismissal.
+    _present(job).dismissed = True
 
 
 def _encoded(outcome: Write | Error) -> bytes | Error:
@@ -126,13 +127,33 @@ def _encoded(outcome: Write | Error) -> bytes | Error:
     return file.getvalue()
 
 
+def _equipped(job: str, worker: distributed.Worker) -> tuple[_Guest, Order] | None:
+    """Asks the client for the model if need be. The caller becomes a user of the guest.
+
+    It waits, as a chunk sent anew would lose Dask's count of the workers that it has killed.
+    """
+    deadline, asked = time.monotonic() + _SECONDS_TO_WAIT_FOR_MODEL, False
+    while time.monotonic() < deadline:
+        with _lock:
+            guest = _guests.get(job)
+            if guest and guest.order:
+                guest.users += 1
+                return guest, guest.order
+            if guest and guest.dismissed:
+                break
+        if not asked:
+            worker.log_event(job, "send the model")
+            asked = True
+        time.sleep(0.05)
+    return None
+
+
 def run_chunk(chunk: Chunk) -> Reply:
-    reply = Reply(distributed.get_worker().address)
-    with _lock:
-        guest = _guests.get(chunk.job)
-        if guest is None or (order := guest.order) is None:
-            return reply
-        guest.users += 1
+    worker = distributed.get_worker()
+    reply = Reply(worker.address)
+    if (equipped := _equipped(chunk.job, worker)) is None:
+        return reply
+    guest, order = equipped
     try:
         session, runner = guest.loaded(order)
         outcomes: dict[str, bytes | Error] = {}

@@ -58,10 +58,10 @@ class Shipment:
             context = context.replace(cache=False)  # There it is a file, but it may be secret.
         self.order = Order(
             model=name,
-            tuned_file=path and _TUNED_FILE,
+            tuned_file=_TUNED_FILE if path else None,
             backend=backend,
             context=context.without("tuned_file").to_json(),
-            options=options and options.to_json(),
+            options=options.to_json() if options else None,
         )
 
     def _add(self, model: Model, folder: str) -> str:
