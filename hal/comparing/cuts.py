@@ -1,7 +1,8 @@
 """Cutting the graph, which leaves fusions as they are, down to the nodes that go wrong."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from hal.errors import Error, RunTimeoutError, WorkerError
 _OVERLAP = 16
 """Nodes already found sound that a cut still includes, since a fusion may reach back to them."""
 _MOST_REFUSALS = 6
+_HEADS = (2, 3, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class Cuts:
     """What the suspect side raised for the whole model. Then that is the fault to look for."""
     non_finite: bool = False
     """The fault is a NaN or an infinity, and rounding on the way there is no concern."""
+
+    def within(self, tolerance: Tolerance) -> Self:
+        return replace(self, tolerance=tolerance)
 
     def _is_wrong(self, found: Difference) -> bool:
         if self.error or self.non_finite:
@@ -114,14 +119,14 @@ class Cuts:
             size = (too_few + enough) // 2 if failing else min(2 * size, enough)
         return failing and self._without_branches(failing, output)
 
-    def cut_short(self, failing: Attempt) -> Attempt:
-        """Without the last nodes, where a side branch exposed the fused tensor until they ran."""
-        while len(steps := failing.piece.steps) > 2:
-            outputs = self.flow.made_by(steps[-2:-1])
-            attempt = self.attempt(steps[:-1], outputs) if outputs else None
-            if not (attempt and attempt.fails):
-                break
-            failing = attempt
+    def head_of(self, failing: Attempt) -> Attempt:
+        """Its first few nodes, if they fail too. The rest may only have made the error larger."""
+        steps = failing.piece.steps
+        for size in _HEADS:
+            outputs = self.flow.made_by(steps[size - 1 : size]) if size < len(steps) else None
+            attempt = self.attempt(steps[:size], outputs) if outputs else None
+            if attempt and attempt.fails:
+                return attempt
         return failing
 
     def _without_branches(self, failing: Attempt, output: str) -> Attempt:

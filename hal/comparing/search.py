@@ -17,7 +17,7 @@ from hal.difference import FP16_TOLERANCE, FP32_TOLERANCE, QUANTISED_TOLERANCE, 
 from hal.errors import Error
 
 # The most that rounding adds in one node, by the tolerance that a whole model has.
-_ONE_NODE = {FP32_TOLERANCE: 5e-5, FP16_TOLERANCE: 1e-2, QUANTISED_TOLERANCE: QUANTISED_TOLERANCE}
+_ONE_NODE = {FP32_TOLERANCE: 5e-5, FP16_TOLERANCE: 1e-2, QUANTISED_TOLERANCE: 2e-2}
 # An error has survived exposure if this much of it is left, since rounding falls differently.
 _SURVIVING_SHARE = 0.25
 _MOST_SUSPECTS = 3
@@ -68,16 +68,14 @@ class Search:
         if not self._wrong:
             return None
         if not self.obstacle and (output := self._survivor(self._wrong)):
-            return (
-                Found(self.unconfirmed, None)
-                if self.unconfirmed
-                else self._built_up(output, shrink)
-            )
+            if self.unconfirmed:
+                return Found(self.unconfirmed, None)
+            return self._built_up(output, shrink)
         return self._by_cutting()
 
     def _found(self, attempt: Attempt, others: Sequence[str] = ()) -> Found:
-        hidden = not (self.obstacle or self._error)
-        verdict = verdicts.of_cut(self._flow, attempt, self._lowered, hidden)
+        exposed = not (self.obstacle or self._error)
+        verdict = verdicts.of_cut(self._flow, attempt, self._lowered, exposed)
         names = dict.fromkeys(self._flow.steps[self._flow.makers[name]].name for name in others)
         later = tuple(name for name in names if name not in verdict.nodes)
         return Found(dataclasses.replace(verdict, others=later), attempt)
@@ -143,23 +141,26 @@ class Search:
         return None
 
     def _by_cutting(self) -> Found | None:
-        cuts = self._cuts
+        cuts = keen = self._cuts
         if self._wrong and not self.obstacle:
-            # Cuts needn't stop at the rounding that was seen on the way.
-            seen = max(found.needs for found in self._survey.carried.values())
-            worst = max(found.needs for found in self._wrong.values())
-            if self._tolerance.value < 2 * seen < worst:
-                cuts = dataclasses.replace(
-                    cuts, tolerance=Tolerance(2 * seen, cuts.tolerance.stated)
+            # More than the rounding that the survey saw is no rounding, whatever the tolerance.
+            noise = 2 * max(found.needs for found in self._survey.carried.values())
+            if noise < max(found.needs for found in self._wrong.values()):
+                cuts = cuts.within(
+                    Tolerance(max(noise, cuts.tolerance.value), cuts.tolerance.stated)
                 )
+                keen = cuts.within(Tolerance(max(noise, self._rounding.value)))
         if (earliest := cuts.earliest()) is None:
             return None
-        attempt = cuts.cut_short(cuts.smallest(earliest.worst, earliest.piece.steps) or earliest)
-        slight = all(map(self._rounding.passes, attempt.wrong.values()))
-        if self.obstacle and attempt.wrong and (slight or len(attempt.piece.steps) > 1):
+        attempt = cuts.smallest(earliest.worst, earliest.piece.steps) or earliest
+        head = keen.head_of(attempt)
+        if head.error or not all(map(self._tolerance.passes, head.wrong.values())):
+            attempt = head
+        slight = all(map(self._rounding.passes, head.wrong.values()))
+        if self.obstacle and head.wrong and (slight or len(head.piece.steps) > 1):
             with contextlib.suppress(Error):
                 return self._surveyed(attempt)
-        return self._found(attempt)
+        return Found(self._found(head).divergence, attempt)
 
     def _surveyed(self, attempt: Attempt) -> Found:
         """A cut may be small enough to expose where the whole model wasn't."""

@@ -1,5 +1,6 @@
 """Exposing every tensor, to check each node on its own in very few loads."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -27,6 +28,10 @@ def _unmasked_error(actual: Any, expected: Any, found: Difference) -> float:
     with np.errstate(all="ignore"):
         errors = np.abs(actual - expected) / np.maximum(np.abs(expected), scale)
     return float(np.fmax.reduce(errors, axis=None, initial=found.needs))
+
+
+def _is_a_step_off(expected: Any, found: Difference) -> bool:
+    return found.absolute == 1 and getattr(expected, "dtype", None) in (np.int8, np.uint8)
 
 
 class Survey:
@@ -64,7 +69,10 @@ class Survey:
         theirs = self._suspect.get([*self._flow.read_by(steps), *names])
         alone = self._trusted.side.run(self._flow.apart(steps, names, theirs))
         for name in names:
-            self.own[name] = found = difference(theirs[name], alone[name])
+            found = difference(theirs[name], alone[name])
+            if self._flow.model.description.quantises and _is_a_step_off(alone[name], found):
+                found = dataclasses.replace(found, needs=0)
+            self.own[name] = found
             self.unmasked[name] = _unmasked_error(theirs[name], alone[name], found)
 
 

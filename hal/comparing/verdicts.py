@@ -82,5 +82,4 @@ def of_rounding(flow: Flow, crossing: str, own: Mapping[str, float], lowered: bo
         "No node is at fault: rounding has built up, and passes the tolerance here. On the same "
         f"inputs, no node up to this one differs by more than {own[largest]:.2g} ({source!r})."
     )
-    advice = "Use fp32" if lowered else "Make the model less sensitive"
-    return at(flow, crossing, "rounding", f"{why} {advice}, or accept a larger tolerance.")
+    return at(flow, crossing, "rounding", f"{why} fp32 would round less." if lowered else why)

@@ -88,6 +88,28 @@ def test_a_fault_below_the_tolerance_is_blamed_where_it_grows_past_it(planted):
     assert comparison.divergence.nodes == ("m2", "m3", "m4", "m5", "up", "wave")
 
 
+def test_a_small_fault_in_a_fusion_is_named_and_saved_with_what_makes_it_grow(planted, tmp_path):
+    model = products(*[1] * 6, tail="[up] s = Mul(h, big) \n [wave] y = Sin(s)")
+    side = planted.side(node="m2", fused_with="m1", amount=8e-4)
+    comparison = hal.compare(model, X, side, tolerance=0.01, save=tmp_path)
+    assert (named(comparison), comparison.divergence.nodes) == (("m2", "fusion"), ("m1", "m2"))
+    saved = comparison.saved
+    assert not hal.compare(saved.model, np.load(saved.inputs), side, tolerance=0.01, search=False)
+
+
+def test_in_a_quantised_model_a_step_is_rounding_and_a_few_percent_is_not(planted):
+    model = graphs.model(
+        """(float[4, 16] x) => (float[4, 16] y) { [a] h = Neg(x)
+        [round] q = QuantizeLinear(h, step, zero) \n y = DequantizeLinear(q, step, zero) }""",
+        step=np.float32(0.03),
+        zero=np.int8(0),
+    )
+    stepped = planted.side(node="round", fault="shift", amount=1)
+    assert hal.compare(model, X, stepped, tolerance=1e-3).divergence.cause == "rounding"
+    faulty = planted.side(node="a", amount=0.05)
+    assert named(hal.compare(model, X, faulty, tolerance=1e-3)) == ("a", "node")
+
+
 def test_a_harmless_approximation_is_not_blamed_for_a_later_fusion(planted):
     model = products(*[1] * 6)
     side = planted.side(node="m4", fused_with="m3")
