@@ -38,6 +38,11 @@ def test_the_reference_is_verified_once_nodes_leave_it(planted):
         run("onnxruntime", fallback="planted", force_unsupported="a", **slightly_off())
 
 
+@pytest.mark.filterwarnings("ignore::hal.BackendWarning")
+def test_another_provider_on_the_cpu_is_verified():
+    assert run("onnxruntime", options={"onnxruntime": {"provider": "azure"}}).startswith("1 of")
+
+
 def test_progress_is_kept_apart_for_each_way_of_running(load_fake):
     def checked(**fields):
         session = load_fake(**fields)
