@@ -1,5 +1,7 @@
+import errno
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 import graphs
 import hal
+from hal import files
 from hal.cache import Cache
 
 
@@ -124,3 +127,66 @@ def test_other_users_cannot_reach_the_cache_whatever_the_umask(tmp_path):
         os.umask(previous)
     for folder in (entry.folder, *entry.folder.parents[:2]):
         assert folder.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(("mode", "used"), [(0o777, False), (0o1777, True), (0o755, True)])
+def test_a_folder_in_which_others_could_swap_entries_is_not_used(tmp_path, mode, used):
+    fetch(Cache(tmp_path), "key").release()
+    tmp_path.chmod(mode)
+    cache = Cache(tmp_path)
+    assert fetch(cache, "key").persistent == used
+    assert ("other users can write" in cache.problem) != used
+
+
+def test_another_users_folder_is_not_used(tmp_path, monkeypatch):
+    if os.geteuid() == 0:
+        os.chown(tmp_path, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    cache = Cache(tmp_path)
+    assert not fetch(cache, "key").persistent
+    assert "another user" in cache.problem
+
+
+def test_an_entry_that_others_can_write_or_that_has_anothers_name_is_rebuilt(tmp_path):
+    cache = Cache(tmp_path)
+    fetch(cache, "one").folder.rename(tmp_path / "other.hal-entry")
+    entry = fetch(cache, "other")
+    assert entry.record == {"key": "other"}
+    entry.folder.chmod(0o777)
+    assert (fetch(cache, "other", size=2).folder / "data").read_bytes() == bytes(2)
+
+
+def test_with_nowhere_to_write_the_error_says_so(tmp_path):
+    def build(folder):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(hal.ModelError, match=r"nowhere to prepare m\.onnx.*No space left"):
+        Cache(tmp_path).fetch("key", build, model="m.onnx", backend="")
+
+
+def test_where_every_file_needs_a_name_old_leftovers_are_removed(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    kept = [".mine.partial", ".out.0123456789ab.partial"]
+    for name, changed in zip(
+        [*kept, ".out.ba9876543210.partial"], (0, time.time(), 0), strict=True
+    ):
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (changed, changed))
+    with files.replacing(tmp_path / "out") as file:
+        file.write(b"whole")
+    assert sorted(os.listdir(tmp_path)) == [*kept, "out"]
+    assert (tmp_path / "out").read_bytes() == b"whole"
+
+
+def test_a_failed_write_names_the_file_and_a_new_one_keeps_the_old_ones_mode(tmp_path):
+    with (
+        pytest.raises(FileNotFoundError, match="absent/out'"),
+        files.replacing(tmp_path / "absent/out"),
+    ):
+        pass
+    (tmp_path / "out").touch()
+    (tmp_path / "out").chmod(0o660)
+    with files.replacing(tmp_path / "out"):
+        pass
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o660

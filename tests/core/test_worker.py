@@ -1,5 +1,7 @@
 import os
+import resource
 import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -12,22 +14,11 @@ import psutil
 import pytest
 
 import hal
+from hal.runtime.interpreter import Interpreter
 from hal.runtime.remote import reuse_workers
 from hal.worker.channel import Channel
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from hal.worker.process import Launch, Worker
+from production.serving import eventually, gone
 
 
 def test_a_crash_gives_the_last_words_and_the_next_call_works(load_fake):
@@ -168,3 +159,47 @@ def test_the_channel_carries_every_kind_of_value():
         assert channel.receive(copy=False)[1].pop("x").tolist() == numbers
     for descriptor in (read, write, memory):
         os.close(descriptor)
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        bytes(16),
+        struct.pack("<QQ", 2**60, 0),
+        struct.pack("<QQ", 2, 2**40) + b"[]",
+        struct.pack("<QQ", 7, 0) + b"[[], 1]",
+        b"what a runtime printed to the wrong descriptor",
+    ],
+)
+def test_a_reply_that_is_no_message_is_a_worker_error(tmp_path, sent):
+    driver = tmp_path / "driver.py"
+    driver.write_text(
+        f"import os, sys, time\ndef babble(): os.write(int(sys.argv[4]), {sent}); time.sleep(600)"
+    )
+    worker = Worker(Launch("test", Interpreter.current(), driver))
+    with pytest.raises(hal.WorkerError, match="stopped answering properly"):
+        worker.request(["call", "babble", {}], None, "")
+    assert not worker.alive
+
+
+def test_running_out_of_descriptors_is_an_error_that_leaks_none(tmp_path):
+    limits, before = resource.getrlimit(resource.RLIMIT_NOFILE), psutil.Process().num_fds()
+    free = [os.dup(0) for _ in range(9)]
+    for descriptor in free:
+        os.close(descriptor)
+    for limit in free:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
+        try:
+            with pytest.raises(hal.BackendUnavailableError, match="Too many open files"):
+                Worker(Launch("test", Interpreter.current(), tmp_path))
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert psutil.Process().num_fds() <= before
+
+
+@pytest.mark.filterwarnings("ignore::hal.OptionWarning")
+def test_the_system_allocator_gives_the_shared_memory_back(load_fake, workers):
+    session = load_fake(isolate=True, verify=False, allocator="system")
+    for number in (1, 2):  # The second is sent as a repeat.
+        assert (session.run(np.full(10_000_000, number, np.float32))["y"] == 2 * number).all()
+        assert sum(part.rss for part in workers()[0].memory_maps() if "memfd" in part.path) == 0

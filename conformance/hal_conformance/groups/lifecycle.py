@@ -96,6 +96,25 @@ def many_threads_with_other_shapes(target: Target) -> None:
         _all_at_once([(session, sample) for sample in samples], "with several shapes at once")
 
 
+@CASES.case()
+def closing_during_runs(target: Target) -> None:
+    samples = [plain.cnn(8, 16, 16, batch=1, draw=draw) for draw in range(_THREADS)]
+    running = threading.Barrier(_THREADS + 1)
+
+    def repeat(sample: Sample) -> None:
+        running.wait()
+        with raises(hal.RunError, "a run on a session that was being closed"):
+            while True:
+                expect_right(session, sample, "while another thread closed the session")
+
+    with ThreadPoolExecutor(_THREADS) as threads, target.load(samples[0].model) as session:
+        expect_right(session, samples[0])
+        outcomes = threads.map(repeat, samples)
+        running.wait()
+        expect_right(session, samples[0], "with several threads at once")
+    list(outcomes)
+
+
 @CASES.case(quick=True)
 def two_sessions(target: Target) -> None:
     one, other = plain.mlp(seed=1), plain.mlp(seed=2)  # They differ only in their weights.

@@ -1,0 +1,154 @@
+"""Sessions in forked and spawned processes. Each story runs in an interpreter of its own."""
+
+import contextlib
+import faulthandler
+import itertools
+import multiprocessing
+import os
+import sys
+import tempfile
+import threading
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+import graphs
+import hal
+from production import serving
+from production.serving import BACKENDS, PATIENCE, apart, check, expect, load, saved
+
+
+def forked(work):
+    """The child leaves as a program does, with its finalisers and destructors."""
+    warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+    if child := os.fork():
+        return child
+    faulthandler.dump_traceback_later(PATIENCE / 2, exit=True)
+    work()
+    sys.exit(0)
+
+
+def reap(*children):
+    assert [os.waitpid(child, 0)[1] for child in children] == [0] * len(children)
+
+
+def check_every_way(session, seed):
+    check(session, seed)
+    requests = [graphs.random(1, 8, seed=seed + n) for n in range(4)]
+    expect(session.submit(requests[0]).result(), requests[0])
+    for x, outputs in zip(requests, session.map(requests), strict=True):
+        expect(outputs, x)
+
+
+@contextlib.contextmanager
+def meanwhile(*jobs):
+    """Each job is repeated on a thread of its own. A failure shows on standard error."""
+    stop = threading.Event()
+
+    def repeat(job):
+        for turn in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
+            job(turn)
+
+    threads = [threading.Thread(target=repeat, args=(job,), daemon=True) for job in jobs]
+    for thread in threads:
+        thread.start()
+    yield
+    stop.set()
+    for thread in threads:
+        thread.join()
+
+
+def preloading(model, setup, forks):
+    session = load(model, setup)
+    reap(forked(lambda: check_every_way(session, 100)))  # Before its first run.
+    check_every_way(session, 0)
+    workers = psutil.Process().children()
+
+    def serve_and_close():
+        check_every_way(session, os.getpid())
+        session.close()
+
+    with meanwhile(lambda turn: check(session, turn), lambda turn: check_every_way(session, turn)):
+        for _ in range(int(forks)):
+            reap(forked(serve_and_close), forked(lambda: None))
+    assert psutil.Process().children() == workers
+
+
+@pytest.mark.parametrize("setup", [*BACKENDS, "split", "streams"])
+def test_children_of_a_busy_parent_are_right_and_leave_it_unharmed(setup, tmp_path, sized):
+    apart(preloading, saved(graphs.mlp(), tmp_path), setup, sized(1, 5))
+
+
+def forking_amid_loads(model, forks):
+    def load_and_run(turn):
+        with load(graphs.mlp(seed=turn), "onnxruntime") as session:
+            check(session, weights=turn)
+
+    def load_another(turn):
+        with load(model, "armnn", cache=False) as session:
+            check(session)
+
+    graphs.mlp()  # What the test itself imports is no concern of hal's.
+    # Nothing has been loaded yet, so the first forks meet half-imported modules too.
+    with meanwhile(load_and_run, load_and_run, load_another):
+        children = [forked(lambda: load_and_run(7)) for _ in range(int(forks))]
+        reap(*children, forked(lambda: load_another(0)))
+
+
+def test_a_child_can_load_whatever_other_threads_were_loading(tmp_path, sized):
+    apart(forking_amid_loads, saved(graphs.mlp(), tmp_path), sized(3, 30))
+
+
+def daemonising(model, dumps):
+    options = hal.RunOptions(timeout=PATIENCE)
+    session = load(model, "onnxruntime", cache=False, dump_dir=dumps)
+    check(session, options=options)
+    closed, closing = os.pipe()
+
+    def outlive():
+        os.close(closing)
+        os.read(closed, 1)
+        check(session, 1)
+        check(session, 2, options=options)
+
+    child = forked(outlive)
+    check(session, 3)
+    session.close()
+    os.close(closing)
+    reap(child)
+    assert os.listdir(tempfile.gettempdir()) == []
+
+
+def test_a_child_outlives_the_parents_session_and_tidies_up(tmp_path):
+    (tmp_path / "tmp").mkdir()
+    environment = os.environ | {"TMPDIR": str(tmp_path / "tmp")}
+    apart(daemonising, saved(graphs.mlp(), tmp_path), tmp_path / "dumps", env=environment)
+    assert len(list(Path(tmp_path, "dumps").glob("*.outputs.npz"))) == 4
+
+
+def forking_openvino(model):
+    session = load(model, "in-process")
+    check(session)
+
+    def refused():
+        with pytest.raises(hal.UnsupportedError, match=r"fork.*isolate"):
+            check(session)
+
+    reap(forked(refused))
+    check(session, 1)
+
+
+def test_a_runtime_that_cannot_be_forked_in_process_says_so(tmp_path):
+    apart(forking_openvino, saved(graphs.mlp(), tmp_path))
+
+
+def test_every_kind_of_session_is_right_in_a_spawned_process(tmp_path, workers):
+    model = saved(graphs.mlp(), tmp_path)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        for setup in ("split", "streams"):
+            with load(model, setup, dump_dir=tmp_path / setup) as session:
+                pool.submit(serving.check, session).result(PATIENCE)
+            assert len(os.listdir(tmp_path / setup)) == 2
