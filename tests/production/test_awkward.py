@@ -8,6 +8,7 @@ import textwrap
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from click.testing import CliRunner
 from skl2onnx import to_onnx
@@ -108,6 +109,38 @@ def test_a_tflite_model_under_an_awkward_name(backend, tmp_path):
     path.write_bytes(flatbuffer.dense())
     with hal.load(path, backend) as session:
         np.testing.assert_allclose(session.run(flatbuffer.X)["y"], flatbuffer.Y, atol=1e-5)
+
+
+EMPTY = """
+    import sys
+    import numpy as np
+    import hal
+
+    for path in sys.argv[1:]:
+        with hal.load(path) as session:
+            for shape in ((4, 0, 2), (0, 1, 2)):
+                try:
+                    assert not session.run(np.ones(shape, np.float32))["y"].size
+                except hal.InputError as error:
+                    assert "empty" in str(error), error
+            np.save(path, session.run(np.ones((4, 1, 2), np.float32))["y"])
+"""
+
+
+def test_an_empty_batch_through_a_recurrent_layer_does_not_end_the_process(tmp_path):
+    """Left to itself, ONNX Runtime aborts."""
+    models = {}
+    for operator, gates in {"RNN": 1, "GRU": 3, "LSTM": 4}.items():
+        weights = {"w": graphs.random(1, 3 * gates, 2), "r": graphs.random(1, 3 * gates, 3)}
+        body = f'y = {operator}<hidden_size=3, direction="reverse">(x, w, r, "", "")'
+        text = f"(float[steps, batch, 2] x) => (float[steps, 1, batch, 3] y) {{ {body} }}"
+        models[tmp_path / operator] = model = graphs.model(text, **weights)
+        onnx.save(model, tmp_path / operator)
+    subprocess.run([sys.executable, "-c", textwrap.dedent(EMPTY), *models], check=True)
+    for path, model in models.items():
+        raw = onnxruntime.InferenceSession(model.SerializeToString())
+        (expected,) = raw.run(None, {"x": np.ones((4, 1, 2), np.float32)})
+        np.testing.assert_allclose(np.load(f"{path}.npy"), expected, atol=1e-6)
 
 
 WIDTH = 4096

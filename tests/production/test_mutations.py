@@ -49,6 +49,20 @@ def test_models(kind, backend, short, full, sized):
     assert outcomes["ModelError"], outcomes
 
 
+@pytest.mark.parametrize(
+    ("text", "weights"),
+    [
+        ("y = GatherND<batch_dims=-2>(x, i)", {"i": [[1], [0]]}),
+        ('y = STFT(x, step, "", length)', {"step": 8, "length": 0}),
+    ],
+    ids=["GatherND", "STFT"],
+)
+def test_a_model_that_crashes_onnx_runtime_ends_only_its_worker(text, weights):
+    model = graphs.model(f"(float[2, 16, 1] x) => (float[] y) {{ {text} }}", **weights)
+    with pytest.raises(hal.Error):
+        hal.load(model, context=hal.Context(isolate=True)).run(graphs.random(2, 16, 1))
+
+
 def damaged(document, seed):
     chance = random.Random(seed)
     if seed % 4 == 0:
