@@ -58,6 +58,7 @@ def with_model_config(plan: Plan) -> Plan:
     if config := plugin.hook.hal_model_config(model=plan.model, options=options):
         plan = _over(plan, config)
     form = plugin.hook.hal_tuning_results_format()
-    if form and plan.context.embedded_tuning != "off":
+    # An entry's own are for this very device, while the model's may be for a whole fleet.
+    if form and plan.context.embedded_tuning != "off" and not plan.tuning_results:
         plan = plan.with_tuning_results(embedded_results(plan.model, form))
     return plan

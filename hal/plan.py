@@ -73,9 +73,6 @@ class Plan:
         return dataclasses.replace(self, context=Context(**fields), sources=sources)
 
     def with_tuning_results(self, results: Sequence[Mapping[str, Any]], source: str = "") -> Self:
-        """After those that it has. With no source, those that don't suit give no warning."""
-        new = [result for result in results if result not in self.tuning_results]
-        named = {f"{self.backend}.tuning_results": source} if new and source else {}
-        return dataclasses.replace(
-            self, tuning_results=[*self.tuning_results, *new], sources={**named, **self.sources}
-        )
+        """With no source, those that don't suit the session give no warning."""
+        named = {f"{self.backend}.tuning_results": source} if results and source else {}
+        return dataclasses.replace(self, tuning_results=results, sources={**self.sources, **named})

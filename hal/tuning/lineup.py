@@ -48,7 +48,7 @@ class Lineup:
                 self.skipped.append(Attempt(name, verdict=f"unavailable: {error}"))
         if not targets:
             missing = any(isinstance(error, BackendUnavailableError) for error in errors)
-            causes = "; ".join(map(str, errors))
+            causes = "\n".join(map(str, errors))
             raise (BackendUnavailableError if missing else UnsupportedError)(causes)
         return targets
 

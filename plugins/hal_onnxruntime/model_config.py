@@ -13,6 +13,7 @@ from hal_onnxruntime.options import OnnxRuntimeOptions, OnnxRuntimeRunOptions
 
 _KEY, _VARIABLE = "ort_config", "ORT_LOAD_CONFIG_FROM_MODEL"
 _LONGEST_CONFIG = 64 << 10
+_MOST_RESULTS = 1024
 _Threads = Annotated[int, Field(ge=0, le=1024)]
 _Switch = Annotated[int, Field(ge=0, le=1)]
 
@@ -110,8 +111,8 @@ def hal_model_config(model: Model, options: OnnxRuntimeOptions) -> ModelConfig |
 
 
 def _checked_results(listed: Any) -> list[dict[str, Any]]:
-    if not isinstance(listed, list):
-        raise ValueError("expected a list")
+    if not isinstance(listed, list) or len(listed) > _MOST_RESULTS:
+        raise ValueError(f"expected a list of up to {_MOST_RESULTS} sets of results")
     try:
         parsed = [_Results.model_validate(results) for results in listed]
     except ValidationError as error:

@@ -204,8 +204,9 @@ def test_results_that_another_tool_embedded_are_loaded_and_kept(doubler):
     onnx.helper.set_model_props(model, {"card_kernels": '[{"kernel": 9}]', "author": "someone"})
     onnx.save(model, doubler)
     before = metadata()
-    with load(devices="gpu") as session:
-        assert session.get_tuning_results() == [{"kernel": 1}, {"kernel": 9}]
+    for file, kernel in (("t.json", 1), (None, 9)):
+        with load(devices="gpu", tuned_file=file) as session:
+            assert session.get_tuning_results() == [{"kernel": kernel}]
     embed("t.json")
     assert json.loads(metadata()["card_kernels"]) == [{"kernel": 1}, {"kernel": 9}]
     embed("--remove")

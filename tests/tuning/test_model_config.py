@@ -212,9 +212,10 @@ def test_a_malformed_config_is_an_error_only_when_it_is_read(config, cause):
         "[" * 10**5,
         " " * (5 << 20),
         [{"ep": "x"}],
+        [RESULTS] * 1025,
         [RESULTS | {"results": {"a": {"b": 2**40}}}],
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_malformed_tuning_results_name_the_key_and_can_be_removed(results):
     onnx.save(with_metadata(tuning_results=results), "m.onnx")
