@@ -93,6 +93,7 @@ def memory(folder, arguments):
     for count in (1000, 100_000):
         count = max(2, int(count * arguments.scale))
         job = make_job(folder / str(count), (1, 8), count)
+        hal.load(job[0]).close()  # So that both sizes find it in the cache.
         kilobytes = subprocess.check_output([sys.executable, "-c", PEAK, *job])
         rows.append([f"{count:,}", f"{int(kilobytes) * 1024 / 1e6:.1f} MB"])
     print_table(["Files", "Peak memory"], rows)

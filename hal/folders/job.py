@@ -113,9 +113,10 @@ class Job:
                 self._runner.run(self._tasks(), self._deliver)
             finally:
                 self.result.setups = self._runner.setups()
+            ours = self.result.written + self.result.kept
+            self.result.inputs = ours + self.result.failed  # Some may have come or gone meanwhile.
             self._tally.tell()
             if self._outputs.used_before:
-                ours = self.result.written + self.result.kept
                 self.result.leftovers = self._outputs.count_beyond(ours)
         return self.result
 
@@ -165,7 +166,8 @@ class Job:
 
     def _fail(self, name: str, error: Error) -> None:
         self._untried.discard(name)
-        self._drop_old_output(name)
+        if os.path.basename(name):  # Otherwise it is a subfolder that can't be listed.
+            self._drop_old_output(name)
         self._tally.failed(name, error)
         if not self._tally.suspicious():
             return
