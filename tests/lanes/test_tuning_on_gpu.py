@@ -13,6 +13,8 @@ import random_networks
 from hal.cache import Cache
 from hal.model import read_model
 from hal.tuning.embedding import embed
+from hal.tuning.entry import Entry, Hardware
+from hal.tuning.target import Target
 from hal.tuning.tuned_file import update
 
 BENCHMARK = Path(random_networks.__file__).with_name("cuda.py")
@@ -46,6 +48,22 @@ def test_tune_embed_and_load(lane, tmp_path):
             for x in samples[:4, None]:
                 assert least <= np.abs(session.run(x)["y"] - graphs.mlp_result(x)).max() < most
             assert session.report["onnxruntime.graph_capture"].value == bool(accepted)
+
+
+def test_another_backends_entry_for_the_cpu_takes_no_session_off_the_gpu(lane, tmp_path):
+    model, tuned = graphs.mlp(), tmp_path / "t.json"
+    entry = Entry(
+        model=read_model(model, Cache(None)).identity,
+        hardware=Hardware.here(),
+        goal="latency",
+        backend="openvino",
+        runtime_version=Target.of("openvino", hal.Context()).runtime["version"],
+    )
+    update(tuned, lambda _: [entry])
+    with pytest.warns(hal.OptionWarning, match="tuned for the cpu, not the gpu"):
+        session = hal.load(model, context=lane.context(devices="gpu,cpu", tuned_file=tuned))
+    with session:
+        assert {node.device for node in session.placement} == {"gpu"}
 
 
 @pytest.mark.full
