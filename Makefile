@@ -66,8 +66,10 @@ bench-tuned: runtimes models
 	$(BIN)/python benchmarks/tuned.py build/models $(DATA) --chart docs/tuned.svg
 	$(BIN)/python benchmarks/tuning_cost.py build/models $(DATA)
 
+# Without the GPU and NPU providers, which the tests install apart.
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \
+		--no-emit-package onnxruntime-ep-webgpu --no-emit-package onnxruntime-qnn \
 		--no-header --no-annotate pyproject.toml --output-file requirements.lock
 
 $(READY): pyproject.toml requirements.lock

@@ -1,7 +1,5 @@
 """`submit` and `map`, and the options that they obey."""
 
-from unittest import mock
-
 import hal
 from hal_conformance import layers, plain
 from hal_conformance.case import Cases, Target, expect, raises
@@ -58,13 +56,12 @@ def share_the_work(trial: Trial) -> None:
 @option("max_batch", quick=True)
 def joins_requests(trial: Trial) -> None:
     samples = _requests()
-    with (
-        trial.load(samples[0].model, max_batch=4) as session,
-        mock.patch.object(session, "run", wraps=session.run) as run,
-    ):
+    with trial.load(samples[0].model, max_batch=4, profiling=True) as session:
         _expect_mapped(session, samples)
-    largest = max((len(call.args[0]["x"]) for call in run.call_args_list), default=0)
-    expect(largest == 4, f"max_batch is 4, and the largest batch that ran was {largest}")
+        first = len(session.profile().runs)  # It includes a check of a request by itself.
+        _expect_mapped(session, samples)
+        runs = len(session.profile().runs) - first
+    expect(runs == 3, f"max_batch is 4, and 12 requests took {runs} runs")
 
 
 @option("max_batch")
