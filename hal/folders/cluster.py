@@ -52,10 +52,7 @@ def running_on(
             runner.load_everywhere()
             yield runner
         finally:
-            with contextlib.suppress(WorkerError), reaching_the_scheduler():
-                if client.status == "running":
-                    client.unsubscribe_topic(runner.job)
-                    client.run(guest.dismiss, runner.job, on_error="ignore")
+            runner.dismiss()
 
 
 def _connected(scheduler: Any) -> contextlib.AbstractContextManager[distributed.Client]:
@@ -107,6 +104,12 @@ class ClusterRunner:
                 flight.submit(Chunk(self.job, []))
             while flight:
                 self._land(flight, lambda task, outcome: None)
+
+    def dismiss(self) -> None:
+        with contextlib.suppress(WorkerError), reaching_the_scheduler():
+            if self._client.status == "running":
+                self._client.unsubscribe_topic(self.job)
+                self._client.run(guest.dismiss, self.job, on_error="ignore")
 
     def run(self, tasks: Iterable[Task], deliver: Deliver) -> None:
         with Flight(self._client) as flight:
