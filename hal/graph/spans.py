@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from hal.graph.nodes import attribute, constant, operand
+from hal.graph.builder import MALFORMED
+from hal.graph.nodes import attribute, constant
 
 ORDINARY = 2.0**64
 """Sums and products of numbers up to this are taken not to overflow. Any layer could, in theory."""
@@ -232,6 +233,9 @@ def of_source(value: ir.Value) -> Span:
 
 def of_result(node: ir.Node, span_of: Callable[[ir.Value], Span]) -> Span:
     """For each of the node's float outputs."""
-    if node.domain or node.op_type not in _RULES or operand(node, 0) is None:
+    if node.domain or node.op_type not in _RULES:
         return ANYTHING
-    return _RULES[node.op_type](node, *(x and span_of(x) for x in node.inputs))
+    try:
+        return _RULES[node.op_type](node, *(x and span_of(x) for x in node.inputs))
+    except MALFORMED:  # ONNX's inference lets many a malformed node through.
+        return ANYTHING

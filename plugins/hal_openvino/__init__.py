@@ -89,19 +89,14 @@ def hal_rewrites() -> Any:
 def hal_prepare(job: Preparation) -> dict[str, Any]:
     import onnx_ir as ir
 
-    from hal.plugin.graph import origin
     from hal_openvino.guards import guard
+    from hal_openvino.nodes import origins
 
     model = job.graph()
     inputs = model.graph.inputs
     if job.settings["static_shapes"] and not all(x.shape and x.shape.is_static() for x in inputs):
         raise UnsupportedError("static_shapes is set")  # hal then asks again for each shape.
-    # OpenVINO calls a node by its own name or, at the end of the graph, by its output's.
-    nodes = {
-        name: (origin(node).name, origin(node).op_type)
-        for node in model.graph
-        for name in (node.name, *(x.name for x in node.outputs if x.is_graph_output()))
-    }
+    nodes = origins(model.graph)
     limits = guard(model.graph, job.settings["fp16"])
     ir.save(model, job.folder / "model.onnx", external_data="weights.bin")
     return {"inputs": [value.name for value in inputs], "nodes": nodes, **limits}

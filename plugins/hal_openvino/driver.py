@@ -1,5 +1,6 @@
 """Talks to OpenVINO, in whichever process and interpreter has it."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -38,6 +39,10 @@ def _cause(error: Exception) -> str:
     return " ".join(
         re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", str(error)).split()
     )
+
+
+def _bad_inputs(error: Exception) -> ValueError:
+    return ValueError(f"the model can't take these inputs: {_cause(error)}")
 
 
 def _check(limits: Any, arrays: Any) -> None:
@@ -108,6 +113,10 @@ class Network:
     def run(self, feeds: dict[str, Any]) -> list[Any]:
         _check(self._wiring["input_limits"], feeds)
         arrays = [feeds[name] for name in self._wiring["inputs"]]
+        try:
+            self._check_shapes(*(array.shape for array in arrays))
+        except RuntimeError as error:
+            raise _bad_inputs(error) from None
         results = self._infer(arrays)
         if self._frugal:
             self._free_memory(sum(array.nbytes for array in (*arrays, *results)))
@@ -126,14 +135,12 @@ class Network:
             tensor.data[...] = array
         self._busy[request] = False
         try:
-            self._check_shapes(*(array.shape for array in arrays))
             request.infer(share_outputs=True)
         except RuntimeError as error:
-            if compiled.timer:  # Some of its counters have moved on, and some haven't.
-                self._compiled = None
+            self._compiled = None  # It is left with some of its shapes and counters updated.
             if self._busy[request]:
                 raise InterruptedError from None
-            raise ValueError(f"the model can't take these inputs: {_cause(error)}") from None
+            raise _bad_inputs(error) from None
         finally:
             del self._busy[request]
         results = [tensor.data.copy() for tensor in request.output_tensors]
@@ -148,8 +155,9 @@ class Network:
     def _free_memory(self, used: int) -> None:
         if used > _LARGE_RUN:  # It holds the buffers of inputs and outputs until its own end.
             self._compiled = None
-        elif (compiled := self._compiled) and not self._busy:
-            compiled.model.release_memory()
+        elif compiled := self._compiled:
+            with contextlib.suppress(RuntimeError):  # Another thread is in it, and will do this.
+                compiled.model.release_memory()
         if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
             library.malloc_trim(0)
 

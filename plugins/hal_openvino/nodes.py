@@ -12,6 +12,7 @@ from hal.plugin.graph import (
     constant,
     non_negative,
     operand,
+    origin,
     static_shape,
 )
 
@@ -76,6 +77,19 @@ def refusal(node: ir.Node) -> str | None:
     if node.op_type in _MISCOMPUTED and _MISCOMPUTED[node.op_type](node):
         return "OpenVINO miscomputes it with these attributes or inputs"
     return None
+
+
+def origins(graph: ir.Graph) -> dict[str, tuple[str, str]]:
+    """The model's node and operator behind each name that OpenVINO may give a layer."""
+    found = {}
+    for node in graph:
+        makers = [value.producer() for value in node.inputs if value and len(value.uses()) == 1]
+        biased = node.op_type == "Add" and any(constant(x) is not None for x in node.inputs)
+        # A matrix product takes on the name of its bias, and a last node that of its output.
+        source = origin(next((x for x in makers if biased and x and x.op_type == "MatMul"), node))
+        for name in (node.name, *(x.name for x in node.outputs if x.is_graph_output())):
+            found[name or ""] = source.name, source.op_type
+    return found
 
 
 def _mended(b: Builder, node: ir.Node, *inputs: Any) -> Any:

@@ -111,8 +111,10 @@ def test_the_system_allocator_gives_memory_back(workers, rows, body):
 def test_nodes_are_timed_for_each_run_under_the_models_names():
     model = graphs.model(
         """(float[n, 512] x) => (float[n, 512] y) {
-            [product] p = MatMul(x, w) \n [clip] r = Relu(p) \n [sums] y = CumSum(r, one) }""",
+            [product] p = MatMul(x, w) \n s = Add(p, b) \n r = Relu(s)
+            \n [sums] y = CumSum(r, one) }""",
         w=graphs.random(512, 512),
+        b=graphs.random(512),
         one=1,
     )
     with load(model, profiling=True) as session:
