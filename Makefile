@@ -68,8 +68,8 @@ bench-tuned: runtimes models
 
 # Without the GPU and NPU providers, which the tests install apart.
 lock:
-	uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \
-		--no-emit-package onnxruntime-ep-webgpu --no-emit-package onnxruntime-qnn \
+	uv pip compile --quiet --universal --python-version 3.11 --extra all --group dev \
+		--no-emit-package onnxruntime-ep-webgpu \
 		--no-header --no-annotate pyproject.toml --output-file requirements.lock
 
 $(READY): pyproject.toml requirements.lock
