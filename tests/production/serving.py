@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import psutil
+import pytest
 
 import graphs
 import hal
@@ -25,8 +26,14 @@ SETUPS = {
     "split": ("armnn", {**_CPU_REF, "fallback": "onnxruntime", "force_unsupported": ["Add"]}),
     "streams": ("onnxruntime", {"streams": 2}),
 }
-PATIENCE = int(os.environ.get("W", 120))
+PATIENCE = 120
 """Far more than anything needs on a busy machine, and far less than an endless run takes."""
+
+
+def on_each(argument, values, always):
+    """Parametrise a test. Values that aren't among `always` are tried only under --full."""
+    marked = [pytest.param(v, marks=() if v in always else pytest.mark.full) for v in values]
+    return pytest.mark.parametrize(argument, marked)
 
 
 def load(model, setup, **fields):

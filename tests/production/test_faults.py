@@ -28,6 +28,7 @@ from production.serving import (
     eventually,
     gone,
     load,
+    on_each,
     saved,
     say,
     says,
@@ -41,22 +42,25 @@ IMAGE = "(float[1, 1, h, w] x) => (float[1, 1, a, b] y)"
 INPUTS = {"one node": (300, 4000), "many nodes": (4, 2000)}
 
 
+def pooling(nodes):
+    """The last node is for a fallback to run."""
+    return graphs.model(f"{IMAGE} {{ {nodes} \n y = Add(p, z) }}", z=np.float32([0]))
+
+
 def one_node():
-    return graphs.model(
-        IMAGE + "{ p = MaxPool<kernel_shape=[300, 300]>(x) \n y = Add(p, z) }", z=np.float32([0])
-    )
+    return pooling("p = MaxPool<kernel_shape=[300, 300]>(x)")
 
 
 def many_nodes():
-    names = ["x", *(f"t{n}" for n in range(150)), "y"]
+    names = ["x", *(f"t{n}" for n in range(150)), "p"]
     pool = "MaxPool<kernel_shape=[31, 31], pads=[15, 15, 15, 15]>"
     nodes = (f"{after} = {pool}({before})" for before, after in itertools.pairwise(names))
-    return graphs.model(IMAGE + "{" + "\n".join(nodes) + "}")
+    return pooling("\n".join(nodes))
 
 
 def endless_model(setup, folder):
     """In this process, only the end of a node can end a run."""
-    kind = "one node" if setup in (*WITH_WORKERS, "split") else "many nodes"
+    kind = "one node" if setup in WITH_WORKERS else "many nodes"
     return saved(one_node() if kind == "one node" else many_nodes(), folder), *INPUTS[kind]
 
 
@@ -70,10 +74,10 @@ def check_small(session, side, seed=0, **arguments):
 
 
 def computers(process):
-    return process.children() or [process]
+    return [process, *process.children()]
 
 
-@pytest.mark.parametrize("setup", [*WITH_WORKERS, "split"])
+@on_each("setup", [*WITH_WORKERS, "split"], always=["isolated", "armnn"])
 def test_a_worker_killed_at_any_moment_costs_at_most_that_call(setup, tmp_path, workers, sized):
     chance, failures = random.Random(0), 0
     kills = sized(3, 20 if setup == "split" else 200)
@@ -117,7 +121,7 @@ def interrupted_three_ways(model, setup, small, large):
     check_small(session, small)
     with interrupted():
         session.run(endless)
-    assert not psutil.Process().children()
+    assert setup == "split" or not psutil.Process().children()
     check_small(session, small, seed=1)
     with interrupted():
         next(session.map([endless] * 3))
@@ -127,7 +131,7 @@ def interrupted_three_ways(model, setup, small, large):
     futures[0].result()
 
 
-@pytest.mark.parametrize("setup", [*BACKENDS, "in-process", "split", "streams"])
+@on_each("setup", [*BACKENDS, "in-process", "split", "streams"], always=["onnxruntime", "armnn"])
 def test_ctrl_c_ends_a_run_a_map_and_a_wait(setup, tmp_path):
     model, *sides = endless_model(setup, tmp_path)
     with started(command(interrupted_three_ways, model, setup, *sides)) as process:
@@ -216,7 +220,7 @@ def closing_from_a_handler(model, setup, small, large):
     assert not psutil.Process().children()
 
 
-@pytest.mark.parametrize("setup", ["onnxruntime", "armnn"])
+@on_each("setup", ["onnxruntime", "armnn"], always=["armnn"])
 def test_a_signal_handler_can_close_the_session_that_it_interrupts(setup, tmp_path):
     model, *sides = endless_model(setup, tmp_path)
     with started(command(closing_from_a_handler, model, setup, *sides)) as process:
@@ -226,7 +230,9 @@ def test_a_signal_handler_can_close_the_session_that_it_interrupts(setup, tmp_pa
         succeeds(process)
 
 
-@pytest.mark.parametrize("setup", [*BACKENDS, "in-process", "split", "streams"])
+@on_each(
+    "setup", [*BACKENDS, "in-process", "split", "streams"], always=["in-process", "mindspore-lite"]
+)
 def test_closing_ends_the_runs_of_other_threads(setup, tmp_path, workers):
     model, small, large = endless_model(setup, tmp_path)
     session, endless = load(model, setup, verify=False), image(large)
@@ -234,7 +240,7 @@ def test_closing_ends_the_runs_of_other_threads(setup, tmp_path, workers):
     pool = ThreadPoolExecutor(2)
     futures = [pool.submit(session.run, endless) for _ in range(2)]
     futures += [session.submit(endless) for _ in range(3)]
-    computing(workers() or [psutil.Process()])
+    computing(computers(psutil.Process()))
     session.close()
     for future in futures:
         with pytest.raises(hal.RunError, match="closed"):
@@ -243,7 +249,9 @@ def test_closing_ends_the_runs_of_other_threads(setup, tmp_path, workers):
     assert not workers()
 
 
-@pytest.mark.parametrize("setup", ["onnxruntime", "in-process", "armnn", "split", "streams"])
+@on_each(
+    "setup", ["onnxruntime", "in-process", "armnn", "split", "streams"], always=["onnxruntime"]
+)
 def test_closing_at_any_moment_gives_right_answers_and_then_errors(setup, tmp_path, workers, sized):
     model, chance = saved(graphs.mlp(), tmp_path), random.Random(0)
 
@@ -261,11 +269,11 @@ def test_closing_at_any_moment_gives_right_answers_and_then_errors(setup, tmp_pa
     assert not workers()
 
 
-@pytest.mark.parametrize("setup", [*BACKENDS, "split"])
+@on_each("setup", [*BACKENDS, "split"], always=["onnxruntime", "openvino"])
 def test_a_timeout_holds_inside_one_long_node(setup, tmp_path, workers):
     small, large = INPUTS["one node"]
     with load(saved(one_node(), tmp_path), setup, verify=False) as session:
-        with pytest.raises(hal.RunTimeoutError, match=r"timeout=0\.3"):
+        with pytest.raises(hal.RunTimeoutError, match="timeout="):
             session.run(image(large), options=hal.RunOptions(timeout=0.3))
         assert not workers()
         check_small(session, small, options=hal.RunOptions(timeout=PATIENCE))

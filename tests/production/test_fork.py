@@ -18,7 +18,7 @@ import pytest
 import graphs
 import hal
 from production import serving
-from production.serving import BACKENDS, PATIENCE, apart, check, expect, load, saved
+from production.serving import BACKENDS, PATIENCE, apart, check, expect, load, on_each, saved
 
 
 def forked(work):
@@ -77,7 +77,7 @@ def preloading(model, setup, forks):
     assert psutil.Process().children() == workers
 
 
-@pytest.mark.parametrize("setup", [*BACKENDS, "split", "streams"])
+@on_each("setup", [*BACKENDS, "split", "streams"], always=["onnxruntime", "mindspore-lite"])
 def test_children_of_a_busy_parent_are_right_and_leave_it_unharmed(setup, tmp_path, sized):
     apart(preloading, saved(graphs.mlp(), tmp_path), setup, sized(1, 5))
 
@@ -141,10 +141,12 @@ def forking_openvino(model):
     check(session, 1)
 
 
+@pytest.mark.full
 def test_a_runtime_that_cannot_be_forked_in_process_says_so(tmp_path):
     apart(forking_openvino, saved(graphs.mlp(), tmp_path))
 
 
+@pytest.mark.full
 def test_every_kind_of_session_is_right_in_a_spawned_process(tmp_path, workers):
     model = saved(graphs.mlp(), tmp_path)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -6,16 +6,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-import pytest
 
 import graphs
-from production.serving import BACKENDS, apart, check, eventually, expect, load, saved
+from production.serving import BACKENDS, apart, check, eventually, expect, load, on_each, saved
 
 THREADS = 16
 MEGABYTE = 1 << 20
 
 
-@pytest.mark.parametrize("setup", [*BACKENDS, "in-process", "split"])
+@on_each("setup", [*BACKENDS, "in-process", "split"], always=["onnxruntime", "openvino"])
 def test_no_result_is_wrong_or_crossed_while_other_sessions_come_and_go(setup, tmp_path, sized):
     calls = sized(1_600, 100_000) // THREADS
     model, other = saved(graphs.mlp(), tmp_path), saved(graphs.mlp(seed=5), tmp_path, "other.onnx")
@@ -74,7 +73,7 @@ def changing_shapes(model, setup, calls, shapes):
     assert max(changing) < 8
 
 
-@pytest.mark.parametrize("setup", BACKENDS)
+@on_each("setup", BACKENDS, always=["onnxruntime"])
 def test_memory_is_flat_also_when_no_shape_comes_twice(setup, tmp_path, sized):
     model = saved(graphs.mlp(), tmp_path)
     print(apart(changing_shapes, model, setup, sized(1_000, 20_000), sized(20, 800), patience=500))
@@ -110,7 +109,7 @@ def loading_again_and_again(model, setup, count):
     assert grown < 8
 
 
-@pytest.mark.parametrize("setup", [*BACKENDS, "split", "streams"])
+@on_each("setup", [*BACKENDS, "split", "streams"], always=["streams", "armnn"])
 def test_sessions_that_are_closed_or_dropped_leave_nothing(setup, tmp_path, sized):
     (tmp_path / "tmp").mkdir()
     count = sized(4, 20 if setup == "split" else 200)

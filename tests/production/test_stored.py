@@ -28,7 +28,7 @@ from hal.runtime.install import install
 from hal.runtime.locate import private_copy
 from hal.tuning import embedding, tuned_file
 from hal.tuning.entry import Entry, Hardware
-from production.serving import apart, check, load, saved
+from production.serving import apart, check, load, on_each, saved
 
 WIDTH = 64
 OLD, NEW, RIVAL = 1, 2, 3
@@ -253,7 +253,7 @@ def suffering(name, thorough):
     racing(name, (20 if int(thorough) else 2))
 
 
-@pytest.mark.parametrize("name", KINDS)
+@on_each("name", KINDS, always=["cache", "outputs"])
 @pytest.mark.usefixtures("fake")
 def test_a_kill_a_full_disk_or_a_rival_leaves_the_old_or_the_new(name, tmp_path, sized):
     environment = os.environ | {"PYTHONWARNINGS": "ignore", "TMPDIR": tmp_path}

@@ -14,7 +14,7 @@ import graphs
 import hal
 from hal import files
 from hal.runtime.install import install
-from production.serving import BACKENDS, apart, check, eventually, gone, load, saved
+from production.serving import BACKENDS, apart, check, eventually, gone, load, on_each, saved
 
 WIDTH = 256  # Its weights take 256 KiB.
 
@@ -59,29 +59,30 @@ def on_full_disks(model, setup, *sizes):
             check(session, width=WIDTH)
 
 
-@pytest.mark.parametrize("setup", BACKENDS)
+@on_each("setup", BACKENDS, always=["onnxruntime", "mindspore-lite"])
 def test_a_full_disk_stops_no_model(setup, own_mounts, tmp_path, sized):
     sizes = sized(["100k"], ["4k", "16k", "100k", "280k", "400k", "540k", "800k"])
     model = saved(graphs.mlp(WIDTH), tmp_path)
     apart(on_full_disks, model, setup, *sizes, prefix=own_mounts, cwd=tmp_path)
 
 
-def in_a_container(model):
+def in_a_container(model, *setups):
     make_read_only(os.environ["HAL_HOME"])
     make_read_only(os.path.realpath(files.data_folder() / "runtimes"))
     make_read_only(Path.home())
     mount_disk("/dev/shm", "64m")
-    for setup in ("isolated", *BACKENDS):
+    for setup in setups:
         with load(model, setup, verify=False) as session:
             assert "Read-only" in session.report["cache"].reason
             x = np.arange(20_000_000 if setup != "onnxruntime" else 5, dtype=np.float32)
             assert np.array_equal(session.run(x)["y"], x + x)
 
 
-def test_a_read_only_home_and_a_small_dev_shm_stop_no_model(own_mounts, tmp_path):
+def test_a_read_only_home_and_a_small_dev_shm_stop_no_model(own_mounts, tmp_path, sized):
     model = graphs.model("(float[n] x) => (float[n] y) { y = Add(x, x) }")
     model.doc_string = str(tmp_path)  # So that it isn't in the cache yet.
-    apart(in_a_container, saved(model, tmp_path), prefix=own_mounts)
+    setups = sized(["isolated"], ["isolated", *BACKENDS])
+    apart(in_a_container, saved(model, tmp_path), *setups, prefix=own_mounts)
 
 
 @pytest.fixture
@@ -98,7 +99,7 @@ def open_to_others(folder):
 
 
 @pytest.mark.usefixtures("loose_umask")
-@pytest.mark.parametrize("setup", BACKENDS)
+@on_each("setup", BACKENDS, always=["onnxruntime", "armnn"])
 def test_a_changed_byte_in_any_file_is_noticed_and_only_we_can_change_one(setup, tmp_path):
     model, cache = saved(graphs.mlp(), tmp_path), tmp_path / "cache"
     with load(model, setup, cache_dir=cache) as session:
