@@ -150,6 +150,17 @@ def test_weights_that_are_inputs_may_change_between_runs(call, x, w, changing):
             np.testing.assert_allclose(got, expected, atol=2e-4)
 
 
+def test_a_logarithm_near_one_keeps_its_digits():
+    x = np.float32([1, *(1 + np.geomspace(1e-7, 0.5, 31)), *(1 - np.geomspace(1e-7, 0.5, 32))])
+    np.testing.assert_allclose(run("y = Log(x)", x=x), np.log(np.float64(x)), rtol=3e-5)
+
+
+@pytest.mark.parametrize("shape", [(2**15,), (2, 4, 8, 32, 32), (1024, 1024)])
+def test_sizes_whose_square_overflows_go_in_and_out_and_are_guarded(shape):
+    x = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    np.testing.assert_array_equal(run("y = Neg(x)", x=x), -x)
+
+
 def test_where_leaks_nothing_from_the_side_not_chosen():
     c, a, b = np.array([True, False])[:, None, None], SPECIAL[:, None], SPECIAL
     np.testing.assert_array_equal(run("y = Where(c, a, b)", c=c, a=a, b=b), np.where(c, a, b))

@@ -1,6 +1,5 @@
 """From an ONNX graph to Arm NN layers. A node is supported if lowering it succeeds."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,17 +9,13 @@ from hal.plugin import UnsupportedError
 from hal.plugin.graph import origin, static_shape
 from hal_armnn.lowering.node import Node, dtype_of, shape_of
 from hal_armnn.lowering.operators import LOWERINGS
-from hal_armnn.lowering.tensor import MAX_RANK, Layer, Refused, Tensor, apply, next_serial
+from hal_armnn.lowering.tensor import Layer, Refused, Tensor, apply, next_serial, port_shape
 from hal_armnn.lowering.writer import write_plan
 from hal_armnn.plan import EXACT_INTEGERS, INEXACT, Record
 
 
 def _input(value: ir.Value) -> Tensor:
-    return apply("Input", [], _flat(shape_of(value))).reshape(*shape_of(value))
-
-
-def _flat(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return shape if len(shape) <= MAX_RANK else (math.prod(shape),)
+    return apply("Input", [], port_shape(shape_of(value))).reshape(*shape_of(value))
 
 
 def _lowered(
@@ -74,7 +69,9 @@ def lower(graph: ir.Graph, folder: Path, fp16: bool) -> None:
             nodes[next_serial()] = (origin(node).name, origin(node).op_type)
             tensors |= _lowered(node, tensors.__getitem__, fp16)
         results = [(value, tensors[value]) for value in graph.outputs]
-        outputs = [(x.reshape(*_flat(x.shape)).layer(), _port(value, x)) for value, x in results]
+        outputs = [
+            (x.reshape(*port_shape(x.shape)).layer(), _port(value, x)) for value, x in results
+        ]
     except Refused as reason:
         raise UnsupportedError(f"armnn can't run the model: {reason}") from None
     write_plan(folder, inputs, outputs, nodes)

@@ -45,6 +45,10 @@ def log(x: Tensor) -> Tensor:
     """CpuAcc's is right only for normal positive numbers, and gives a number for any other."""
     tiny = greater(2.0**-126, x)
     normal = elementary("Log", x * (tiny * (2**23 - 1) + 1)) - tiny * math.log(2**23)
+    # Its error would swamp a result near zero, so there it cancels out and a series takes over.
+    near = clip(x, 15 / 16, 17 / 16)
+    z = (near - 1) / (near + 1)
+    normal = (normal - elementary("Log", near)) + z * activation("Linear", z * z, 2 / 3, 2)
     root = absolute(square_root(x))
     return normal + (root - 1 / root) * 2.0**-125  # Next to nothing, or NaN or an infinity.
 

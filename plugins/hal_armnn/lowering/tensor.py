@@ -52,6 +52,12 @@ def inverse(permutation: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
 
 
+def port_shape(shape: Shape) -> Shape:
+    """One that Arm NN can copy in or out. On CpuAcc, its check of a long vector overflows."""
+    size = math.prod(shape)
+    return (1, size) if len(shape) > MAX_RANK or (len(shape) == 1 and size >= 2**15) else shape
+
+
 def long_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size != 1]
 
@@ -143,7 +149,8 @@ class Tensor:
     def guarded(self, watched: Tensor, rule: Record) -> Tensor:
         """This tensor, on condition that `watched` keeps to the rule on each run."""
         layer = self.held()
-        layer.guards.append((layer if watched is self else watched.held(), rule))
+        seen = layer if watched is self else watched.held()
+        layer.guards.append((_reshaped(seen, port_shape(seen.shape)), rule))
         return Tensor(layer, self.shape, self.order)
 
     def __neg__(self) -> Tensor:
