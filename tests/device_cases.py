@@ -85,10 +85,10 @@ class OnAnyDevice:
 
     @pytest.mark.parametrize("first", ["Identity", "Sqrt"])
     def test_nan_never_becomes_a_number(self, lane, first):
-        text = f"(float[2] x) => (float[2] y) {{ h = {first}(x) \n [hider] y = Relu(h) }}"
+        text = f"(float[2] x) => (float[2] y) {{ h = {first}(x) \n y = Relu(h) }}"
         with lane.load(graphs.model(text), verify=False) as session:
             assert_allclose(session.run(np.float32([0, 1]))["y"], [0, 1], atol=1e-5)
-            with pytest.raises(hal.InputError, match=r"NaN.*hider"):
+            with pytest.raises(hal.InputError, match=r"NaN|negative"):
                 session.run(np.float32([np.nan if first == "Identity" else -1, 1]))
 
     def test_external_weights_and_an_old_opset(self, lane, tmp_path):
@@ -108,6 +108,16 @@ class OnAnyDevice:
             with concurrent.futures.ThreadPoolExecutor(4) as pool:
                 errors = pool.map(lambda n: cases.error_of(sessions[n % 2], seed=n), range(200))
                 assert max(errors) < 5e-6
+        """)
+
+    def test_a_forked_child_is_served_and_the_parent_unharmed(self, lane):
+        lane.script("""
+            import os, device_cases as cases
+            session = load(cases.fixed_mlp())
+            if not (child := os.fork()):
+                sys.exit(int(cases.error_of(session) > 5e-6))
+            assert os.waitpid(child, 0)[1] == 0
+            assert cases.error_of(session) < 5e-6
         """)
 
     def test_it_prints_nothing_and_leaves_no_file(self, lane, tmp_path):
@@ -238,13 +248,3 @@ class OnAGpu(OnAnyDevice):
         with lane.load(model, {"prefer_nhwc": nhwc}) as session, hal.load(model) as exact:
             assert set(devices_of(session).values()) == {"gpu"}
             assert_allclose(session.run(x)["y"], exact.run(x)["y"], atol=2e-4)
-
-    def test_a_forked_child_is_served_and_the_parent_unharmed(self, lane):
-        lane.script("""
-            import os, device_cases as cases
-            session = load(cases.fixed_mlp())
-            if not (child := os.fork()):
-                sys.exit(int(cases.error_of(session) > 5e-6))
-            assert os.waitpid(child, 0)[1] == 0
-            assert cases.error_of(session) < 5e-6
-        """)

@@ -11,6 +11,7 @@ from hal_onnxruntime.source import LARGEST_COPIED, source_of
 
 _OPTIMISED, _ADAPTED = "optimised.onnx", "adapted.onnx"
 _SUSPECTS = {"Attention", "AveragePool", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
+_SUSPECTS |= {"GRU", "LSTM"}
 
 
 def _may_need_adapting(model: Model) -> bool:

@@ -183,6 +183,41 @@ def _long_axes(node: ir.Node, opset: int) -> Replacement:
     return _function(node, "x, pads, fill, axes", body)
 
 
+_NEVER_EMPTY = {"GRU": (0, 1), "LSTM": (1, 1)}
+
+
+def _may_be_empty(node: Any) -> bool:
+    """It aborts the process if one of those two axes is."""
+    shape = node.inputs[0].shape
+    sizes = [shape[axis] for axis in _NEVER_EMPTY[node.op_type]] if shape else [None]
+    return not all(isinstance(size, int) and size for size in sizes)
+
+
+def _refusing_empty(node: ir.Node, opset: int) -> Replacement:
+    """An empty input pushes an index out of range, which is an error like any other."""
+    first, second = (_integers([axis]) for axis in _NEVER_EMPTY[node.op_type])
+    others = "".join(f", w{index}" for index in range(len(node.inputs) - 1))
+    body = f"""zero = {_integers([0])}
+        first = {first}
+        second = {second}
+        axes = {_integers([0, 1, 2])}
+        sizes = Shape (x)
+        rows = Gather (sizes, first)
+        columns = Gather (sizes, second)
+        count = Mul (rows, columns)
+        empty = Equal (count, zero)
+        shift = Cast <to = {int(ir.DataType.INT64)}> (empty)
+        places = Add (axes, shift)
+        ["{node.op_type} takes no empty input"] same = Gather (sizes, places)
+        checked = Reshape (x, same)
+        y = {node.op_type} (checked{others})"""
+    function = _function(node, f"x{others}", body)
+    function.node[-1].attribute.extend(ir.serde.serialize_node(node).attribute)
+    for outputs in (function.output, function.node[-1].output):
+        outputs.extend(f"state{index}" for index in range(1, len(node.outputs)))
+    return function
+
+
 Repair = Callable[[ir.Node, int], Replacement]
 _WINDOWS = ("AveragePool", "Conv", "LpPool", "MaxPool")
 # The operators, the first opset that is affected, when they are, and the cure.
@@ -192,6 +227,7 @@ _FAULTS: list[tuple[Sequence[str], int, Callable[[ir.Node], bool], Repair]] = [
     (["Attention"], 23, _attends_unusually, definition),
     (["SoftmaxCrossEntropyLoss"], 13, lambda node: True, definition),
     (["LogSoftmax"], 13, _feeds_a_loss, _exact_log_softmax),
+    (list(_NEVER_EMPTY), 7, _may_be_empty, _refusing_empty),
     (["Pad"], 18, _has_short_axes, _long_axes),
 ]
 

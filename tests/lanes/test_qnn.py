@@ -64,6 +64,15 @@ class TestOnQnn(cases.OnAnyDevice):
             assert set(cases.devices_of(session).values()) == {"cpu"}
             assert cases.error_of(session) < 5e-6
 
+    def test_a_chips_fp16_is_warned_of_and_its_overflow_is_an_error(self, lane):
+        chip = {"provider_options": {"soc_model": 60}}
+        with pytest.warns(hal.BackendWarning, match="in fp16"):
+            lane.load(cases.fixed_mlp(), chip).close()
+        with lane.load(cases.fixed_mlp(), chip, fast_math=True, verify=False) as session:
+            assert 5e-5 < cases.error_of(session) < 1e-2
+            with pytest.raises(hal.RunError, match="overflowed fp16"):
+                session.run(graphs.random(32, cases.WIDTH) * 1e4)
+
     def test_a_backend_library_that_fails_is_no_reason_to_use_the_cpu(self, lane, tmp_path):
         own = {"provider_options": {"backend_path": str(tmp_path / "libQnnHtp.so")}}
         with pytest.raises(hal.BackendUnavailableError, match="Unable to load backend"):

@@ -80,6 +80,7 @@ def chain(asked):
         ({"provider": "webgpu"}, {"devices": ["npu", "gpu"]}, WEBGPU, 0),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*compute floats in fp16")
 def test_the_choice(asked, own, fields, provider, index):
     device = asked(own, **fields)["device"]
     assert (device["chain"][0][0], device["index"]) == (provider, index)
@@ -157,7 +158,12 @@ def test_tensorrt_is_given_no_weight_to_clamp(chain):
     assert chain({"provider": "trt"}, model, gpu_fp16=True)[TENSORRT]["trt_fp16_enable"] == "False"
 
 
-def test_a_real_npu_computes_in_fp16_only_if_asked(chain):
+def test_a_real_npus_fp16_is_never_silent(asked):
+    with pytest.warns(hal.BackendWarning, match="compute floats in fp16"):
+        assert asked(devices="npu")["device"]["guards"]["fp16"]
+
+
+def test_each_frequency_has_its_mode(chain):
     for level, mode in enumerate(["power_saver", "balanced", "high_performance", "burst"], 1):
         asked = chain(devices="npu", npu_frequency=level, fast_math=level > 3)[QNN]
         fp16 = str(int(level > 3))

@@ -4,70 +4,17 @@ Inputs are checked by the driver. A computed value is summed by the graph itself
 output. Few need that, as trouble that is sure to reach an output shows there.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from hal_onnxruntime.devices.half import PRODUCTS, SHAPES
+from hal_onnxruntime.devices import flow
+from hal_onnxruntime.devices.half import SHAPES
 from hal_onnxruntime.devices.weights import Weights
 
-
-def _named(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_RESHAPES = _named("Expand Flatten Identity Reshape Squeeze Tile Transpose Unsqueeze")
-# NaN or infinity in an operand leaves one of them in the result. A divisor is the exception.
-_PASS_ON = PRODUCTS | _RESHAPES
-_PASS_ON |= _named("""Abs Add AveragePool BatchNormalization Cast Concat Div Gelu GlobalAveragePool
-InstanceNormalization LayerNormalization LeakyRelu Log Mul Neg PRelu Pad ReduceMean ReduceSum Sqrt
-Sub""")
-_SOFTMAXES = _named("LogSoftmax Softmax")
-_MAGNIFY = PRODUCTS | _named("Exp Mul Pow")
-_SELECT = _named("Gather GatherElements GatherND Slice Split")
-_HIDE_NAN = _named("""ArgMax ArgMin Celu Clip Elu Erf GlobalMaxPool HardSigmoid HardSwish Hardmax
-Max MaxPool Min ReduceMax ReduceMin Relu Selu Sigmoid Sign Softplus Tanh ThresholdedRelu TopK""")
-_MAKE_NAN = _named("Acos Acosh Asin Atanh Div Log Mod Pow Sqrt")
-_GROW = PRODUCTS | _named("""Add AveragePool Div GlobalAveragePool LayerNormalization Mul PRelu
-Sub""")
-_INDEXERS = _named("Gather GatherElements GatherND ScatterElements ScatterND")
 _OUTPUT = "hal:watched"
-
-
-def _is_float(value: ir.Value) -> bool:
-    return value.dtype is None or value.dtype.is_floating_point()
-
-
-def _hidden(
-    graph: ir.Graph,
-    arises: Callable[[ir.Value], bool],
-    hides: Callable[[ir.Node, int], bool],
-    shows: Callable[[ir.Node, int], bool],
-) -> Iterator[tuple[ir.Value, ir.Node]]:
-    """The last values in which trouble that arises can still be seen, each with what hides it."""
-    seen = {value for value in graph.outputs if _is_float(value)}
-    hiders: dict[ir.Value, ir.Node] = {}
-    for value in (*(value for node in reversed(graph) for value in node.outputs), *graph.inputs):
-        uses = [(node, place) for node, place in value.uses() if node.op_type not in SHAPES]
-        if any(shows(node, place) and node.outputs[0] in seen for node, place in uses):
-            seen.add(value)
-        if value in seen or not _is_float(value):
-            continue
-        later = (hiders[x] for node, _ in uses for x in node.outputs if x in hiders)
-        hider = next((node for node, place in uses if hides(node, place)), next(later, None))
-        if hider is not None and arises(value):
-            seen.add(value)
-            yield value, hider
-        elif hider is not None:
-            hiders[value] = hider
-
-
-def _source(value: Any) -> Any:
-    while (node := value.producer()) is not None and node.op_type in _RESHAPES:
-        value = node.inputs[0]
-    return value
 
 
 class Guards:
@@ -79,8 +26,8 @@ class Guards:
         self._graph = graph
         self._weights = weights
         self._names = names
-        self._pass_on = _PASS_ON | _SOFTMAXES if provider == "cuda" else _PASS_ON
-        self._hide_nan = (_HIDE_NAN | _SOFTMAXES) - self._pass_on
+        self._pass_on = flow.PASS_ON | flow.SOFTMAXES if provider == "cuda" else flow.PASS_ON
+        self._hide_nan = (flow.HIDE_NAN | flow.SOFTMAXES) - self._pass_on
         self._added: list[ir.Node] = []
         self._watched: list[tuple[ir.Value, str, str]] = []
         self._plan: dict[str, list[Any]] = {"ranges": [], "numbers": [], "watches": []}
@@ -107,35 +54,22 @@ class Guards:
             and (by := self._weights.array(node.inputs[1])) is not None
         ):
             return bool((by == 0).any() if node.op_type == "Div" else (by % 1).any())
-        return node.op_type in _MAKE_NAN
+        return node.op_type in flow.MAKE_NAN
 
     def _sources_of_nan(self) -> set[ir.Value]:
         """A Where counts as one, so that a NaN which the model itself chooses around is let be."""
-        sources = {x for x in self._graph.inputs if _is_float(x)}
+        sources = {x for x in self._graph.inputs if flow.is_float(x)}
         tainted = set(sources)
         for node in self._graph:
             inherits = not tainted.isdisjoint(node.inputs) and node.op_type not in SHAPES
             if self._makes_nan(node) or (inherits and node.op_type == "Where"):
                 sources.update(node.outputs)
             if inherits or not sources.isdisjoint(node.outputs):
-                tainted.update(filter(_is_float, node.outputs))
+                tainted.update(filter(flow.is_float, node.outputs))
         return sources
 
-    def _is_magnified(self, value: ir.Value) -> bool:
-        """Whether a huge number in it can overflow. One in an attention mask can't."""
-        pending, met = [value], set()
-        while pending:
-            readers = {node for node in pending.pop().consumers() if node not in met}
-            if any(node.op_type in _MAGNIFY for node in readers):
-                return True
-            met |= readers
-            pending += [
-                x for node in readers if node.op_type not in _SOFTMAXES for x in node.outputs
-            ]
-        return False
-
     def against_nan(self) -> None:
-        for value, hider in _hidden(
+        for value, hider in flow.hidden(
             self._graph,
             self._sources_of_nan().__contains__,
             lambda node, _: node.op_type in self._hide_nan,
@@ -147,7 +81,34 @@ class Guards:
             if maker:
                 self._watched.append((value, "nan", problem))
             else:
-                self._plan["numbers"].append([value.name, self._is_magnified(value), problem])
+                self._plan["numbers"].append([value.name, flow.is_magnified(value), problem])
+
+    def against_bad_operands(self) -> None:
+        """For a device that makes no NaN at all, but some number."""
+        for value in filter(flow.is_float, self._graph.inputs):
+            problem = f"{value.name!r} holds NaN, which this device would hide"
+            self._plan["numbers"].append([value.name, flow.is_magnified(value), problem])
+        for node in self._graph:
+            if node.op_type not in ("Div", "Log", "Sqrt") or not self._makes_nan(node):
+                continue
+            operand: Any = node.inputs[-1]
+            if not flow.is_float(operand) or flow.is_spread(operand, self._weights):
+                continue
+            if node.op_type == "Div":  # The least of the sizes, which is checked for zero.
+                least = self._add("ReduceMin", self._add("Abs", self._floats(operand)))
+                watched, kind, what = least, "zero", "a zero divisor"
+            else:
+                watched = self._add("Relu", self._add("Neg", self._floats(operand)))
+                kind, what = "any", "a negative number"
+            watched.dtype = ir.DataType.FLOAT
+            problem = f"{self._called(node)} has {what}, for which this device makes up a result"
+            self._watched.append((watched, kind, problem))
+
+    def against_wide_integers(self) -> None:
+        for value in self._graph.inputs:
+            if value.dtype in (ir.DataType.INT64, ir.DataType.UINT64):
+                problem = f"{value.name!r} holds a number beyond the 32 bits that this device has"
+                self._plan["ranges"].append([value.name, 2**31, problem])
 
     def against_overflow(self, halved: set[ir.Node]) -> None:
         def grows(value: ir.Value) -> bool:
@@ -155,18 +116,20 @@ class Guards:
             if node is None or node not in halved:
                 return False
             by = self._weights.array(node.inputs[1]) if node.op_type == "Div" else None
-            return node.op_type in _GROW and (by is None or bool((abs(by) < 1).any()))
+            return node.op_type in flow.GROW and (by is None or bool((abs(by) < 1).any()))
 
         def shows(node: ir.Node, place: int) -> bool:
             if node.op_type == "Relu":
                 return node in halved  # It is replaced by a form that does.
             divides = node.op_type == "Div" and place == 1
-            return node.op_type in self._pass_on and not divides and _is_float(node.outputs[0])
+            return node.op_type in self._pass_on and not divides and flow.is_float(node.outputs[0])
 
         def hides(node: ir.Node, place: int) -> bool:
-            return not shows(node, place) and node.op_type not in _SELECT
+            return not shows(node, place) and node.op_type not in flow.SELECT
 
-        self._watched += [(x, "overflow", "") for x, _ in _hidden(self._graph, grows, hides, shows)]
+        self._watched += [
+            (x, "overflow", "") for x, _ in flow.hidden(self._graph, grows, hides, shows)
+        ]
 
     def _indexed_axes(self, node: Any) -> list[int]:
         if not node.op_type.endswith("ND"):
@@ -177,6 +140,8 @@ class Guards:
 
     def _guard_indices(self, node: Any, axes: list[int]) -> None:
         data, indices = node.inputs[:2]
+        if (maker := data.producer()) and maker.op_type in SHAPES:
+            return  # The runtime keeps arithmetic on shapes on the CPU, which checks for itself.
         problem = f"an index is out of range for {self._called(node)}"
         known = data.shape is not None and all(
             -len(data.shape) <= x < len(data.shape) for x in axes
@@ -187,7 +152,9 @@ class Guards:
             bounds = np.array(sizes if fixed else 1)  # Only an empty axis lacks both of its ends.
             if ((-bounds <= array) & (array < bounds)).all():
                 return
-        elif fixed and len(set(sizes)) == 1 and (source := _source(indices)).is_graph_input():
+        elif (
+            fixed and len(set(sizes)) == 1 and (source := flow.unreshaped(indices)).is_graph_input()
+        ):
             problem = f"{source.name!r} is wrong: {problem}, {-sizes[0]} to {sizes[0] - 1}"
             self._plan["ranges"].append([source.name, sizes[0], problem])
             return
@@ -200,11 +167,15 @@ class Guards:
         distance = self._add("Abs", self._add("Add", self._floats(indices), self._constant(0.5)))
         excess = self._add("Relu", self._add("Sub", distance, limits))
         excess.dtype = ir.DataType.FLOAT
-        self._watched.append((excess, "index", problem))
+        self._watched.append((excess, "any", problem))
 
     def against_bad_indices(self) -> None:
         for node in self._graph:
-            if node.op_type in _INDEXERS and not node.domain and (axes := self._indexed_axes(node)):
+            if (
+                node.op_type in flow.INDEXERS
+                and not node.domain
+                and (axes := self._indexed_axes(node))
+            ):
                 self._guard_indices(node, axes)
 
     def finish(self) -> dict[str, list[Any]]:

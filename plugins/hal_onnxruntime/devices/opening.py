@@ -9,7 +9,6 @@ from hal_onnxruntime.providers import Choice, choose
 
 GRAPH, EXACT = "device.onnx", "exact.onnx"
 _CPU = "CPUExecutionProvider"
-_FP16_OFF = {"trt_fp16_enable": "False", "enable_htp_fp16_precision": "0"}
 
 
 def arguments(
@@ -25,8 +24,8 @@ def arguments(
         for option, root in device.pop("caches").items()
     }
     native = native | folders
-    if prepared["beyond_fp16"]:
-        native |= {key: off for key, off in _FP16_OFF.items() if key in native}
+    if prepared["beyond_fp16"] and "trt_fp16_enable" in native:
+        native["trt_fp16_enable"] = "False"
     device |= {
         "chain": [[name, native], *others],
         "folders": sorted(set(folders.values())),
@@ -57,10 +56,12 @@ def _place(request: Request, choice: Choice, prepared: Any, assigned: Mapping[st
 
 
 def _report_precision(request: Request, choice: Choice, prepared: Any, info: Any) -> None:
-    if weight := prepared["beyond_fp16"]:
-        reason = f"{choice.provider} would clamp {weight!r}, which is beyond fp16's range"
-        for name in ("gpu_fp16", "trt_fp16_enable") if choice.provider == "trt" else ("fast_math",):
+    if (weight := prepared["beyond_fp16"]) and choice.provider == "trt":
+        reason = f"TensorRT would clamp {weight!r}, which is beyond fp16's range"
+        for name in ("gpu_fp16", "trt_fp16_enable"):
             request.unsupported(name, reason, False)
+    elif weight:
+        request.warn(f"{weight!r} is beyond fp16's range, so {choice.provider} may clamp it")
     elif prepared["halved"]:
         request.applied("gpu_fp16", f"{prepared['halved']} of the nodes compute in fp16")
     elif prepared["halved"] is not None:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import xxhash
 from onnx_ir.passes.common import ShapeInferencePass
 
-from hal.plugin import Preparation
+from hal.plugin import Preparation, UnsupportedError
 from hal_onnxruntime.adapt import editing
 from hal_onnxruntime.devices import half
 from hal_onnxruntime.devices.guards import Guards
@@ -34,10 +34,18 @@ def _beyond_fp16(graph: ir.Graph, weights: Weights) -> str | None:
     return next((x.name for x in values if (weights.largest(x) or 0) > LARGEST_HALF), None)
 
 
+def _refuse_empty_tensors(graph: ir.Graph) -> None:
+    """QNN ends the process on one."""
+    computed = (value for node in graph if node.op_type != "Constant" for value in node.outputs)
+    for value in (*graph.inputs, *computed):
+        if value.shape is not None and 0 in value.shape.dims:
+            raise UnsupportedError(f"qnn can't take {value.name!r}, which is an empty tensor")
+
+
 def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
     """Write the graph to open and, if that computes in fp16, one to tell an overflow by."""
     description, fp16 = job.model.description, job.settings["device"]["fp16"]
-    weights = Weights(job.model.external_files)
+    provider, weights = job.settings["device"]["provider"], Weights(job.model.external_files)
     with editing(job, adapted) as (model, serialise):
         graph = model.graph
         fed = {spec.name for spec in description.inputs}
@@ -46,12 +54,16 @@ def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
         names = name_nodes(graph, description.nodes)
         successors = _successors(graph, names)
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        if provider == "qnn":
+            _refuse_empty_tensors(graph)
         beyond = _beyond_fp16(graph, weights) if fp16 == "provider" else None
         halved = half.choose_nodes(graph, weights) if fp16 == "graph" else []
-        guards = Guards(graph, weights, names, job.settings["device"]["provider"])
-        guards.against_nan()
+        guards = Guards(graph, weights, names, provider)
+        (guards.against_bad_operands if provider == "qnn" else guards.against_nan)()
         guards.against_overflow(set(halved))
         guards.against_bad_indices()
+        if provider in ("qnn", "webgpu"):
+            guards.against_wide_integers()
         plan = guards.finish()
         if halved:
             (job.folder / EXACT).write_bytes(serialise())
@@ -62,7 +74,11 @@ def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
     return {
         "form": GRAPH,
         "exact": EXACT if halved else GRAPH,
-        "guards": {**plan, "fp16": bool(halved) or (fp16 == "provider" and not beyond)},
+        "guards": {
+            **plan,
+            "fp16": bool(halved) or fp16 == "provider",
+            "saturates": provider == "qnn",
+        },
         "names": names,
         "successors": successors,
         "halved": len(halved) if fp16 == "graph" else None,

@@ -35,6 +35,7 @@ def _cuda(request: Request, choice: Choice) -> Chain:
     tunable = options.tunable_ops if "tunable_ops" in options.given() else tunable
     request.applied("fast_math", "TF32 is on" if fast else "TF32 is off")
     request.applied("tunable_ops", value=tunable)
+    request.applied("prefer_nhwc", value=bool(options.prefer_nhwc))
     if options.tune_ops and not tunable:
         request.unsupported("tune_ops", "tunable_ops is off")
     native = {
@@ -68,8 +69,9 @@ def _webgpu(request: Request, choice: Choice) -> Chain:
     native: dict[str, Any] = {"enableMatmulFp32Accumulation": not request.context.fast_math}
     if choice.index:
         native["adapterIndex"] = choice.index
-    if request.options.prefer_nhwc is not None:
-        native["preferredLayout"] = "NHWC" if request.options.prefer_nhwc else "NCHW"
+    nhwc = request.options.prefer_nhwc is not False
+    native["preferredLayout"] = "NHWC" if nhwc else "NCHW"
+    request.applied("prefer_nhwc", value=nhwc)
     if request.context.fast_math and request.context.gpu_fp16:
         request.applied("fast_math", "the sums in fp16 products are kept in fp16 too")
     elif request.context.fast_math:
@@ -77,18 +79,27 @@ def _webgpu(request: Request, choice: Choice) -> Chain:
     return {choice.native: native}
 
 
+def _has_only_fp16(request: Request, choice: Choice) -> bool:
+    """The emulator computes in fp32, unless it is told to be one particular chip."""
+    is_chip = not choice.emulated or "soc_model" in request.options.provider_options
+    return choice.provider == "qnn" and is_chip
+
+
 def _qnn(request: Request, choice: Choice) -> Chain:
-    context = request.context
-    native: dict[str, Any] = {
-        "enable_htp_fp16_precision": context.fast_math and not choice.emulated
-    }
+    context, fp16 = request.context, _has_only_fp16(request, choice)
+    native: dict[str, Any] = {"enable_htp_fp16_precision": context.fast_math and fp16}
     if context.npu_frequency:
         native["htp_performance_mode"] = mode = _PERFORMANCE_MODES[context.npu_frequency]
         request.applied("npu_frequency", f"QNN's performance mode is {mode}")
-    if context.fast_math and choice.emulated:
+    if context.fast_math and not fp16:
         request.unsupported("fast_math", "the emulator computes in fp32")
     elif context.fast_math:
         request.applied("fast_math", "the NPU computes in fp16")
+    elif fp16:
+        reason = "most of Qualcomm's NPUs compute floats in fp16, whatever is asked"
+        request.unsupported("fast_math", reason, True)
+        if "fast_math" not in context.given() and not request.model.description.quantises:
+            request.warn(f"{reason}: set fast_math=True to accept that")
     return {choice.native: native}
 
 
@@ -141,7 +152,7 @@ def _configure_cpu(request: Request) -> None:
 
 def _fp16(request: Request, choice: Choice, native: dict[str, Any]) -> str | None:
     """Who puts the model into fp16: the `provider`, or we in the `graph`."""
-    if native.get("trt_fp16_enable") or native.get("enable_htp_fp16_precision"):
+    if native.get("trt_fp16_enable") or _has_only_fp16(request, choice):
         return "provider"
     if request.context.gpu_fp16 and choice.provider in ("cuda", "webgpu"):
         request.applied("gpu_fp16")

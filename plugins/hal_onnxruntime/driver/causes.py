@@ -6,6 +6,7 @@ import re
 _UNSUPPORTED = re.compile(
     "NOT_IMPLEMENTED|No Op registered|not a registered|under development|construct locale"
     "|[Nn]ot (yet |currently )?supported|[Uu]nsupported|not defined for|Provider type for "
+    "|Failed to finalize QNN graph"
 )
 _CPP_TRAIL = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "

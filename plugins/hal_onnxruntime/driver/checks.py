@@ -12,7 +12,14 @@ import numpy as np
 Compute = Callable[..., list[Any]]
 """From the feeds, and anything else that it is given, to the outputs."""
 
-_ORDINARY_SQUARES = 1e30
+_ORDINARY_SQUARES, _LARGEST_HALF = 1e30, 65504
+# When a watched total is a fault of the input's. An overflow is for the CPU to judge.
+_FAULTS: dict[str, Callable[[float], bool]] = {
+    "any": bool,
+    "zero": lambda total: total == 0,
+    "nan": math.isnan,
+    "overflow": lambda total: False,
+}
 
 
 def watching_files(compute: Compute, paths: list[str]) -> Compute:
@@ -37,9 +44,12 @@ def watching_files(compute: Compute, paths: list[str]) -> Compute:
     return watched
 
 
+def _is_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
 def _non_finite(value: Any) -> Any:
-    is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
-    return ~np.isfinite(value) if is_float else np.False_
+    return ~np.isfinite(value) if _is_float(value) else np.False_
 
 
 def _overflows_more(results: list[Any], others: list[Any]) -> bool:
@@ -58,6 +68,8 @@ class Guards:
     watches: Sequence[tuple[str, str]]
     """The kind of trouble and what to say, for each number in the network's last output."""
     fp16: bool
+    saturates: bool
+    """Its fp16 has no infinity, and gives a number beyond the range instead."""
     on_cpu: Compute
     """The same graph in fp32. It judges doubtful runs, and its results are never handed out."""
 
@@ -66,8 +78,7 @@ class Guards:
         results = compute(feeds)
         if doubtful and _overflows_more(self.on_cpu(feeds), results):
             raise ValueError("the inputs overflow fp32, which this device would hide")
-        suspect = self.fp16 and any(_non_finite(result).any() for result in results)
-        if suspect and _overflows_more(results, self.on_cpu(feeds)):
+        if self.fp16 and self._overflowed(feeds, results):
             raise OverflowError(
                 "a value overflowed fp16, whose largest is 65504, and wouldn't in fp32: run this "
                 "model without fp16"
@@ -75,9 +86,16 @@ class Guards:
         for (kind, problem), total in zip(
             self.watches, self.watches and results.pop(), strict=True
         ):
-            if (kind == "index" and total != 0) or (kind == "nan" and np.isnan(total)):
+            if _FAULTS[kind](total):
                 raise ValueError(problem)
         return results
+
+    def _overflowed(self, feeds: dict[str, Any], results: list[Any]) -> bool:
+        if self.saturates:
+            floats = filter(_is_float, results)
+            return any(abs(array).max(initial=0) > _LARGEST_HALF for array in floats)
+        suspect = any(_non_finite(result).any() for result in results)
+        return suspect and _overflows_more(results, self.on_cpu(feeds))
 
     def _check_inputs(self, feeds: dict[str, Any]) -> bool:
         """Says whether they are large enough to overflow fp32."""

@@ -49,7 +49,7 @@ def session_on(chain: Chain, source: Source, options: Any) -> Any:
         options.add_provider_for_devices([device], settings)
         session = new_session(source, options, None)
     else:
-        session = new_session(source, options, list(dict([*chain, (CPU, {})]).items()))
+        session = new_session(source, options, list(map(tuple, chain)))
     if missing := [name for name, _ in chain if name not in session.get_providers()]:
         raise ImportError(f"the runtime left out {missing[0]}")
     return session
@@ -122,9 +122,11 @@ def _try(chain: Chain, index: int, verbose: bool) -> dict[str, Any]:
 
 
 def refuse_after_fork(chain: Chain) -> None:
-    if chain[0][0] in (CUDA, TENSORRT, WEBGPU):
+    if chain[0][0] in (CUDA, TENSORRT, WEBGPU, QNN):
         if _started_in - {os.getpid()}:
-            raise ChildProcessError("a GPU can't be used after fork, once the parent has used it")
+            raise ChildProcessError(
+                "a device can't be used after fork, once the parent has used it"
+            )
         _started_in.add(os.getpid())
 
 
