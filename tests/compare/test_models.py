@@ -176,3 +176,14 @@ def test_a_backend_that_miscomputes_a_tuned_model_is_blamed(planted, tmp_path):
     comparison = hal.compare(model, PIXELS, context)
     assert (comparison.divergence.node, comparison.divergence.cause) == ("block6/conv2", "node")
     assert "which tuning derived" in str(comparison)
+
+
+def test_a_classifier_that_gives_maps(planted):
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 1]>
+        classifier (float[n, 2] x) => (seq(map(int64, float)) y) {
+        [a] s = Softmax(x) \n y = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 4]>(s) }"""
+    )
+    comparison = hal.compare(model, graphs.random(3, 2), planted.side(node="a"))
+    assert comparison.outputs["y"].relative == pytest.approx(0.5)
+    assert comparison.divergence.nodes == ("a",)
