@@ -1,6 +1,7 @@
 """Choosing between this process and a worker."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -19,15 +20,22 @@ def connect(
     isolate = context.isolate
     if isolate is None:
         isolate = plugin.backend.isolate or context.timeout is not None
+    in_worker = functools.partial(_in_worker, plugin, location, context, cores)
     if location.here and not (isolate and os.name == "posix"):
-        return location, LocalRuntime(plugin.backend, cores)
+        return location, LocalRuntime(plugin.backend, cores, in_worker)
+    return location, in_worker()
+
+
+def _in_worker(
+    plugin: Plugin, location: Location, context: Context, cores: tuple[int, ...] | None
+) -> Runtime:
     from hal.runtime.remote import RemoteRuntime
     from hal.worker.process import Launch
 
     driver = plugin.backend.driver
     launch = Launch(plugin.name, location.interpreter, driver, cores, context.verbose)
     keep_memory = context.allocator != "system"
-    return location, RemoteRuntime(launch, context.load_timeout, context.timeout, keep_memory)
+    return RemoteRuntime(launch, context.load_timeout, context.timeout, keep_memory)
 
 
 def runtime_facts(plugin: Plugin, context: Context) -> Mapping[str, Any]:

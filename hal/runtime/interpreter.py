@@ -25,6 +25,8 @@ class Interpreter:
             # This interpreter's packages would break one of another version.
             "PYTHONPATH": None,
             "PYTHONHOME": os.environ.get("PYTHONHOME") if self == self.current() else None,
+            # A runtime may crash at import if its warnings are made errors.
+            "PYTHONWARNINGS": None,
             "PYTHONUNBUFFERED": "1",
             # NumPy's own pool would only compete with the runtime's.
             "OPENBLAS_NUM_THREADS": "1",

@@ -19,7 +19,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hal import forking
+from hal import cpu, forking
 from hal.tensors import Feeds
 
 _LOOK_EVERY = 0.2
@@ -106,13 +106,14 @@ class _Lookout:
 class Watch:
     """Over one network."""
 
-    def __init__(self, interrupt: Callable[[], None] | None) -> None:
+    def __init__(self, interrupt: Callable[[], None] | None, cores: Sequence[int] | None) -> None:
         self.thread = threading.main_thread().ident if interrupt and os.name == "posix" else None
         """The one whose runs are watched."""
         self.trusted = self.thread is None
         """Runs needn't borrow. This lasts until the next look, and a quick run renews it."""
         self.has_interrupted = False
         self._interrupt = interrupt
+        self._cores = cores
         self._borrowing = self._unrenewed = False
         self._quick_runs_owed = 0
         self._lookout: _Lookout | None = None
@@ -143,7 +144,9 @@ class Watch:
         )
 
     def borrowing(self, run: Callable[[Feeds], Sequence[Any]], feeds: Feeds) -> Sequence[Any]:
-        self._lookout = self._lookout or _Lookout.over(self)
+        if self._lookout is None:
+            with cpu.confined(self._cores):  # A session's threads all stay on its cores.
+                self._lookout = _Lookout.over(self)
         post = self._lookout.post
         if post.lender:  # This run was made by a signal handler, within another.
             return run(feeds)

@@ -5,14 +5,23 @@ import functools
 import importlib.util
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from threading import get_ident
 from typing import Any
 
 from hal import cpu, forking
 from hal.backend import Backend
-from hal.runtime.base import WHILE_LOADING, WHILE_RUNNING, Arguments, Call, closed_error, translated
+from hal.errors import Error
+from hal.runtime.base import (
+    WHILE_LOADING,
+    WHILE_RUNNING,
+    Arguments,
+    Call,
+    Runtime,
+    closed_error,
+    translated,
+)
 from hal.runtime.interrupts import Watch
 from hal.tensors import Feeds
 
@@ -29,8 +38,15 @@ def _load_driver(path: Path, name: str) -> Any:
 
 
 class LocalRuntime:
-    def __init__(self, backend: Backend, cores: tuple[int, ...] | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        cores: tuple[int, ...] | None = None,
+        in_worker: Callable[[], Runtime] | None = None,
+    ) -> None:
+        """`in_worker` gives the runtime for a forked child whose driver can't start again."""
         self.backend = backend
+        self.in_worker = in_worker
         self.cores = cores
         self._networks: list[weakref.ref[LocalNetwork]] = []
 
@@ -58,9 +74,9 @@ class LocalRuntime:
 class _Opened:
     """A driver's network. Each run holds this, so it is closed only after the last of them."""
 
-    def __init__(self, native: Any) -> None:
+    def __init__(self, native: Any, cores: tuple[int, ...] | None = None) -> None:
         self.native = native
-        self.watch = Watch(getattr(native, "interrupt", None))
+        self.watch = Watch(getattr(native, "interrupt", None), cores)
         self._close = weakref.finalize(self, getattr(native, "close", lambda: None))
         self._close.atexit = False
         forking.watch(self)
@@ -71,6 +87,25 @@ class _Opened:
         # Its destructor would wait for threads that the child doesn't have, even at exit.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.native))
         self._close.detach()
+
+
+class _Moved:
+    """A network in a worker, with the methods of a driver's."""
+
+    def __init__(self, runtime: Runtime, arguments: Arguments, backend: str) -> None:
+        self._backend = backend
+        self.close = runtime.close
+        try:
+            self._network = runtime.open(arguments)
+        except BaseException:
+            runtime.close()
+            raise
+        self.info = self._network.info
+        self.tuning_results = functools.partial(self._network.ask, "tuning_results")
+        self.profile = functools.partial(self._network.ask, "profile")
+
+    def run(self, feeds: Feeds, settings: Any = None) -> Sequence[Any]:
+        return self._network.run(feeds, settings and Call(None, None, {self._backend: settings}))
 
 
 class LocalNetwork:
@@ -120,14 +155,22 @@ class LocalNetwork:
             except Exception as error:
                 raise translated(self._runtime.backend.name, error, WHILE_RUNNING) from error
 
+    def _open(self) -> _Opened:
+        runtime, arguments = self._runtime, self._arguments()
+        try:
+            with forking.awaited():
+                return _Opened(runtime.call("open_network", **arguments), runtime.cores)
+        except Error as error:
+            if not (isinstance(error.__cause__, ChildProcessError) and runtime.in_worker):
+                raise
+        return _Opened(_Moved(runtime.in_worker(), self._arguments, runtime.backend.name))
+
     def _reopen(self) -> _Opened:
         with self._lock:
             if self._closed:
                 raise closed_error()
             if self._opened is None:
-                arguments = self._arguments()
-                with forking.awaited():
-                    self._opened = _Opened(self._runtime.call("open_network", **arguments))
+                self._opened = self._open()
             return self._opened
 
     def interrupt(self) -> None:
@@ -136,6 +179,8 @@ class LocalNetwork:
         opened, self._opened = self._opened, None
         if opened:
             opened.watch.interrupt()
+            if isinstance(opened.native, _Moved):
+                opened.native.close()
 
     def close(self) -> None:
         self.interrupt()

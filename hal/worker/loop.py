@@ -99,7 +99,9 @@ def main() -> None:
     for descriptor in (lifeline, *descriptors):
         os.set_inheritable(descriptor, False)
     _end_with_parent(lifeline)
-    faulthandler.enable()
+    # Python 3.14 would add the C stack, which crowds out the runtime's own last words.
+    brief: dict[str, Any] = {"c_stack": False} if sys.version_info >= (3, 14) else {}
+    faulthandler.enable(**brief)
     os.umask(os.umask(0o077) | 0o022)  # It writes in the cache and in its private runtime.
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != here]

@@ -137,9 +137,9 @@ def test_the_user_can_name_the_interpreter(load_fake, workers, tmp_path):
         load_fake(options={"fake": {"python": "/no/python"}})
 
 
-def test_the_channel_carries_every_kind_of_value():
+def test_the_channel_carries_every_kind_of_value(tmp_path):
     read, write = os.pipe()
-    memory = os.memfd_create("test")
+    memory = os.open(tmp_path / "memory", os.O_CREAT | os.O_RDWR)
     channel = Channel(read, write, memory, memory)
     arrays = [
         np.array(1.5, np.float32),

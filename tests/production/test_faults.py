@@ -38,7 +38,7 @@ from production.serving import (
 
 WITH_WORKERS = ["isolated", *BACKENDS[1:]]
 IMAGE = "(float[1, 1, h, w] x) => (float[1, 1, a, b] y)"
-# Each model gives the largest value of its small input at once, and takes minutes over its large one.
+# Each model gives the largest value of its small input at once, and takes long over the other.
 INPUTS = {"one node": (300, 4000), "many nodes": (4, 2000)}
 
 
