@@ -88,7 +88,11 @@ def _ask_onnx(node: ir.Node) -> _Inferred:
 
 
 def read_type(proto: onnx.TypeProto) -> tuple[ir.TypeProtocol | None, ir.Shape | None]:
-    if proto.HasField("map_type"):
+    """onnx_ir has no type for a map, so a value with one anywhere in it stays untyped."""
+    inner = proto
+    while (kind := inner.WhichOneof("value")) in ("optional_type", "sequence_type"):
+        inner = getattr(inner, kind).elem_type
+    if kind in ("map_type", "opaque_type"):
         return None, None
     return (
         ir.serde.deserialize_type_proto_for_type(proto),

@@ -16,7 +16,7 @@ from sklearn.datasets import load_iris
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import LogisticRegression
-from sklearn.neural_network import MLPRegressor
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -92,6 +92,17 @@ def test_a_scikit_learn_pipeline_takes_a_map(isolate):
 def test_other_backends_refuse_maps_with_the_cause(classifier, backend):
     with pytest.raises(hal.UnsupportedError, match=r"'output_probability' is a sequence|ZipMap"):
         hal.load(classifier[1], backend)
+
+
+@pytest.mark.parametrize("backend", CONVERTING)
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_with_a_fallback_they_run_all_but_the_maps(backend):
+    fitted = MLPClassifier(hidden_layer_sizes=[8], max_iter=5, random_state=0).fit(X, IRIS.target)
+    context = hal.Context(fallback="onnxruntime")
+    with hal.load(to_onnx(fitted, X[:1]), backend, context) as session:
+        assert_as_predicted(session.run(X[::30]), fitted, X[::30])
+        places = {node.op_type: node.backend for node in session.placement}
+    assert (places["MatMul"], places["ZipMap"]) == (backend, "onnxruntime")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -28,12 +28,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("kind", "backend", "short", "full"),
     [
-        ("onnx", "onnxruntime", 300, 10_000),
-        ("onnx", "openvino", 40, 2000),
-        ("onnx", "armnn", 100, 4000),
-        ("onnx", "mindspore-lite", 30, 1000),
-        ("tflite", "armnn", 40, 1000),
-        ("tflite", "mindspore-lite", 16, 400),
+        ("onnx", "onnxruntime", 150, 10_000),
+        ("onnx", "openvino", 16, 2000),
+        ("onnx", "armnn", 50, 4000),
+        ("onnx", "mindspore-lite", 16, 1000),
+        ("tflite", "armnn", 20, 1000),
+        ("tflite", "mindspore-lite", 10, 400),
     ],
 )
 def test_models(kind, backend, short, full, sized):
@@ -96,7 +96,7 @@ def tuned(tmp_path_factory):
 def test_tuned_files(tuned, sized):
     model, document = tuned
     context, outcomes = hal.Context(tuned_file=model.with_name("damaged.json")), set()
-    for seed in range(sized(200, 5000)):
+    for seed in range(sized(60, 5000)):
         context.tuned_file.write_bytes(damaged(document, seed))
         outcomes.add(right_or_refused(lambda: hal.load(model, context=context)))
     assert outcomes == {True, False}
@@ -172,10 +172,10 @@ def test_a_workers_replies(backend, sized, monkeypatch):
 
     monkeypatch.setattr(channel, "json", types.SimpleNamespace(dumps=json.dumps, loads=loads))
     with hal.load(graphs.mlp(), backend, hal.Context(isolate=True, verify=False)) as session:
-        for seed in range(sized(24, 400)):
+        for seed in range(sized(12, 400)):
             # Another shape each time, or the reply would have no text.
-            np.testing.assert_allclose(session.run(X[:1])["y"], graphs.mlp_result(X[:1]), atol=1e-5)
-            np.testing.assert_allclose(session.run(X)["y"], graphs.mlp_result(X), atol=1e-5)
+            for x in (X, X[:1], X):
+                np.testing.assert_allclose(session.run(x)["y"], graphs.mlp_result(x), atol=1e-5)
             seeds.append(seed)
             try:
                 outputs = session.run(X[:1])

@@ -90,7 +90,8 @@ WORK = """
 
     for backend in ("armnn", "mindspore-lite"):
         hal.load(flatbuffer.dense(), backend).run(flatbuffer.X)
-    search = {"context": hal.Context(tuning_level="rapid"), "min_cosine": 0.9, "time_limit": 400}
+    context = hal.Context(tuning_level="rapid", threads=1)
+    search = {"context": context, "min_cosine": 0.9, "time_limit": 400}
     tuning = hal.tune(model, f"{examples}/digits.npz", "t.json", **search)
     tried = " ".join(str(attempt) for attempt in tuning.attempts)
     assert all(word in tried for word in ("int8", "openvino", "mindspore-lite")), tried

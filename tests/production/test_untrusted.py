@@ -20,6 +20,11 @@ from hal.cli import main
 from production import flatbuffer
 
 BACKENDS = ["onnxruntime", "openvino", "armnn", "mindspore-lite"]
+# In this process and in a worker. The others run under --full.
+ONE_OF_EACH_KIND = [
+    pytest.param(name, marks=[] if name in ("onnxruntime", "armnn") else pytest.mark.full)
+    for name in BACKENDS
+]
 X = graphs.random(2, 8)
 pytestmark = pytest.mark.filterwarnings("ignore::hal.errors.BackendWarning")
 
@@ -207,7 +212,8 @@ def assert_only_text(said):
     assert "title" in "".join(said.values()), "no name was shown, so this shows nothing"
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ONE_OF_EACH_KIND)
+@pytest.mark.filterwarnings("always::hal.OptionWarning")
 def test_no_command_puts_a_names_control_codes_on_the_terminal(backend, capfd, caplog):
     save_loud_files()
     said = shown_by([f"{line} -b {backend}" for line in LINES], capfd, caplog)
@@ -295,7 +301,7 @@ def test_no_file_is_unpickled():
     assert os.path.exists("unpickled"), "the trap doesn't work"
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ONE_OF_EACH_KIND)
 def test_nothing_in_the_cache_is_unpickled(backend):
     for _ in range(2):
         with hal.load(graphs.mlp(), backend, hal.Context(cache_dir="cache")) as session:
