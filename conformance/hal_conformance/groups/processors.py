@@ -18,13 +18,17 @@ def _busy_threads(session: "hal.Session", at_least: int = 1) -> list[BusyThread]
     return watch(functools.partial(session.run, plain.busy().feeds), at_least)
 
 
+def require_the_cpu(session: "hal.Session") -> None:
+    if session.report["devices"].value != ["cpu"]:
+        raise hal.UnsupportedError("this can be seen only when the CPU computes")
+
+
 def expect_threads_as_reported(session: "hal.Session", asked: int) -> None:
     """The session's model is from `plain.long_running`."""
     outcome = session.report["threads"]
     explained = outcome.value == asked or outcome.reason
     expect(explained, f"threads={asked} became {outcome.value}, with no reason given")
-    if session.report["devices"].value != ["cpu"]:
-        raise hal.UnsupportedError("threads can be counted only when the CPU computes")
+    require_the_cpu(session)
     seen = len(_busy_threads(session, outcome.value))
     expect(seen == outcome.value, f"threads is {outcome.value} in the report, and {seen} worked")
 
@@ -49,6 +53,7 @@ def two(trial: Trial) -> None:
 
 
 def _expect_kept_on(session: "hal.Session", cores: set[int]) -> None:
+    require_the_cpu(session)
     for thread in _busy_threads(session):
         if thread.cores and not thread.cores <= cores:
             raise Wrong(f"a thread worked on cores {sorted(thread.cores)}, not {sorted(cores)}")

@@ -13,7 +13,7 @@ from hal.tuning.entry import Entry, Hardware, serialise
 from hal.tuning.tuned_file import read_entries
 from hal_conformance import plain
 from hal_conformance.case import expect
-from hal_conformance.groups.processors import expect_threads_as_reported
+from hal_conformance.groups.processors import expect_threads_as_reported, require_the_cpu
 from hal_conformance.network import Sample
 from hal_conformance.plain import expect_right
 from hal_conformance.trial import Trial, option
@@ -70,6 +70,7 @@ def picks_the_entry(trial: Trial) -> None:
     path = _tuned_file(trial, sample, *entries)
     for goal, wanted in streams.items():
         with trial.load(sample.model, tuned_file=path, tuning_goal=goal) as session:
+            require_the_cpu(session)  # The entries are for it.
             found = session.report["streams"].value
         expect(found == wanted, f"the entry for {goal} has {wanted} streams, and it got {found}")
 
