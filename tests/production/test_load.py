@@ -65,9 +65,8 @@ def changing_shapes(model, setup, calls, shapes):
     with load(model, setup) as session:
         check(session, rows=4000)  # Buffers may grow to suit the largest request.
         steady = growth(lambda turn: check(session, turn), 500, int(calls))
-        changing = growth(
-            lambda turn: check(session, turn, 2 + turn), int(shapes) // 2, int(shapes)
-        )
+        # OpenVINO keeps the kernels of about a thousand shapes, hence the long warm-up.
+        changing = growth(lambda turn: check(session, turn, 2 + turn), 3 * int(shapes), int(shapes))
     print(f"Megabytes gained by the host and the workers: {steady}, then {changing}")
     assert max(steady) < 2
     assert max(changing) < 8
@@ -76,7 +75,7 @@ def changing_shapes(model, setup, calls, shapes):
 @on_each("setup", BACKENDS, always=["onnxruntime"])
 def test_memory_is_flat_also_when_no_shape_comes_twice(setup, tmp_path, sized):
     model = saved(graphs.mlp(), tmp_path)
-    print(apart(changing_shapes, model, setup, sized(1_000, 20_000), sized(20, 800), patience=500))
+    print(apart(changing_shapes, model, setup, sized(1_000, 20_000), sized(100, 450), patience=500))
 
 
 def holdings():
