@@ -186,7 +186,7 @@ class Channel:
         dtype = dtype_named(name)
         if dtype.hasobject:
             raise ValueError("pointers can't cross between processes")
-        if offset < 0:  # NumPy checks only the other end.
+        if not 0 <= offset <= self._incoming.size:  # NumPy's own check overflows.
             raise ValueError("an array lies outside the shared memory")
         array: Any = np.ndarray(shape, dtype, self._incoming.memory, offset)
         return array.tobytes() if kind == "bytes" else array

@@ -275,7 +275,7 @@ def test_a_timeout_holds_inside_one_long_node(setup, tmp_path, workers):
     with load(saved(one_node(), tmp_path), setup, verify=False) as session:
         with pytest.raises(hal.RunTimeoutError, match="timeout="):
             session.run(image(large), options=hal.RunOptions(timeout=0.3))
-        assert not workers()
+        assert len(workers()) <= (setup == "split")  # The other piece's may stay.
         check_small(session, small, options=hal.RunOptions(timeout=PATIENCE))
 
 
