@@ -1,5 +1,7 @@
 """ONNX Runtime's QNN provider on its emulator of Qualcomm's NPU."""
 
+import types
+
 import pytest
 
 import device_cases as cases
@@ -8,6 +10,7 @@ import hal
 import provider_lanes
 from production.test_network import connections, strace  # noqa: F401
 
+CHIP = {"provider_options": {"soc_model": 60}}
 RUN_ENTRIES = {
     "qnn.htp_perf_mode": "burst",
     "qnn.htp_perf_mode_post_run": "low_power_saver",
@@ -33,6 +36,9 @@ def test_smoke(lane):
 
 @pytest.mark.full
 class TestOnQnn(cases.OnAnyDevice):
+    # In fp32 the emulator has no Gather.
+    for_gathering = types.MappingProxyType({"own": CHIP, "fast_math": True})
+
     def test_frequencies_and_run_options_reach_the_power_settings(self, lane):
         """The emulator logs each change of them, and asking for the mode in force is none."""
         modes = dict(enumerate(["power_saver", "balanced", "high_performance", "burst"], 1))
@@ -65,10 +71,9 @@ class TestOnQnn(cases.OnAnyDevice):
             assert cases.error_of(session) < 5e-6
 
     def test_a_chips_fp16_is_warned_of_and_its_overflow_is_an_error(self, lane):
-        chip = {"provider_options": {"soc_model": 60}}
         with pytest.warns(hal.BackendWarning, match="in fp16"):
-            lane.load(cases.fixed_mlp(), chip).close()
-        with lane.load(cases.fixed_mlp(), chip, fast_math=True, verify=False) as session:
+            lane.load(cases.fixed_mlp(), CHIP).close()
+        with lane.load(cases.fixed_mlp(), CHIP, fast_math=True, verify=False) as session:
             assert 5e-5 < cases.error_of(session) < 1e-2
             with pytest.raises(hal.RunError, match="overflowed fp16"):
                 session.run(graphs.random(32, cases.WIDTH) * 1e4)

@@ -83,9 +83,8 @@ class Guards:
                 "a value overflowed fp16, whose largest is 65504, and wouldn't in fp32: run this "
                 "model without fp16"
             )
-        for (kind, problem), total in zip(
-            self.watches, self.watches and results.pop(), strict=True
-        ):
+        totals = results.pop() if self.watches else ()
+        for (kind, problem), total in zip(self.watches, totals, strict=True):
             if _FAULTS[kind](total):
                 raise ValueError(problem)
         return results

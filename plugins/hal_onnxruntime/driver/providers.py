@@ -80,7 +80,7 @@ def _ready_cuda(index: int) -> dict[str, Any]:
 
 
 def _ready_webgpu(index: int) -> dict[str, Any]:
-    adapter = {}
+    adapter: dict[str, Any] = {}
     if sys.platform == "linux":
         if not (found := vulkan.adapters()[index:]):
             raise ImportError("Vulkan has no such adapter: install libvulkan and the GPU's driver")
@@ -119,6 +119,16 @@ def _try(chain: Chain, index: int, verbose: bool) -> dict[str, Any]:
         causes = "; ".join(cause_of(RuntimeError(text)) for text in (*errors, *failure))
         raise ImportError(f"{name} doesn't start: {causes}")
     return facts
+
+
+def _leave_without_teardown() -> None:
+    """At a child's exit, a device's libraries would free what only the parent has, and crash."""
+    if _started_in and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)  # It runs after Python has finished, and before them.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_without_teardown)
 
 
 def refuse_after_fork(chain: Chain) -> None:
