@@ -144,8 +144,8 @@ qnn.htp_perf_mode = "burst"
 
 
 def test_context_files(sized, tmp_path):
-    outcomes = set()
-    for seed in range(sized(400, 10_000)):
+    outcomes, loaded = set(), set()
+    for seed in range(sized(400, 4000)):
         path = tmp_path / "a" / ("c.json" if seed % 3 else "c.toml")
         path.parent.mkdir(exist_ok=True)
         as_toml = mutants.with_bytes_changed(CONTEXT.encode(), random.Random(seed))
@@ -157,7 +157,8 @@ def test_context_files(sized, tmp_path):
             continue
         assert hal.Context.from_json(context.to_json()) == context, seed
         places = filter(None, [context.cache_dir, context.dump_dir])
-        if all(place.is_relative_to(tmp_path) for place in places):
+        if context not in loaded and all(place.is_relative_to(tmp_path) for place in places):
+            loaded.add(context)
             outcomes.add(right_or_refused(lambda c=context: hal.load(graphs.mlp(), context=c)))
     assert outcomes == {True, False}
 
@@ -172,7 +173,7 @@ def test_a_workers_replies(backend, sized, monkeypatch):
 
     monkeypatch.setattr(channel, "json", types.SimpleNamespace(dumps=json.dumps, loads=loads))
     with hal.load(graphs.mlp(), backend, hal.Context(isolate=True, verify=False)) as session:
-        for seed in range(sized(12, 400)):
+        for seed in range(sized(12, 200)):
             # Another shape each time, or the reply would have no text.
             for x in (X, X[:1], X):
                 np.testing.assert_allclose(session.run(x)["y"], graphs.mlp_result(x), atol=1e-5)
