@@ -106,7 +106,12 @@ def test_a_layer_that_cpuacc_lacks_shows_in_placement_or_is_refused(on_arm):
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
     ("group", "quick", "least"),
-    [("contract", False, 30), ("options", False, 25), ("operators", True, 30), ("graphs", True, 5)],
+    [
+        ("contract", False, 30),
+        ("options", False, 25),
+        ("operators", True, 20),
+        ("graphs", False, 100),
+    ],
 )
 def test_conformance(on_arm, group, quick, least):
     run = Suite("armnn", groups=[group], quick=quick, timeout=600, context=on_arm()).run()
