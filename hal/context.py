@@ -65,7 +65,8 @@ def _device(value: object) -> str:
 def _node(value: object) -> int | str:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral | str) or value == "":
         raise ValueError("expected a node's index, its name or an operator type")
-    return value if isinstance(value, str) else int(value)
+    # Encoding refuses text that is no Unicode, as a flag's can be.
+    return value.encode().decode() if isinstance(value, str) else int(value)
 
 
 _Nodes = Annotated[tuple[Annotated[int | str, PlainValidator(_node)], ...], Listed]

@@ -23,10 +23,10 @@ PAGE = ROOT / "docs" / "options.md"
 BACKENDS = ("onnxruntime", "openvino", "armnn", "mindspore-lite")
 INTRODUCTION = """# Options by backend
 
-`make lanes` writes this page. It sets each option to something other than its default, loads a small
-CNN, and copies the status from the [report](context.md#the-report). *Applied* means that the runtime
-does it, *emulated* that hal does, and *error* that loading raises on that machine, an x86-64 one with
-no GPU. On your own machine, `session.report` has the answer.
+`make lanes` writes this page. It sets each option to something other than its default, loads a
+small CNN, and copies the status from the [report](context.md#the-report). *Applied* means that the
+runtime does it, *emulated* that hal does, and *error* that loading raises on that machine, an
+x86-64 one with no GPU. On your own machine, `session.report` has the answer.
 
 WebGPU ran on a software GPU, QNN on its emulator and CpuAcc under qemu. No GPU, NPU or Arm CPU has
 run any of it. An option for a provider or a device that no column has, such as CUDA, shows as
