@@ -65,7 +65,7 @@ class Lane:
         assert done.stdout, done.stderr
         results = json.loads(done.stdout)["results"]
         failed = [x for x in results if x["outcome"] not in ("pass", "refused", "permitted")]
-        assert (failed, done.returncode) == ([], 0)
+        assert (failed, done.returncode) == ([], 0), failed
         return {result["id"] for result in results if result["outcome"] == "pass"}
 
 

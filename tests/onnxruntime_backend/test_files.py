@@ -158,8 +158,8 @@ def test_the_environment_cannot_hand_the_settings_to_the_model(value, tmp_path, 
     monkeypatch.setenv("ORT_LOAD_CONFIG_FROM_MODEL", value)
     before = set(os.listdir("/proc/self/task"))
     with hal.load(model, context=hal.Context(threads=3)) as session:
-        assert_right(session)
         assert len(set(os.listdir("/proc/self/task")) - before) == 2
+        assert_right(session)
     assert not list(tmp_path.iterdir())
     assert os.environ["ORT_LOAD_CONFIG_FROM_MODEL"] == value
     assert capfd.readouterr() == ("", "")
