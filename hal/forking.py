@@ -5,10 +5,10 @@ A child has only the thread that forked. Whatever the others had locked or half 
 
 import _imp
 import _thread
+import concurrent.futures.thread  # noqa: F401 - see the end of this file
 import contextlib
 import gc
 import itertools
-import logging  # noqa: F401 - so that its hook, which takes a lock that imports need, runs after ours
 import os
 import sys
 import threading
@@ -120,5 +120,7 @@ def _in_child() -> None:
         item.after_fork()
 
 
+# The hooks of `logging` and `concurrent.futures` must be there already: they take locks, so they
+# have to run after the wait, and one that came during it would release a lock that it never took.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
