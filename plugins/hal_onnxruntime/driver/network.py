@@ -93,6 +93,8 @@ class Network:
             if timer:
                 timer.start()
             results = self._compute(feeds, options, group, entries.get(_NO_WAIT) == "1")
+            if seconds and options.terminate:  # A compiled network is one node, so it ran on.
+                raise InterruptedError
             if arenas:  # An output would keep its whole region of the arena.
                 results = copy.deepcopy(results)
                 self._shrink(feeds, arenas)
