@@ -28,7 +28,7 @@ from hal.verification import how_to_compare
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from hal.recording import Recorder
+    from hal.recording import Recorder, TimedNetwork
 
 OPEN_NETWORKS_PER_SESSION = 8
 
@@ -92,6 +92,11 @@ class Factory:
         )
         try:
             record = job.run()
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            if self.model.format != "tflite":
+                raise
+            # That format has no schema to check a node against, so plugins meet what is missing.
+            raise ModelError(f"{self.model.name} has a malformed node ({error!r})") from None
         except MemoryError:
             raise ModelError(
                 f"{self.model.name} needs more memory to prepare than this process can have"
@@ -139,6 +144,7 @@ class Single:
     def __init__(self, factory: Factory, entry: Entry | None) -> None:
         self.entry = entry
         self._factory = factory
+        self._timed: TimedNetwork | None = None
         record, folder = (entry.record, entry.folder) if entry else ({}, None)
         converted, openings = "boundary" in record, itertools.count()
 
@@ -171,7 +177,9 @@ class Single:
             raise
         run: Compute = network.run
         if factory.recorder:
-            run = factory.recorder.piece(network, factory.label, factory.request)
+            nodes = len(factory.model.description.nodes)
+            self._timed = factory.recorder.timed(network, factory.label, factory.request, nodes)
+            run = self._timed.run
         if converted or factory.request.isolated:
             count = len(record["boundary"]["network_outputs"]) if converted else None
             run = _with_results_checked(run, factory, count)
@@ -190,6 +198,8 @@ class Single:
         return [Placement("network", model.format, request.backend, request.device)]
 
     def close(self) -> None:
+        if self._timed:
+            self._timed.fetch(wait=False)
         self.network.close()
         if self.entry:
             self.entry.release()

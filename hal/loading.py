@@ -143,6 +143,8 @@ def _open_plan(plan: Plan, recorder: Recorder | None) -> Parts:
         for each in factories:
             resources.callback(each.runtime.close)  # Again, to come first: it ends a hung run.
             each.request.loaded = True
+        if recorder:
+            resources.callback(recorder.fetch, wait=False)  # While the networks are still open.
         accounting.report_cache(request, cache)
         for other in factories[1:]:
             accounting.report_fallback(request, other.request)

@@ -15,7 +15,9 @@ The network may also have these:
 
 - `run(feeds, settings)`, if `hal_configure_run` gives settings.
 - `profile()`, if the plugin reports `profiling` as applied. It lists the last run's nodes, each
-  as `{"name": str, "op_type": str, "start": seconds into the run, "duration": seconds}`.
+  as `{"name": str, "op_type": str, "start": seconds into the run, "duration": seconds}`. If
+  `info["profiled_runs"]` is set, it is called after up to that many runs, and each item's `"run"`
+  counts back from the last, which is 0.
 - `tuning_results()`, which lists what the runtime's own tuner has found, as JSON objects.
 - `interrupt()`, which another thread calls to end the runs under way at their next node.
 

@@ -4,6 +4,7 @@ Other backends are verified against this one, so it shares none of their rewrite
 """
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 
 import onnx
@@ -123,10 +124,20 @@ def _call(model: ir.Model, node: ir.Node, body: onnx.FunctionProto) -> None:
     model.functions[function.identifier()] = function
 
 
+def infer_types(model: ir.Model) -> None:
+    """The nodes that make maps go unrecognised meanwhile, as onnx_ir can't read their types."""
+    zips = [node for node in model.graph if node.op_type == "ZipMap"]
+    for node in zips:
+        node.op_type = "Unknown"
+    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    for node in zips:
+        node.op_type = "ZipMap"
+
+
 def _rewrite(model: ir.Model, target: int, trials: _Trials) -> Problems:
     """Replace the refused nodes until no more can be, and give those that are left."""
     for _ in range(_DEEPEST):
-        ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        infer_types(model)
         problems = _refused(model, target, trials)
         for node, (_, repair) in problems.items():
             if body := repair(node, model.opset_imports.get(node.domain, 0)):
@@ -180,10 +191,20 @@ def editing(
     proto = onnx.ModelProto.FromString(adapted) if adapted else job.model.proto()
     sparse = onnx.GraphProto(sparse_initializer=proto.graph.sparse_initializer)
     proto.graph.ClearField("sparse_initializer")  # onnx_ir would drop them.
+    maps = {}  # And it can't read these.
+    for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
+        if value.type.HasField("map_type") or value.type.sequence_type.elem_type.HasField(
+            "map_type"
+        ):
+            maps[value.name] = copy.deepcopy(value.type)
+            value.ClearField("type")
 
     def serialise() -> bytes:
         edited = ir.to_proto(model)
         edited.graph.MergeFrom(sparse)
+        for value in (*edited.graph.input, *edited.graph.output):
+            if value.name in maps:
+                value.type.CopyFrom(maps[value.name])
         return bytes(edited.SerializeToString())
 
     try:

@@ -7,6 +7,7 @@ from typing import Any
 
 from hal.plugin import Model, ModelError, Preparation, UnsupportedError
 from hal_onnxruntime.devices import opening
+from hal_onnxruntime.operators import MAKE_NAN, SKIP_NAN
 from hal_onnxruntime.source import LARGEST_COPIED, source_of
 
 _OPTIMISED, _ADAPTED = "optimised.onnx", "adapted.onnx"
@@ -22,8 +23,22 @@ def _may_need_adapting(model: Model) -> bool:
     return bool(has_results or operators & _SUSPECTS or (windows and b"SAME_" in model.read()))
 
 
+def _may_skip_nan(model: Model) -> bool:
+    """A quick look for what `nan` knows of, which an ordinary CNN doesn't have."""
+    operators = set(model.description.operators)
+    first = next((kind for _, kind in model.description.nodes if kind in ("Conv", "MaxPool")), None)
+    if first == "Conv" and operators.isdisjoint(MAKE_NAN):
+        operators.discard("MaxPool")
+    return not operators.isdisjoint(SKIP_NAN)
+
+
 def _for_cpu(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
     names = None
+    if _may_skip_nan(job.model):
+        from hal_onnxruntime.nan import keep_nan
+
+        with contextlib.suppress(ModelError):  # If it is invalid, the runtime says why.
+            adapted = keep_nan(job, adapted)
     if job.settings["profiled"]:
         from hal_onnxruntime.naming import for_profiling
 

@@ -180,7 +180,7 @@ class Network:
 def open_network(path: str, verbose: bool, **arguments: Any) -> Network:
     """`frugal` gives memory back after each run, and `wiring` is what the host half prepared."""
     if os.getpid() != _OWNER:
-        raise NotImplementedError("its threads don't survive a fork: leave isolate at its default")
+        raise ChildProcessError("its threads don't survive a fork")
     try:
         model = _CORE.read_model(Path(path))
         for operation in model.get_ops():

@@ -290,3 +290,20 @@ def test_the_flags_of_sherpa_onnx(tmp_path):
     assert "number 1 for the provider trt" in " ".join(missing.output.split())
     assert run("--cuda-cudnn-conv-algo-search=7").exit_code == 2
     assert run("--trt-max-workspace-size=-1").exit_code == 2
+
+
+def test_each_run_keeps_its_own_nodes_across_fetches_failures_and_closing():
+    model = graphs.model(
+        """(float[2] x, int64 i, bool flag) => (float y) { chosen = If(flag) <
+            then_branch = yes () => (float[2] a) { a = Neg(x) },
+            else_branch = no () => (float[2] b) { b = Abs(x) }>
+            y = Gather(chosen, i) }"""
+    )
+    flags = [number % 3 == 0 for number in range(130)]
+    with hal.load(model, context=context(profiling=True)) as session:
+        with pytest.raises(hal.InputError):
+            session.run({"x": [1, 2], "i": 5, "flag": True})
+        for flag in flags:
+            session.run({"x": [1, 2], "i": 0, "flag": flag})
+    seen = [{"Neg", "Abs"} & {e.op_type for e in run.events} for run in session.profile().runs]
+    assert seen == [{"Neg" if flag else "Abs"} for flag in flags]

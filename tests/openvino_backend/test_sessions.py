@@ -82,10 +82,10 @@ def test_binding_in_this_process_is_not_promised():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_is_told_to_use_a_worker_and_does_not_hang():
+def test_a_forked_child_moves_to_a_worker_and_does_not_hang():
     def in_child():
-        with pytest.raises(hal.UnsupportedError, match="isolate"):
-            session.run(graphs.random(1, 8))
+        x = graphs.random(1, 8)
+        np.testing.assert_allclose(session.run(x)["y"], graphs.mlp_result(x), atol=1e-5)
 
     with hal.load(graphs.mlp(), "openvino", HERE) as session:
         child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)

@@ -132,17 +132,12 @@ def test_a_child_outlives_the_parents_session_and_tidies_up(tmp_path):
 def forking_openvino(model):
     session = load(model, "in-process")
     check(session)
-
-    def refused():
-        with pytest.raises(hal.UnsupportedError, match=r"fork.*isolate"):
-            check(session)
-
-    reap(forked(refused))
+    reap(forked(lambda: check(session)))
     check(session, 1)
 
 
 @pytest.mark.full
-def test_a_runtime_that_cannot_be_forked_in_process_says_so(tmp_path):
+def test_a_runtime_that_cannot_be_forked_in_process_moves_to_a_worker(tmp_path):
     apart(forking_openvino, saved(graphs.mlp(), tmp_path))
 
 

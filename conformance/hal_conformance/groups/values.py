@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from hal.backend import REFERENCE
 from hal_conformance import layers, plain
 from hal_conformance.case import CLEAN_ERRORS, Cases, Permitted, Target, Wrong, expect, raises
 from hal_conformance.comparison import Tolerance
@@ -159,8 +158,8 @@ def _arising_nan(name: str, maker: str, hider: str, target: Target) -> None:
     if y is None or (y.flat[0] == 1 if hider == "arg_max" else np.isnan(y).any()):
         return
     excuse = target.backend.known_differences.get(name)
-    if hider in _LEFT_OPEN_BY_ONNX and (excuse or target.backend.name == REFERENCE):
-        raise Permitted(excuse or "it skips NaN there, where ONNX doesn't say what to do")
+    if hider in _LEFT_OPEN_BY_ONNX and excuse:
+        raise Permitted(excuse)
     raise Wrong("a NaN inside the network left no trace in its result")
 
 

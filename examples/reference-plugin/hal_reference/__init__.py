@@ -21,7 +21,8 @@ def hal_describe() -> Backend:
             f"test_bernoulli{kind}{body}": "it draws other random numbers"
             for kind in ("", "_double", "_seed")
             for body in ("", "_expanded")
-        },
+        }
+        | {"contract.nan_from_log_into_max_pool": "it skips NaN, which ONNX leaves open"},
     )
 
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from hal_onnxruntime.devices.half import PRODUCTS, SHAPES
 from hal_onnxruntime.devices.weights import Weights
+from hal_onnxruntime.operators import SKIP_NAN
 
 
 def _named(text: str) -> frozenset[str]:
@@ -23,9 +24,8 @@ ReduceSum Sqrt Sub""")
 SOFTMAXES = _named("LogSoftmax Softmax")
 _MAGNIFY = PRODUCTS | _named("Exp Mul Pow")
 SELECT = _named("Gather GatherElements GatherND Slice Split")
-HIDE_NAN = _named("""ArgMax ArgMin Celu Clip Elu Erf GlobalMaxPool HardSigmoid Hardmax
-Max MaxPool Min ReduceMax ReduceMin Relu Selu Sigmoid Sign Softplus Tanh ThresholdedRelu TopK""")
-MAKE_NAN = _named("Acos Acosh Asin Atanh Div Log Mod Pow Sqrt")
+HIDE_NAN = SKIP_NAN | _named("""Celu Clip Elu Erf HardSigmoid Max Min Relu Selu Sigmoid Sign
+Softplus Tanh ThresholdedRelu TopK""")
 GROW = PRODUCTS | _named("""Add AveragePool Div GlobalAveragePool LayerNormalization Mul PRelu
 Sub""")
 INDEXERS = _named("Gather GatherElements GatherND ScatterElements ScatterND")

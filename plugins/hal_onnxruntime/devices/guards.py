@@ -13,6 +13,7 @@ import onnx_ir as ir
 from hal_onnxruntime.devices import flow
 from hal_onnxruntime.devices.half import SHAPES
 from hal_onnxruntime.devices.weights import Weights
+from hal_onnxruntime.operators import MAKE_NAN
 
 _OUTPUT = "hal:watched"
 
@@ -54,7 +55,7 @@ class Guards:
             and (by := self._weights.array(node.inputs[1])) is not None
         ):
             return bool((by == 0).any() if node.op_type == "Div" else (by % 1).any())
-        return node.op_type in flow.MAKE_NAN
+        return node.op_type in MAKE_NAN
 
     def _sources_of_nan(self) -> set[ir.Value]:
         """A Where counts as one, so that a NaN which the model itself chooses around is let be."""

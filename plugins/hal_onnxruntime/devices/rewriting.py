@@ -5,10 +5,9 @@ from typing import Any
 
 import onnx_ir as ir
 import xxhash
-from onnx_ir.passes.common import ShapeInferencePass
 
 from hal.plugin import Preparation, UnsupportedError
-from hal_onnxruntime.adapt import editing
+from hal_onnxruntime.adapt import editing, infer_types
 from hal_onnxruntime.devices import half
 from hal_onnxruntime.devices.guards import Guards
 from hal_onnxruntime.devices.opening import EXACT, GRAPH
@@ -53,7 +52,7 @@ def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
         model.ir_version = max(model.ir_version, 4)  # Before it, weights had to be inputs too.
         names = name_nodes(graph, description.nodes)
         successors = _successors(graph, names)
-        ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        infer_types(model)
         if provider == "qnn":
             _refuse_empty_tensors(graph)
         beyond = _beyond_fp16(graph, weights) if fp16 == "provider" else None

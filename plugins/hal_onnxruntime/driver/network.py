@@ -24,6 +24,7 @@ Settings = Mapping[str, Any]
 """One run's `entries`, `tag` and `timeout`."""
 
 SHRINK = "memory.enable_memory_arena_shrinkage"
+_PROFILED_RUNS = 100
 _NO_WAIT = "disable_synchronize_execution_providers"
 
 
@@ -128,7 +129,7 @@ class Network:
 
 
 class ProfiledNetwork(Network):
-    """Each run's times cost the session, so another is opened and warmed for the next run."""
+    """Fetching the times costs the session, so another is then opened and warmed."""
 
     plain = False
 
@@ -138,6 +139,7 @@ class ProfiledNetwork(Network):
         self._recording = Recording(make)
         self._last_feeds: dict[str, Any] | None = None
         super().__init__(self._recording.session, *common)
+        self.info["profiled_runs"] = _PROFILED_RUNS
 
     def _run_with(self, feeds: dict[str, Any], settings: Settings) -> list[Any]:
         self._last_feeds = copy.deepcopy(feeds)
@@ -145,7 +147,7 @@ class ProfiledNetwork(Network):
 
     def profile(self) -> list[dict[str, Any]]:
         with contextlib.closing(self._recording) as ended:
-            events = ended.last_run(self._names)
+            events = ended.runs(self._names)
         self._recording = Recording(self._make)
         self._use(self._recording.session)
         feeds, self._last_feeds = self._last_feeds, None

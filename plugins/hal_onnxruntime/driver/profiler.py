@@ -21,6 +21,16 @@ def model_name(name: str, known: Mapping[str, str]) -> str | None:
     return known[name]
 
 
+def _timed(event: Mapping[str, Any], start: int, names: Mapping[str, str]) -> dict[str, Any]:
+    own = event["name"].removesuffix(_KERNEL)
+    return {
+        "name": model_name(own, names) or own,
+        "op_type": event["args"]["op_name"],
+        "start": (event["ts"] - start) / 1e6,
+        "duration": event["dur"] / 1e6,
+    }
+
+
 class Recording:
     """A session that collects times. Its file is unlinked at once where the system allows that."""
 
@@ -31,21 +41,21 @@ class Recording:
             self.session = make(enable_profiling=True, profile_file_prefix=prefix)
             self._file = open(os.path.join(folder, os.listdir(folder)[0]), "rb")  # noqa: SIM115
 
-    def last_run(self, names: Mapping[str, str]) -> list[dict[str, Any]]:
-        """It ends the recording."""
+    def runs(self, names: Mapping[str, str]) -> list[dict[str, Any]]:
+        """It ends the recording. An event's `run` counts back from the last."""
         self.session.end_profiling()
-        events = json.loads(self._file.read().decode(errors="replace"), strict=False)
-        start = max((event["ts"] for event in events if event["name"] == "model_run"), default=0)
-        return [
-            {
-                "name": model_name(own := event["name"].removesuffix(_KERNEL), names) or own,
-                "op_type": event["args"]["op_name"],
-                "start": (event["ts"] - start) / 1e6,
-                "duration": event["dur"] / 1e6,
-            }
-            for event in events
-            if event["name"].endswith(_KERNEL) and event["ts"] >= start
-        ]
+        runs: list[list[dict[str, Any]]] = []
+        kernels: list[Any] = []
+        # A run's own event follows those of its nodes.
+        for event in json.loads(self._file.read().decode(errors="replace"), strict=False):
+            if event["name"].endswith(_KERNEL):
+                kernels.append(event)
+            elif event["name"] == "model_run" and kernels:
+                runs.append(
+                    [_timed(k, event["ts"], names) for k in kernels if k["ts"] >= event["ts"]]
+                )
+                kernels = []
+        return [{**node, "run": age} for age, run in enumerate(reversed(runs)) for node in run]
 
     def close(self) -> None:
         self.session.end_profiling()
