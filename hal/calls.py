@@ -27,9 +27,9 @@ class Calls:
         self._factories = factories
         self._request = request = factories[0].request
         self._can_isolate = can_isolate
-        self._known: dict[RunOptions, Call] = {}
+        self._known: dict[RunOptions, tuple[Call, Mapping[str, Outcome]]] = {}
         self._objected: set[tuple[str, str]] = set()
-        self.default = self._translate(None, None, {}) if request.context.run_options else None
+        self.default = self._translate(None, None, {})[0] if request.context.run_options else None
 
     def of(self, options: RunOptions | None) -> Call | None:
         from hal.run_options import RunOptions
@@ -38,11 +38,13 @@ class Calls:
             return self.default
         if not isinstance(options, RunOptions):
             raise ContextError(f"options must be a hal.RunOptions, not {type(options).__name__}")
-        if (call := self._known.get(options)) is None:
-            call = self._translate(options.timeout, options.tag, options.options)
+        if (known := self._known.get(options)) is None:
+            known = self._translate(options.timeout, options.tag, options.options)
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
-            self._known[options] = call
+            self._known[options] = known
+        call, outcomes = known
+        self._request.outcomes.update(outcomes)
         return call
 
     def _ask(
@@ -65,7 +67,9 @@ class Calls:
         request.account_for_the_rest()
         return request, settings
 
-    def _translate(self, timeout: float | None, tag: str | None, entries: Entries) -> Call:
+    def _translate(
+        self, timeout: float | None, tag: str | None, entries: Entries
+    ) -> tuple[Call, Mapping[str, Outcome]]:
         outcomes: dict[str, Outcome] = {}
         if timeout:
             where = "a second copy of the network runs in a worker, which"
@@ -83,7 +87,7 @@ class Calls:
                 settings[factory.plugin.name] = its_settings
         self._report(outcomes)
         self._report_other_backends(entries)
-        return Call(timeout, tag, settings)
+        return Call(timeout, tag, settings), outcomes
 
     def _report(self, outcomes: Mapping[str, Outcome]) -> None:
         self._request.outcomes.update(outcomes)

@@ -1,36 +1,17 @@
 """`hal.load`: from a model and a Context to a Session."""
 
-from __future__ import annotations
-
-import contextlib
-import dataclasses
 import functools
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
-from hal import accounting, files, registry
+from hal import registry
 from hal.backend import REFERENCE
-from hal.cache import Cache
-from hal.calls import Calls
-from hal.configuring import configure, plan_of_a_copy, plan_of_the_fallback
 from hal.context import Context
-from hal.devices import kind_of
-from hal.dumps import Dumper
-from hal.engine import Engine, Factory, Single
-from hal.errors import BackendUnavailableError, ContextError
-from hal.inputs import finite_only
-from hal.model import Description, Model, ModelSource, read_model
+from hal.errors import ContextError
+from hal.model import Model, ModelSource, read_model
 from hal.model_config import with_model_config
+from hal.opening import cache_for, open_plan
 from hal.plan import Plan
-from hal.request import Request
-from hal.scheduling.batching import Batcher
-from hal.session import Parts, Session
-from hal.tensors import Feeds, TensorSpec
-from hal.verification import start_verifying
-
-if TYPE_CHECKING:
-    from hal.recording import Recorder
+from hal.session import Session
 
 
 def load(model: ModelSource, backend: str | None = None, context: Context | None = None) -> Session:
@@ -58,12 +39,6 @@ def checked_context(context: object) -> Context:
     return context
 
 
-def cache_for(context: Context, in_memory: bool) -> Cache:
-    if not context.cache or (in_memory and context.cache_dir is None):
-        return Cache(None)
-    return Cache(context.cache_dir or files.cache_folder())
-
-
 def plan_for(model: Model, backend: str | None, context: Context) -> Plan:
     """What a session would run, once tuning and the model's own configuration have had a say."""
     if context.tuned_file is None and model.description.tuning is None:
@@ -87,154 +62,3 @@ def _load(model: Model, backend: str | None, context: Context) -> Session:
 
         return UpdatingSession(parts, recipe, model, backend, context)
     return Session(parts, recipe)
-
-
-def open_plan(plan: Plan, recorder: Recorder | None = None) -> Parts:
-    """Open the network, accounting for every option on the way.
-
-    `recorder` is the session's, if this is a further network for it.
-    """
-    try:
-        return _open_plan(plan, recorder)
-    except _DeviceFailed as failed:
-        error, wanted = failed.error, plan.context.devices
-        rest = [
-            choice for choice in wanted if choice not in (failed.device, kind_of(failed.device))
-        ]
-        if not rest or "devices" not in plan.context.given():
-            raise error from error.__cause__
-    # Some devices are listed as present, and turn out not to work only when they are opened.
-    try:
-        parts = open_plan(
-            dataclasses.replace(plan, context=plan.context.replace(devices=rest)), recorder
-        )
-    except BackendUnavailableError:
-        raise error from error.__cause__
-    parts.request.applied("devices", f"an earlier one failed: {error}", [parts.request.device])
-    return parts
-
-
-@dataclasses.dataclass
-class _DeviceFailed(Exception):
-    device: str
-    error: BackendUnavailableError
-
-
-def _open_plan(plan: Plan, recorder: Recorder | None) -> Parts:
-    context = plan.context
-    cache = cache_for(context, in_memory=plan.model.path is None)
-    if context.profiling and recorder is None:
-        from hal.recording import Recorder
-
-        recorder = Recorder(context.name or "hal")
-    with contextlib.ExitStack() as resources:
-        factory = configure(plan, cache, recorder, resources)
-        request = factory.request
-        dumper = Dumper(request, context.dump_dir) if context.dump_dir else None
-        if context.strict:
-            request.object_to_unsupported()  # Before the slow part.
-        try:
-            engine, factories = _open_engine(plan, factory, resources)
-        except BackendUnavailableError as error:
-            if request.device == "cpu":
-                raise
-            raise _DeviceFailed(request.device, error) from None
-        resources.callback(engine.close)
-        for each in factories:
-            resources.callback(each.runtime.close)  # Again, to come first: it ends a hung run.
-            each.request.loaded = True
-        if recorder:
-            resources.callback(recorder.fetch, wait=False)  # While the networks are still open.
-        accounting.report_cache(request, cache)
-        for other in factories[1:]:
-            accounting.report_fallback(request, other.request)
-        reference = functools.partial(_reference, request)
-        verifier = start_verifying(request, engine.entry, reference, plan.lossy)
-        batcher = Batcher(request, engine.entry, plan.lossy, plan.measured_batch)
-        streams = _stream_plans(plan, request)
-        accounting.report_the_rest(request)
-        in_process = not all(each.request.isolated for each in factories)
-        can_isolate = in_process and context.isolate is None and os.name == "posix"
-        calls = Calls(factories, can_isolate)
-        compute = engine.run
-        quantised = plan.runs is not plan.model and plan.runs.description.quantises
-        if quantised and not all(each.plugin.backend.refuses_nan for each in factories):
-            compute = finite_only(compute)
-        return Parts(
-            plan=plan,
-            request=request,
-            description=_description(plan, engine),
-            engine=engine,
-            compute=recorder.whole_runs(compute) if recorder else compute,
-            calls=calls,
-            verifier=verifier,
-            batcher=batcher,
-            dumper=dumper,
-            recorder=recorder,
-            streams=streams,
-            isolated=plan_of_a_copy(plan, isolate=True) if can_isolate else None,
-            open=functools.partial(open_plan, recorder=recorder),
-            close=resources.pop_all().close,
-        )
-
-
-def _open_engine(
-    plan: Plan, factory: Factory, resources: contextlib.ExitStack
-) -> tuple[Engine, list[Factory]]:
-    """The engine, and the factory of each backend that it uses."""
-    request, context = factory.request, plan.context
-    if not (context.fallback or context.force_unsupported):
-        return factory.engine(), [factory]
-    from hal.fallback.engine import Splitter
-    from hal.fallback.forcing import forced_nodes, refuse_forced
-
-    forced = forced_nodes(request)
-    other = context.fallback and registry.plugin(context.fallback)
-    if other and other.name == request.backend:
-        request.applied("fallback", "the session runs on that backend anyway")
-        return factory.engine(), [factory]
-    if other and plan.runs.format in other.backend.formats and plan.runs.description.outputs:
-        second = configure(
-            plan_of_the_fallback(plan), factory.cache, factory.recorder, resources, takes_turns=True
-        )
-        return Splitter(factory, second, forced).engine(), [factory, second]
-    if forced:
-        raise factory.with_the_way_out(refuse_forced(request, forced))
-    if other:
-        request.unsupported("fallback", f"{other.name} can't run .{plan.runs.format} models")
-    return factory.engine(), [factory]
-
-
-def _stream_plans(plan: Plan, request: Request) -> list[Plan]:
-    """A network for each stream, with its share of the threads and the cores."""
-    count = plan.context.streams
-    if count == 1:
-        return []
-    plans = []
-    for index in range(count):
-        threads = len(range(index, request.threads, count)) or 1
-        cores = request.cores and request.cores[index % len(request.cores) :: count]
-        plans.append(plan_of_a_copy(plan, threads=threads, cores=cores))
-    shares = ", ".join(str(stream.context.threads) for stream in plans)
-    request.emulated("streams", f"each has its own copy of the network, with {shares} threads")
-    return plans
-
-
-def _description(plan: Plan, engine: Engine) -> Description:
-    description = plan.model.description
-    if description.outputs or not isinstance(engine, Single):
-        return description
-    info = engine.network.info
-    inputs, outputs = (tuple(map(TensorSpec.from_json, info[s])) for s in ("inputs", "outputs"))
-    return Description(inputs, outputs)
-
-
-def _reference(request: Request, feeds: Feeds) -> Sequence[Any]:
-    # Opened for each of the few checks, so that it holds no memory or threads between them.
-    request.model.check_unchanged()
-    context = Context(threads=request.threads, cores=request.cores, cache=False, verify=False)
-    parts = open_plan(Plan.untuned(request.model, REFERENCE, context))
-    try:
-        return parts.compute(feeds)
-    finally:
-        parts.close()

@@ -47,7 +47,7 @@ class Report(Mapping[str, Outcome]):
         return self._outcomes[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._outcomes)
+        return iter(list(self._outcomes))  # A run on another thread may add to them.
 
     def __len__(self) -> int:
         return len(self._outcomes)

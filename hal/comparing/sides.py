@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from hal import loading, registry
+from hal import loading, opening, registry
 from hal.backend import REFERENCE
 from hal.cache import Cache
 from hal.comparing.command import NO_BEARING_ON_RESULTS, flags
@@ -59,7 +59,7 @@ def choice_of(side: object) -> Choice:
 
 def read_for(source: ModelSource, choices: Sequence[Choice]) -> Model:
     formats = [f for name, _ in choices for f in registry.plugin(name or REFERENCE).backend.formats]
-    cache = loading.cache_for(choices[-1][1], not isinstance(source, str | os.PathLike))
+    cache = opening.cache_for(choices[-1][1], not isinstance(source, str | os.PathLike))
     return read_model(source, cache, tuple(formats))
 
 
@@ -112,7 +112,7 @@ class Side:
         self.progress(f"Running the model on {self.label}")
         request: Request | None = None
         try:
-            parts = loading.open_plan(self.plan)
+            parts = opening.open_plan(self.plan)
             request = parts.request
             with _session(parts) as session:
                 outputs, error = session.run(inputs), None
@@ -148,7 +148,7 @@ class Side:
             model = read_model(source, Cache(None))
             context = self.context_for(model.description.nodes).replace(cache=False, verify=False)
             plan = dataclasses.replace(self.plan, model=model, runs=model, context=context)
-            with _session(loading.open_plan(plan)) as session:
+            with _session(opening.open_plan(plan)) as session:
                 return dict(zip(piece.outputs, session.run(piece.feeds).values(), strict=True))
 
 

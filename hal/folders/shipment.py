@@ -13,8 +13,8 @@ from hal import files, registry
 from hal.backend import REFERENCE
 from hal.context import Context
 from hal.errors import ContextError, ModelError
-from hal.loading import cache_for
 from hal.model import Model, ModelSource, read_model
+from hal.opening import cache_for
 from hal.run_options import RunOptions
 
 PIECE_BYTES = 16 << 20

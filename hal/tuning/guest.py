@@ -16,9 +16,9 @@ from typing import Any
 from hal import cpu, errors, npz, registry
 from hal.cache import Cache
 from hal.context import Context
-from hal.loading import cache_for, open_plan
 from hal.model import read_model
 from hal.model_config import with_model_config
+from hal.opening import cache_for, open_plan
 from hal.plan import Plan
 from hal.runtime.connect import connect
 from hal.session import Session

@@ -7,8 +7,9 @@ from typing import Any
 
 from hal.context import Context
 from hal.errors import Error, InputError
-from hal.loading import open_plan, plan_for
+from hal.loading import plan_for
 from hal.model import Model
+from hal.opening import open_plan
 from hal.run_options import RunOptions
 from hal.scheduling.batching import Outputs
 from hal.session import Parts, Session, closed

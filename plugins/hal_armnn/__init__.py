@@ -32,7 +32,7 @@ def hal_describe() -> Backend:
     return Backend(
         name="armnn",
         api_version=1,
-        driver=Path(__file__).with_name("driver.py"),
+        driver=Path(__file__).with_name("driver") / "__init__.py",
         module="pyarmnn",
         formats=("onnx", "tflite"),
         options=ArmNNOptions,

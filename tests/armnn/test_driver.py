@@ -13,13 +13,14 @@ from hal import registry
 from hal.runtime.locate import locate
 
 APPLICATION = """
-import gc, os, random, runpy, signal, sys
+import gc, os, random, signal, sys
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
-driver = runpy.run_path(sys.argv[1])
+sys.path.append(os.path.dirname(os.path.dirname(sys.argv[1])))
+import driver
 folder, x, expected = sys.argv[2], np.load("x.npy"), np.load("y.npy")
-backend = next(name for name in driver["probe"]()["compute"] if name != "GpuAcc")
+backend = next(name for name in driver.probe()["compute"] if name != "GpuAcc")
 settings = {"compute": [backend], "backend_options": {"CpuAcc": {"NumberOfThreads": 3}}}
 if backend != "CpuAcc":
     settings["backend_options"] = {}
@@ -27,7 +28,7 @@ settings |= dict.fromkeys(["cached_network", "gpu_profiling", "profiling", "verb
 settings["give_memory_back"] = False
 
 def opened():
-    return driver["open_network"](folder, settings)
+    return driver.open_network(folder, settings)
 
 def check(network):
     np.testing.assert_allclose(network.run({"x": x})[0], expected, atol=1e-4)

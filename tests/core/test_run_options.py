@@ -26,6 +26,8 @@ def test_entries_hold_for_one_run_by_either_name(session):
     assert session.run(X, options=entries(offset=20))["y"].tolist() == [22, 24]
     outcome = session.report["run.fake.output.offset"]
     assert (outcome.value, outcome.status, outcome.source) == (20, "applied", "caller")
+    session.run(X, options=native)
+    assert session.report["run.fake.output.offset"].value == 10
 
 
 def test_a_runs_entries_lie_over_the_contexts(load_fake):

@@ -3,20 +3,20 @@ import pytest
 
 import graphs
 import hal
-from hal import loading
+from hal import opening
 from hal.difference import FP32_TOLERANCE, QUANTISED_TOLERANCE, disagreement
 
 
 @pytest.fixture
 def checks(monkeypatch):
     """The inputs that reach the reference."""
-    seen, reference = [], loading._reference
+    seen, reference = [], opening._reference
 
     def counted(request, feeds):
         seen.append(feeds["x"].tolist())
         return reference(request, feeds)
 
-    monkeypatch.setattr(loading, "_reference", counted)
+    monkeypatch.setattr(opening, "_reference", counted)
     return seen
 
 

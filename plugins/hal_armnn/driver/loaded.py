@@ -1,0 +1,130 @@
+"""Optimising a network and loading it into the runtime."""
+
+import os
+import re
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .building import parse, replay
+from .runtime import Record, ann, path_of, shared_runtime
+
+_pool = {"threads": 1}  # CpuAcc has one for the process, and loading a network can resize it.
+
+
+def _optimizer_options(backend_options: dict[str, Record], reduce_to_fp16: bool) -> Any:
+    options, groups = ann.OptimizerOptions(), []
+    for backend, values in backend_options.items():
+        groups.append(ann.BackendOptions(ann.BackendId(backend)))
+        for name, value in values.items():
+            groups[-1].AddOption(ann.BackendOption(name, value))
+    options.m_ReduceFp32ToFp16, options.m_ModelOptions = reduce_to_fp16, groups
+    return options
+
+
+def _assignments(optimised: Any) -> list[tuple[str, str, str]]:
+    """The name, type and backend of each layer. Only the drawing of the graph has them."""
+    with tempfile.TemporaryFile("w+", errors="replace") as drawing:
+        optimised.SerializeToDot(path_of(drawing))
+        pattern = r"LayerName : ([^\\]*)\\lLayerType : (\w+)\\lBackendID : (\w+)"
+        return re.findall(pattern, drawing.read())
+
+
+def _unload(owner: int, runtime: Any, number: int) -> None:
+    if os.getpid() == owner:
+        runtime.UnloadNetwork(number)
+
+
+class Loaded:
+    """A network inside the runtime, which checks nothing."""
+
+    def __init__(
+        self,
+        folder: Path,
+        plan: Record,
+        compute: list[str],
+        backend_options: dict[str, Record],
+        gpu_profiling: bool = False,
+        inspect: bool = False,
+    ) -> None:
+        self._runtime = runtime = shared_runtime("GpuAcc" in compute, gpu_profiling)
+        network, inputs, outputs = (replay if "layers" in plan else parse)(folder, plan)
+        options = _optimizer_options(backend_options, plan.get("reduce_to_fp16", False))
+        backends = [ann.BackendId(name) for name in compute]
+        try:
+            optimised, self.messages = ann.Optimize(
+                network, backends, runtime.GetDeviceSpec(), options
+            )
+        except RuntimeError as error:
+            if "assign a backend" in str(error):
+                raise NotImplementedError(f"a layer can't run on {' or '.join(compute)}") from None
+            raise
+        if threads := backend_options.get("CpuAcc", {}).get("NumberOfThreads"):
+            _pool["threads"] = threads
+        self.layers = _assignments(optimised) if inspect else []
+        self._number = number = int(runtime.LoadNetwork(optimised)[0])
+        self.unload = weakref.finalize(self, _unload, os.getpid(), runtime, number)
+        self._inputs = [(at, runtime.GetInputTensorInfo(number, at)) for at in inputs]
+        self._outputs = [(at, runtime.GetOutputTensorInfo(number, at)) for at in outputs]
+        self._results = [*plan["outputs"], *plan["guards"]]
+        for _, info in self._inputs:
+            info.SetConstant(True)
+        # Arm NN takes bare pointers, so a buffer of another size would be overrun.
+        ports = [*plan["inputs"], *self._results]
+        for port, (_, info) in zip(ports, [*self._inputs, *self._outputs], strict=True):
+            if info.GetNumBytes() != np.prod(port["shape"]) * np.dtype(port["dtype"]).itemsize:
+                raise NotImplementedError(f"it gives {port['name']!r} another size than the model")
+
+    def _open_number(self) -> int:
+        if not self.unload.alive:  # Arm NN would crash.
+            raise RuntimeError("the network is closed")
+        return self._number
+
+    def run(self, arrays: list[Any]) -> list[Any]:
+        """Gives the outputs and then the guards."""
+
+        def bound(tensor: Any, ports: list[Any], buffers: list[Any]) -> list[Any]:
+            pairs = zip(ports, buffers, strict=True)
+            return [(at, tensor(info, array.data)) for (at, info), array in pairs]
+
+        results = [np.empty(port["shape"], port["dtype"]) for port in self._results]
+        self._runtime.EnqueueWorkload(
+            self._open_number(),
+            bound(ann.ConstTensor, self._inputs, arrays),
+            bound(ann.Tensor, self._outputs, results),
+        )
+        return results
+
+    def profiler(self) -> Any:
+        """Don't keep it: it is a bare pointer into the network."""
+        return self._runtime.GetProfiler(self._open_number())
+
+
+def squaring(backend: str, side: int, dtype: str = "float32", **options: Any) -> Loaded:
+    """A network that multiplies a matrix by itself."""
+    matrix = {"name": "matrix", "shape": [1, side, side], "dtype": dtype}
+    layers = [
+        matrix | {"kind": "Input", "inputs": [], "fields": {}},
+        matrix | {"kind": "BatchMatMul", "inputs": [0, 0], "fields": {"TransposeX": False}},
+    ]
+    ports = {"inputs": [matrix | {"layer": 0}], "outputs": [matrix | {"layer": 1}], "guards": []}
+    plan = {"layers": layers, "weight_bytes": 0, **ports}
+    return Loaded(Path(), plan, [backend], {backend: options} if options else {}, inspect=True)
+
+
+def _stop_threads() -> None:
+    """A forked child would wait for ever for threads that it doesn't have."""
+    if (threads := _pool["threads"]) > 1:
+        squaring("CpuAcc", 1, NumberOfThreads=1)
+        _pool["threads"] = threads
+
+
+def _restart_threads() -> None:
+    if _pool["threads"] > 1:
+        squaring("CpuAcc", 1, NumberOfThreads=_pool["threads"])
+
+
+os.register_at_fork(before=_stop_threads, after_in_parent=_restart_threads)
