@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import onnx
@@ -12,6 +13,9 @@ from hal import files
 # Tests also use the runtimes directly, as references.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+
+# A shell's background job inherits an ignored Ctrl-C, and tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).parent.parent
 FAKES = ROOT / "tests" / "fakes"

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import importlib.util
 import sys
+import threading
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -25,6 +27,7 @@ from hal.runtime.base import (
 from hal.runtime.interrupts import Watch
 from hal.tensors import Feeds
 
+_INSIST_EVERY = 0.02
 _importing = forking.Lock()
 
 
@@ -76,10 +79,25 @@ class _Opened:
 
     def __init__(self, native: Any, cores: tuple[int, ...] | None = None) -> None:
         self.native = native
+        self.runs: list[None] = []
+        """One item for each that is under way. Unlike a counter, a list needs no lock."""
         self.watch = Watch(getattr(native, "interrupt", None), cores)
         self._close = weakref.finalize(self, getattr(native, "close", lambda: None))
         self._close.atexit = False
         forking.watch(self)
+
+    def end_runs(self) -> None:
+        """A run that is just starting can miss being interrupted, so that is repeated."""
+
+        def insist() -> None:
+            while self.runs:
+                self.watch.interrupt()
+                time.sleep(_INSIST_EVERY)
+
+        self.watch.interrupt()
+        if self.runs and hasattr(self.native, "interrupt"):
+            with contextlib.suppress(RuntimeError):  # No thread can start once Python is exiting.
+                threading.Thread(target=insist, name="hal-closing", daemon=True).start()
 
     def after_fork(self) -> None:
         import ctypes
@@ -123,7 +141,10 @@ class LocalNetwork:
         while True:
             opened = self._opened or self._reopen()
             watch = opened.watch  # The lookout knows a run by this variable.
+            opened.runs.append(None)
             try:
+                if self._closed:
+                    raise closed_error()
                 if self._direct and call is None:
                     if watch.trusted or get_ident() != watch.thread:
                         return opened.native.run(feeds)  # type: ignore[no-any-return]
@@ -135,6 +156,8 @@ class LocalNetwork:
             except Exception as error:
                 if not (isinstance(error, InterruptedError) and watch.has_interrupted):
                     raise translated(self._runtime.backend.name, error, WHILE_RUNNING) from error
+            finally:
+                opened.runs.pop()
 
     def _run_in_turn(self, native: Any, call: Call | None, feeds: Feeds) -> Sequence[Any]:
         backend = self._runtime.backend
@@ -178,7 +201,7 @@ class LocalNetwork:
         self._closed = True
         opened, self._opened = self._opened, None
         if opened:
-            opened.watch.interrupt()
+            opened.end_runs()
             if isinstance(opened.native, _Moved):
                 opened.native.close()
 

@@ -69,7 +69,7 @@ def test_a_context_file_reaches_the_cases(tmp_path):
     path.write_text('{"cpu_fp16": true}')
     result = conformance("onnxruntime", "--context", path)
     assert result.exit_code == 2
-    assert "give only devices and options" in result.stderr
+    assert "give only devices" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import operator
 import pickle
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -131,3 +132,12 @@ def test_a_warm_load_does_not_import_onnx(doubler):
     code = "hal.load(sys.argv[1]).run([1])"
     assert "onnx" in imported_by(code + "; import onnx", doubler)
     assert not {"onnx", "onnx_ir", "rich", "hal_armnn"} & imported_by(code, doubler)
+
+
+def test_closing_ends_a_run_that_had_yet_to_begin(load_fake):
+    session = load_fake("slow to start", verify=False)
+    future = session.submit([1])
+    time.sleep(0.2)
+    session.close()
+    with pytest.raises(hal.RunError, match="closed"):
+        future.result()

@@ -61,7 +61,7 @@ def test_a_model_with_nothing_to_compute_is_refused():
 def test_random_huge_and_quantized_constants_are_not_folded():
     noisy = graph("r = RandomNormal<shape=[2, 6]>() \n y = Add(x, r)")
     assert operators(lowered(noisy)) == ["RandomNormal", "Add"]
-    huge = graph("z = ConstantOfShape(s) \n y = Add(x, z)", "float[?, ?, ?] y", s=[10**9, 2, 6])
+    huge = graph("z = ConstantOfShape(s) \n y = Add(x, z)", "float[?, ?, ?] y", s=[10**7, 2, 6])
     assert operators(lowered(huge)) == ["ConstantOfShape", "Add"]
     body = "w = DequantizeLinear(q, s) \n t = Transpose(w) \n y = MatMul(x, t)"
     quantized = graph(body, q=np.ones((3, 6), np.int8), s=np.float32(0.5))

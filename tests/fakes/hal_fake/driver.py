@@ -64,10 +64,27 @@ class Network:
         return [x * self.factor]
 
 
+class SlowToStart(Network):
+    """Like a real runtime, it forgets an interruption that comes before it has begun."""
+
+    def run(self, feeds):
+        time.sleep(0.5)
+        self.interrupted = False
+        for _ in range(3000):
+            time.sleep(0.01)
+            if self.interrupted:
+                raise InterruptedError
+        return super().run(feeds)
+
+    def interrupt(self):
+        self.interrupted = True
+
+
 def open_network(factor_file, fault, device, **options):
     if fault == f"no {device}":
         raise ImportError("its firmware is missing")
     if fault == "hang at load":
         hang(None)
     with open(factor_file) as file:
-        return Network(int(file.read()), fault, **options)
+        kind = SlowToStart if fault == "slow to start" else Network
+        return kind(int(file.read()), fault, **options)
