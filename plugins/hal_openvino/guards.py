@@ -141,6 +141,34 @@ def _mask_alone(hazards: Hazards, node: Any) -> tuple[Any, ...]:
     return attribute(node, "axis"), "Identity", x
 
 
+def _is_only_chosen_from(value: ir.Value) -> bool:
+    users = value.consumers()
+    return bool(users) and all(
+        user.op_type == "Where"
+        or (user.op_type == "Cast" and _is_only_chosen_from(user.outputs[0]))
+        for user in users
+    )
+
+
+def _nan_for_rows_of_zeros(node: Any) -> list[ir.Node]:
+    """Divide a Softmax's rows by their sums, which are 1, or 0 where the result should be NaN."""
+    old, name = node.outputs[0], node.outputs[0].name
+    axes = ir.node("Constant", [], {"value": ir.tensor(np.int64([attribute(node, "axis")]))})
+    sums = ir.node("ReduceSum", [None, axes.outputs[0]])
+    exact = ir.node("Div", [None, sums.outputs[0]])
+    new = exact.outputs[0]
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    old.name, axes.outputs[0].name, sums.outputs[0].name = (
+        f"{name}/{x}" for x in ("plain", "axes", "sums")
+    )
+    new.name, new.type, new.shape, sums.outputs[0].type = name, old.type, old.shape, old.type
+    for added in (sums, exact):
+        added.replace_input_with(0, old)
+        added.meta["origin"] = origin(node)
+    node.graph.insert_after(node, [axes, sums, exact])
+    return [sums, exact]
+
+
 def _guard_softmax(checks: _Checks, hazards: Hazards, node: Any, seen: set[object]) -> None:
     """It gives zeros for NaN and infinity. A row of minus infinity rightly gives NaN."""
     x, y = node.inputs[0], node.outputs[0]
@@ -148,6 +176,10 @@ def _guard_softmax(checks: _Checks, hazards: Hazards, node: Any, seen: set[objec
     hazards.note(node)
     span, mended = hazards.span(x), any(user.op_type == "Equal" for user in y.consumers())
     if not (span.nan or span.high == math.inf or (span.low == -math.inf and not mended)):
+        return
+    if _is_only_chosen_from(y):  # The model may choose around such rows.
+        for added in _nan_for_rows_of_zeros(node):
+            hazards.note(added)
         return
     axis, *operation = _mask_alone(hazards, node)
     if (key := (mended, axis, *operation)) not in seen:

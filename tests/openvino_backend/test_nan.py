@@ -65,3 +65,14 @@ def test_quantising_hides_nothing(bad):
     model = graphs.model(text, scale=np.float32(1))
     with hal.load(model, "openvino") as session, pytest.raises(hal.InputError, match="infinity"):
         session.run(np.float32([1, bad]))
+
+
+def test_a_model_may_choose_around_a_row_that_is_masked_whole():
+    model = graphs.model(
+        """(float[3, 2] x, bool[3, 1] skip) => (float[3, 2] y) {
+            p = Softmax(x)  y = Where(skip, seven, p) }""",
+        seven=np.float32(7),
+    )
+    feeds = {"x": [[0, 0], [-np.inf] * 2, [-np.inf] * 2], "skip": [[False], [True], [False]]}
+    with hal.load(model, "openvino", hal.Context(verify=False)) as session:
+        np.testing.assert_array_equal(session.run(feeds)["y"], [[0.5] * 2, [7] * 2, [np.nan] * 2])
