@@ -13,6 +13,7 @@ import pytest
 import graphs
 import hal
 import workloads
+from hal.random_inputs import random_inputs
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 BACKENDS = ["onnxruntime", "armnn", "mindspore-lite", "openvino"]
@@ -83,3 +84,24 @@ def test_under_taskset_no_thread_may_run_on_another_core(backend):
     arguments = [EXAMPLES / "digits.onnx", backend, EXAMPLES / "digits.npz"]
     command = ["taskset", "-c", core, sys.executable, "-c", MASKS, *arguments]
     assert set(subprocess.check_output(command, text=True).split()) == {core}
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [("minilm", "armnn"), ("vit-base", "armnn"), ("whisper-tiny-encoder", "mindspore-lite")],
+)
+def test_transformers_keep_all_their_products_despite_a_fallback(exported, name, backend):
+    path = workloads.minilm_path() if name == "minilm" else exported(name)
+    context = hal.Context(fallback="onnxruntime", verify=False, cache=False)
+    with hal.load(path, backend, context) as session, hal.load(path) as reference:
+        if name == "minilm":
+            inputs = workloads.encode(workloads.tokenizer(workloads.MINILM, 16), ["A short one."])
+        else:
+            inputs = random_inputs(session.inputs)
+        actual, expected = session.run(inputs), reference.run(inputs)
+        products = [p for p in session.placement if p.op_type in ("Conv", "Gemm", "MatMul")]
+    assert {(place.backend, place.reason) for place in products} == {(backend, "")}
+    for output, wanted in expected.items():
+        np.testing.assert_allclose(actual[output], wanted, atol=1e-3 * np.abs(wanted).max())
