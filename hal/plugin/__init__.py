@@ -1,7 +1,7 @@
 """The public API for plugins. Graph tools are in `hal.plugin.graph`, which is slow to import.
 
 A plugin has two halves. The host half implements the hooks of `hal.hookspecs`. The driver is one
-file that imports only the standard library, NumPy and the runtime, and has these functions:
+file or package that imports only the standard library, NumPy and the runtime. It has these:
 
 - `probe()` returns `{"version": str, "devices": ["cpu", ...]}`, with anything else that the host
   half wants to know.
