@@ -153,7 +153,9 @@ def _is_only_chosen_from(value: ir.Value) -> bool:
 def _nan_for_rows_of_zeros(node: Any) -> list[ir.Node]:
     """Divide a Softmax's rows by their sums, which are 1, or 0 where the result should be NaN."""
     old, name = node.outputs[0], node.outputs[0].name
-    axes = ir.node("Constant", [], {"value": ir.tensor(np.int64([attribute(node, "axis")]))})
+    axes = ir.node(
+        "Constant", [], {"value": ir.tensor(np.array([attribute(node, "axis")], np.int64))}
+    )
     sums = ir.node("ReduceSum", [None, axes.outputs[0]])
     exact = ir.node("Div", [None, sums.outputs[0]])
     new = exact.outputs[0]
