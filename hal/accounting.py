@@ -1,6 +1,7 @@
 """Reporting the options that the core carries out itself, the same way on every backend."""
 
 from hal.cache import Cache
+from hal.context import PRECISION_FIELDS
 from hal.devices import kind_of
 from hal.plan import Plan
 from hal.report import Outcome, Status
@@ -111,7 +112,7 @@ def report_fallback(request: Request, other: Request) -> None:
     other.account_for_the_rest()
     prefix = f"{other.backend}."
     request.outcomes |= {k: v for k, v in other.outcomes.items() if k.startswith(prefix)}
-    for name in ("cpu_fp16", "gpu_fp16", "fast_math"):
+    for name in PRECISION_FIELDS:
         if other.took_effect(name) and not request.took_effect(name):
             request.applied(name, f"only for the nodes that fall back to {other.backend}")
 

@@ -32,10 +32,10 @@ class Calls:
         self.default = self._translate(None, None, {})[0] if request.context.run_options else None
 
     def of(self, options: RunOptions | None) -> Call | None:
-        from hal.run_options import RunOptions
-
         if options is None:
             return self.default
+        from hal.run_options import RunOptions
+
         if not isinstance(options, RunOptions):
             raise ContextError(f"options must be a hal.RunOptions, not {type(options).__name__}")
         if (known := self._known.get(options)) is None:

@@ -29,6 +29,7 @@ from hal.options import (
     checked_by_plugins,
 )
 
+PRECISION_FIELDS = ("cpu_fp16", "gpu_fp16", "fast_math")
 MAX_THREADS = 1024
 MAX_STREAMS = 256
 MAX_BATCH = 4096

@@ -11,6 +11,7 @@ import numpy as np
 from hal import files, forking
 from hal.backend import REFERENCE
 from hal.cache import Entry
+from hal.context import PRECISION_FIELDS
 from hal.difference import FP16_TOLERANCE, FP32_TOLERANCE, QUANTISED_TOLERANCE, disagreement
 from hal.errors import Error, InputError, MismatchError, RunError
 from hal.request import Request
@@ -19,9 +20,15 @@ from hal.tensors import Feeds
 DISTINCT_INPUTS = 3
 _CONSTANT_INPUTS = 3
 _REMEMBERED_SHAPES = 4096
-_PRECISION = ("cpu_fp16", "gpu_fp16", "fast_math")
 # One prepared network can be opened in ways that compute differently.
-_WAYS_TO_OPEN = {*_PRECISION, "vendor", "fallback", "force_unsupported", "options", "run_options"}
+_WAYS_TO_OPEN = {
+    *PRECISION_FIELDS,
+    "vendor",
+    "fallback",
+    "force_unsupported",
+    "options",
+    "run_options",
+}
 
 
 @dataclass
@@ -55,7 +62,7 @@ def _in_effect(request: Request, name: str) -> Any:
 
 def lowers_precision(request: Request) -> bool:
     """Whether by request, or by the nature of the device."""
-    return request.device.startswith("npu") or any(_in_effect(request, n) for n in _PRECISION)
+    return request.device.startswith("npu") or any(_in_effect(request, n) for n in PRECISION_FIELDS)
 
 
 def tolerance_for(request: Request) -> float:

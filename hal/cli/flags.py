@@ -20,6 +20,9 @@ Command = Callable[..., None]
 FILE = click.Path(path_type=Path)
 _TABLES = {"options": "--option", "run_options": "--run-option"}
 
+backend_flag = click.option(
+    "-b", "--backend", metavar="NAME", help="See `hal backends`.  [default: onnxruntime]"
+)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 

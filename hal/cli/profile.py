@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 import hal
-from hal.cli.flags import FILE, context_flags, json_flag, random_input_flags
+from hal.cli.flags import FILE, backend_flag, context_flags, json_flag, random_input_flags
 from hal.cli.run import check_writable, inputs_for
 from hal.cli.terminal import progress_bar, say, show_json, show_table
 from hal.profiling import Profile, Total
@@ -67,7 +67,7 @@ def _show(profile: Profile, top: int) -> None:
 @context_flags
 @click.argument("model", type=FILE)
 @click.argument("inputs", type=FILE, required=False)
-@click.option("-b", "--backend", metavar="NAME", help="See `hal backends`.  [default: onnxruntime]")
+@backend_flag
 @click.option(
     "--runs", type=click.IntRange(1), default=10, show_default=True, help="Runs to average."
 )

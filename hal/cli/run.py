@@ -12,7 +12,7 @@ import numpy as np
 
 import hal
 from hal import npz
-from hal.cli.flags import FILE, context_flags, json_flag, random_input_flags
+from hal.cli.flags import FILE, backend_flag, context_flags, json_flag, random_input_flags
 from hal.cli.terminal import progress_bar, say, show_json, show_table
 from hal.folders import Failure, FolderRun
 from hal.folders.job import Job
@@ -158,7 +158,7 @@ def _tell_of(failure: Failure) -> None:
 @context_flags
 @click.argument("model", type=FILE)
 @click.argument("inputs", type=FILE, required=False)
-@click.option("-b", "--backend", metavar="NAME", help="See `hal backends`.  [default: onnxruntime]")
+@backend_flag
 @click.option(
     "-o", "--output", type=FILE, help="The .npz file to write or, for a folder, the folder."
 )

@@ -31,7 +31,7 @@ For a runtime that reads its log level at import, a worker has `HAL_VERBOSE` set
 from hal.backend import API_VERSION, Backend, Flag
 from hal.context import BindMode, Context
 from hal.cpu import features as cpu_features
-from hal.devices import first_present
+from hal.devices import first_present, kind_of
 from hal.errors import (
     BackendUnavailableError,
     BackendWarning,
@@ -92,4 +92,5 @@ __all__ = [
     "cpu_features",
     "first_present",
     "hookimpl",
+    "kind_of",
 ]

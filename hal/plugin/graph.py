@@ -17,6 +17,7 @@ from hal.graph.nodes import (
     operand,
     origin,
     static_shape,
+    subgraphs,
 )
 
 __all__ = [
@@ -34,4 +35,5 @@ __all__ = [
     "operand",
     "origin",
     "static_shape",
+    "subgraphs",
 ]

@@ -13,6 +13,7 @@ from hal.plugin import (
     Request,
     Settings,
     first_present,
+    kind_of,
 )
 
 ASCEND_OPTIONS = ("ascend_precision_mode", "provider", "rank_id")
@@ -34,18 +35,14 @@ class MindSporeLiteOptions(BackendOptions):
     """The Ascend NPU's place in its cluster, counted from 0."""
 
 
-def _kind(device: str) -> str:
-    return device.partition(":")[0]
-
-
 def device_for(context: Context, runtime: Mapping[str, Any]) -> str:
     others = {kind for kind, maker in _VENDORS.items() if context.vendor not in (None, maker)}
     reasons = runtime["absent"] | {kind: f"it must be {_VENDORS[kind]}'s" for kind in others}
-    present = [device for device in runtime["devices"] if _kind(device) not in others]
+    present = [device for device in runtime["devices"] if kind_of(device) not in others]
     try:
         return first_present("mindspore-lite", context.devices, present)
     except BackendUnavailableError as error:
-        kinds = dict.fromkeys(map(_kind, context.devices))
+        kinds = dict.fromkeys(map(kind_of, context.devices))
         why = "".join(
             f". As for the {kind}, {reasons[kind]}" for kind in kinds if reasons.get(kind)
         )
@@ -98,9 +95,7 @@ def _report_the_rest(request: Request) -> None:
     if context.npu_frequency:
         reason = "only its C++ and Java APIs have it, for the Kirin NPU; Ascend has no such setting"
         request.unsupported("npu_frequency", reason)
-    if context.vendor and request.device == "cpu":
-        request.unsupported("vendor", "this session runs on the cpu")
-    elif context.vendor:
+    if context.vendor and request.device != "cpu":
         request.emulated("vendor", "its GPUs are NVIDIA's, and its NPUs Huawei's")
     if context.allocator == "system":
         request.emulated("allocator", "the model is built anew after a run that leaves over 32 MB")

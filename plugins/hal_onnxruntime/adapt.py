@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
 from hal.plugin import Derivation, Error, ModelError, Preparation, Refusal, UnsupportedError
+from hal.plugin.graph import subgraphs
 from hal_onnxruntime.opsets import same_in
 from hal_onnxruntime.repairs import Repair, definition, repair_for
 
@@ -34,8 +35,11 @@ class _Trials:
 
     def refusal(self, node: ir.Node, opsets: dict[str, int]) -> str:
         given = [value for value in node.inputs if value is not None]
-        nests = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
-        if nests or node.op_type == "Constant" or any(value.type is None for value in given):
+        if (
+            subgraphs(node)
+            or node.op_type == "Constant"
+            or any(value.type is None for value in given)
+        ):
             return ""
         inputs = [v and ir.Value(name=f"x{i}", type=v.type) for i, v in enumerate(node.inputs)]
         outputs = [ir.Value(name=v.name and f"y{i}") for i, v in enumerate(node.outputs)]
@@ -101,7 +105,7 @@ def _read(proto: onnx.ModelProto, nodes: list[tuple[str, str]], refused: bool) -
     index = 0
     for node in reversed(model.graph):  # A node that the converter added serves the next one.
         index = next((makers[v.name] for v in node.outputs if v.name and v.name in makers), index)
-        graphs = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+        graphs = subgraphs(node)
         for inner in (node, *(inner for graph in graphs for inner in graph.all_nodes())):
             inner.metadata_props[ORIGIN] = str(index)
     model.graph.sort()

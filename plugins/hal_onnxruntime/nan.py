@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.plugin import Preparation
+from hal.plugin.graph import subgraphs
 from hal_onnxruntime.adapt import ORIGIN, editing, infer_types
 from hal_onnxruntime.devices.half import SHAPES
 from hal_onnxruntime.operators import CHOOSERS, EXTREMES, MAKE_NAN
@@ -69,7 +70,7 @@ def _bare(graph: ir.Graph) -> set[ir.Value]:
     """Values that can hold a lone NaN. After a convolution it fills whole windows, and shows."""
     found = set(graph.inputs)
     for node in graph.all_nodes():
-        bodies = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+        bodies = subgraphs(node)
         found.update(value for body in bodies for value in body.inputs)
         passes = node.op_type not in (*SHAPES, "Conv") and not found.isdisjoint(node.inputs)
         if passes or bodies or node.op_type in MAKE_NAN:

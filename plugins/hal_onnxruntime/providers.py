@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hal.plugin import BackendUnavailableError, Context
+from hal.plugin import BackendUnavailableError, Context, kind_of
 from hal_onnxruntime.options import OnnxRuntimeOptions, short_name
 
 _GPU_BUILD = "`pip uninstall -y onnxruntime && pip install onnxruntime-gpu`"
@@ -68,7 +68,7 @@ def _unavailable(context: Context, options: Any, runtime: Mapping[str, Any]) -> 
         f"from {context.vendor}" * bool(context.vendor),
         f"for the provider {named}" * bool(named),
     ]
-    kinds = {device.partition(":")[0] for device in context.devices}
+    kinds = set(map(kind_of, context.devices))
     fixes = [
         f"For {provider}, run {command}"
         for provider, (kind, vendor, command) in _KNOWN.items()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.plugin.graph import Hazards, attribute, constant, origin
+from hal.plugin.graph import Hazards, attribute, constant, origin, subgraphs
 
 _IN_INT32 = {"Add", "CumSum", "Mul", "Sub"}
 _IN_FLOAT32 = {"Div", "Einsum", "MatMul", "Mod", "Pow"}  # And the reductions.
@@ -115,8 +115,7 @@ def _exposed(node: ir.Node) -> list[Any]:
 
     No check can be made inside a subgraph, so its nodes that can't be mended expose all it reads.
     """
-    bodies = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-    inside = [inner for body in bodies for inner in body.all_nodes()]
+    inside = [inner for body in subgraphs(node) for inner in body.all_nodes()]
     for inner in inside:
         if inner.op_type in _ELEMENTWISE:
             _keep_nan(inner, [x for x in _floats(inner) if constant(x) is None])

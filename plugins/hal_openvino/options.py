@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from hal.plugin import BackendOptions, Request, Settings
+from hal.plugin import BackendOptions, Request, Settings, kind_of
 
 
 class OpenVinoOptions(BackendOptions):
@@ -68,9 +68,7 @@ def _report_the_rest(request: Request, kind: str) -> None:
     for name in ("bind_mode", "cores"):
         if getattr(context, name) and not request.isolated:
             request.unsupported(name, "its threads serve the whole process: use a worker")
-    if context.vendor and kind == "cpu":
-        request.unsupported("vendor", "this session runs on the cpu")
-    elif context.vendor:
+    if context.vendor and kind != "cpu":
         request.emulated("vendor", "it chooses among the devices by their names")
     if context.allocator == "system":
         request.emulated("allocator", "buffers are freed, and after a large run it compiles anew")
@@ -81,7 +79,7 @@ def _report_the_rest(request: Request, kind: str) -> None:
 
 
 def configure(request: Request) -> Settings:
-    context, kind = request.context, request.device.partition(":")[0]
+    context, kind = request.context, kind_of(request.device)
     precision = _precision(request, kind)
     config = {"cpu": _cpu, "gpu": _gpu, "npu": _npu}[kind](request)
     config |= {"INFERENCE_PRECISION_HINT": precision, "PERF_COUNT": context.profiling}
