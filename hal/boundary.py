@@ -1,36 +1,14 @@
 """Between the model's own inputs and outputs and those of a network converted from it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hal.errors import InputError, MismatchError
+from hal.errors import MismatchError
 from hal.inputs import cast_exactly
 from hal.tensors import Array, Feeds, TensorSpec
-
-
-@dataclass(frozen=True)
-class IndexLimit:
-    """The range that the values of one of the network's inputs or outputs must stay in."""
-
-    tensor: str
-    low: int
-    high: int
-    """Inclusive, like `low`."""
-    node: str
-
-    def check(self, values: Array) -> None:
-        for value in (values.min(), values.max()) if values.size else ():
-            if not self.low <= value <= self.high:
-                # A range of just 0 marks a tensor that the graph fills with its own offenders.
-                allowed = f" ({self.low} to {self.high})" if self.low or self.high else ""
-                raise InputError(
-                    f"{self.tensor!r} holds the index {value}, which is out of range for "
-                    f"node {self.node!r}{allowed}"
-                )
 
 
 def save_boundary(
@@ -39,7 +17,6 @@ def save_boundary(
     network_outputs: Sequence[str],
     outputs: Sequence[TensorSpec],
     constants: Mapping[str, Array],
-    limits: Sequence[IndexLimit],
 ) -> dict[str, Any]:
     """The record that `Boundary` reads. `outputs` are the model's, as far as they are known."""
     if constants:
@@ -49,12 +26,11 @@ def save_boundary(
         "network_outputs": list(network_outputs),
         "outputs": [spec.to_json() for spec in outputs],
         "constants": list(constants),
-        "limits": [vars(limit) for limit in limits],
     }
 
 
 class Boundary:
-    """Narrows inputs, checks indices, and gives outputs the model's dtypes and shapes."""
+    """Narrows inputs, and gives outputs the model's dtypes and shapes."""
 
     def __init__(self, record: Mapping[str, Any], folder: Path, backend: str) -> None:
         self._backend = backend
@@ -62,17 +38,12 @@ class Boundary:
         self._network_outputs = record["network_outputs"]
         specs = map(TensorSpec.from_json, record["outputs"])
         self._outputs = [(spec, spec.static_shape) for spec in specs]
-        limits = [IndexLimit(**limit) for limit in record["limits"]]
-        self._late_limits = [limit for limit in limits if limit.tensor in self._network_outputs]
-        self._early_limits = [limit for limit in limits if limit not in self._late_limits]
         self._constants: dict[str, Array] = {}
         if record["constants"]:
             with np.load(folder / "constant-outputs.npz") as saved:
                 self._constants = dict(zip(record["constants"], saved.values(), strict=True))
 
     def inward(self, feeds: Feeds) -> Feeds:
-        for limit in self._early_limits:
-            limit.check(feeds[limit.tensor])
         narrowed = {}
         for spec in self._inputs:
             array = feeds[spec.name]
@@ -83,8 +54,6 @@ class Boundary:
 
     def outward(self, results: Sequence[Array]) -> list[Array]:
         by_name = dict(zip(self._network_outputs, results, strict=True))
-        for limit in self._late_limits:
-            limit.check(by_name[limit.tensor])
         by_name |= {name: array.copy() for name, array in self._constants.items()}
         return [self._restored(by_name[spec.name], spec, shape) for spec, shape in self._outputs]
 

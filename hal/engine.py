@@ -16,6 +16,7 @@ from hal.boundary import Boundary
 from hal.cache import Build, Cache, Entry
 from hal.errors import InputError, MismatchError, ModelError, RunError, UnsupportedError
 from hal.fingerprint import code_beside, own_code
+from hal.guards import Guard, enforce
 from hal.model import Model
 from hal.preparation import Preparation
 from hal.registry import Plugin
@@ -180,13 +181,20 @@ class Single:
             nodes = len(factory.model.description.nodes)
             self._timed = factory.recorder.timed(network, factory.label, factory.request, nodes)
             run = self._timed.run
-        if converted or factory.request.isolated:
-            count = len(record["boundary"]["network_outputs"]) if converted else None
-            run = _with_results_checked(run, factory, count)
-        self.run = run
-        if converted and folder:
-            boundary = Boundary(record["boundary"], folder, factory.plugin.name)
-            self.run = _across(boundary, run, factory.request)
+        guards = [Guard(*fields) for fields in record.get("guards", ())]
+        outputs = factory.model.description.outputs or network.info.get("outputs", ())
+        count = len(record["boundary"]["network_outputs"] if converted else outputs)
+        positions = [guard.tensor for guard in guards if isinstance(guard.tensor, int)]
+        if converted or positions or factory.request.isolated:
+            run = _with_results_checked(run, factory, max([count - 1, *positions]) + 1)
+        if not (converted and folder):
+            self.run = enforce(guards, run, count)
+            return
+        # Inputs are checked as the caller gave them, and results as the network gives them.
+        run = enforce([guard for guard in guards if guard.tensor in positions], run, count)
+        boundary = Boundary(record["boundary"], folder, factory.plugin.name)
+        early = [guard for guard in guards if guard.tensor not in positions]
+        self.run = enforce(early, _across(boundary, run, factory.request), len(outputs))
 
     def ask(self, method: str) -> list[Any]:
         return list(self.network.ask(method) or ())
@@ -215,14 +223,16 @@ def _across(boundary: Boundary, run: Compute, request: Request) -> Compute:
     return converted
 
 
-def _with_results_checked(run: Compute, factory: Factory, count: int | None) -> Compute:
+def _with_results_checked(run: Compute, factory: Factory, count: int) -> Compute:
     specs = factory.model.description.outputs
     plain = all(spec.kind == "tensor" and not spec.optional for spec in specs)
     kinds = (np.ndarray, np.generic) if plain else object
 
     def checked(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
         results = run(feeds, call)
-        listed = isinstance(results, list | tuple) and count in (None, len(results))
+        listed = isinstance(results, list | tuple)
+        if listed and len(results) != count:
+            raise RunError(f"{factory.plugin.name} gave {len(results)} outputs, not {count}")
         if not (listed and all(isinstance(result, kinds) for result in results)):
             raise RunError(f"{factory.plugin.name} didn't give an array for each output")
         return results

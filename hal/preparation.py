@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hal.boundary import save_boundary
+from hal.guards import Guard
 from hal.model import Model
 from hal.registry import Plugin
 from hal.runtime.base import Runtime
@@ -42,6 +43,14 @@ class Preparation:
         self._shapes = shapes
         self._lowered: Lowered | None = None
         self._outputs: list[TensorSpec] = []
+        self._guards: list[Guard] = []
+
+    def guard(self, *guards: Guard) -> None:
+        """Have hal check these ranges on every run, and raise InputError for a value outside.
+
+        The network may give further results for them, after its outputs. hal drops those.
+        """
+        self._guards += guards
 
     def call(self, function: str, /, **arguments: Any) -> Any:
         """Call a function of the driver, wherever the runtime is."""
@@ -72,15 +81,18 @@ class Preparation:
         record: dict[str, Any] = {"prepared": self._plugin.hook.hal_prepare(job=self) or {}}
         if lowered := self._lowered:
             graph = lowered.model.graph
+            inputs, outputs = list(map(_spec, graph.inputs)), [x.name or "" for x in graph.outputs]
             record["boundary"] = save_boundary(
-                self.folder,
-                [_spec(value) for value in graph.inputs],
-                [value.name or "" for value in graph.outputs],
-                self._outputs,
-                lowered.constants,
-                lowered.limits,
+                self.folder, inputs, outputs, self._outputs, lowered.constants
             )
-        return record
+            # Indices first, as a bad one may be the cause of any other trouble.
+            self._guards[:0] = [
+                guard._replace(tensor=outputs.index(name))
+                if (name := str(guard.tensor)) in outputs
+                else guard
+                for guard in lowered.limits
+            ]
+        return record | {"guards": self._guards}
 
 
 def _spec(value: ir.Value) -> TensorSpec:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.boundary import IndexLimit
 from hal.errors import ModelError, printable
 from hal.graph.builder import Builder, NotApplicableError
 from hal.graph.draft import Draft, Names
 from hal.graph.folding import RESHAPES
 from hal.graph.nodes import attribute, constant, dimensions, integers, operand, origin
+from hal.guards import Guard
 
 _Range = tuple[ir.Value, int, int]
 
@@ -124,8 +124,18 @@ def _confine(b: Builder, node: Any) -> None:
             guard.meta["dispensable"] = True
 
 
-def add_limits(draft: Draft) -> list[IndexLimit]:
-    """Limit the inputs that are indices, and make outputs of the indices that are computed."""
+def _guard(tensor: str, low: int, high: int, node: str) -> Guard:
+    # A range of just 0 marks a tensor that the graph fills with its own offenders.
+    allowed = f" ({low} to {high})" if low or high else ""
+    problem = f"{tensor!r} holds the index {{value}}, which is out of range for node {node!r}"
+    return Guard(tensor, low, high, problem + allowed)
+
+
+def add_limits(draft: Draft) -> list[Guard]:
+    """Guard the inputs that are indices, and make outputs of the indices that are computed.
+
+    Each guard goes by the name of that input or output.
+    """
     names = Names([*draft.outputs, *(value.name for value in draft.inputs)])
     watched = {value: name for name, value in draft.outputs.items()}
     watched |= {value: value.name or "" for value in draft.inputs}
@@ -140,7 +150,7 @@ def add_limits(draft: Draft) -> list[IndexLimit]:
             if value not in watched:
                 watched[value] = names.fresh(value.name or f"{source.name}_indices")
                 draft.outputs[watched[value]], draft.origins[watched[value]] = value, source
-            limits.append(IndexLimit(watched[value], low, high, source.name))
+            limits.append(_guard(watched[value], low, high, source.name))
             late = late or value.producer() is not None
         if late:
             _confine(b, node)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from hal.boundary import IndexLimit
 from hal.errors import ModelError, Refusal, UnsupportedError, printable
 from hal.graph.draft import Draft, Names, assemble
 from hal.graph.legalize import legalize
 from hal.graph.limits import add_limits
 from hal.graph.nodes import constant, origin
 from hal.graph.simplify import blaming, simplify
+from hal.guards import Guard
 from hal.model import Model
 from hal.registry import Plugin
 from hal.tensors import Array, Shapes
@@ -26,7 +26,7 @@ class Lowered:
     model: ir.Model
     constants: dict[str, Array]
     """The model's outputs that are the same on every run, which the graph leaves out."""
-    limits: list[IndexLimit]
+    limits: list[Guard]
     renamed: dict[str, str]
     """The graph's name for each output that is also an input, as two values can't share one."""
 
@@ -65,9 +65,7 @@ def _require_tensors(model: Model, plugin: Plugin) -> None:
             raise _refuse_whole(model, plugin.name, f"{spec.name!r} is {kind}, not a plain tensor")
 
 
-def refused_in(
-    draft: Draft, plugin: Plugin, name: str
-) -> tuple[list[IndexLimit], dict[ir.Node, str]]:
+def refused_in(draft: Draft, plugin: Plugin, name: str) -> tuple[list[Guard], dict[ir.Node, str]]:
     """Make the draft fit the plugin. Gives its limits, and the nodes that are still refused."""
     hook = plugin.hook
     with blaming(name):

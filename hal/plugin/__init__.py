@@ -23,7 +23,8 @@ The network may also have these:
 
 A driver reports with Python's own exceptions. NotImplementedError becomes UnsupportedError,
 ImportError becomes BackendUnavailableError and TimeoutError becomes RunTimeoutError. In `run`,
-ValueError means bad input. Any other is a ModelError while loading and a RunError while running.
+ValueError means bad input. While loading, MemoryError and OSError are the machine's fault, and
+become BackendUnavailableError. Any other is a ModelError while loading and a RunError in a run.
 
 For a runtime that reads its log level at import, a worker has `HAL_VERBOSE` set to "0" or "1".
 """
@@ -44,6 +45,7 @@ from hal.errors import (
     UnsupportedError,
     WorkerError,
 )
+from hal.guards import Guard
 from hal.hookspecs import hookimpl
 from hal.model import Model
 from hal.options import BackendOptions, Integer, Listed, Location, Options
@@ -67,6 +69,7 @@ __all__ = [
     "Derivation",
     "Error",
     "Flag",
+    "Guard",
     "InputError",
     "Integer",
     "Interpreter",

@@ -1,0 +1,53 @@
+"""Guards: ranges that a network's tensors must stay in, for its results to be right.
+
+Plugins and `hal.graph` declare them. They are enforced here alone, and always as an InputError.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hal.errors import InputError
+from hal.runtime.base import Call, Compute
+from hal.tensors import Array, Feeds
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+class Guard(NamedTuple):
+    """A run fails if the tensor holds NaN, or a number outside `low` to `high` inclusive."""
+
+    tensor: str | int
+    """The name of one of the model's inputs, or a position among the network's results."""
+    low: float
+    high: float
+    problem: str
+    """What to tell the caller. `{value}` in it stands for the offending number."""
+
+    def check(self, array: Array) -> None:
+        # The norm bounds every item, and takes one quick pass where min and max take two.
+        if array.dtype == _FLOAT32 and self.low == -self.high:
+            squares = float(np.vdot(array, array))
+            if math.sqrt(squares) * 2 < self.high:
+                return
+        for value in (array.min().item(), array.max().item()) if array.size else ():
+            if not self.low <= value <= self.high:
+                raise InputError(self.problem.replace("{value}", str(value)))
+
+
+def enforce(guards: Sequence[Guard], run: Compute, outputs: int) -> Compute:
+    """Check inputs before the run and results after it. Only the first `outputs` are handed on."""
+    before = [(guard.tensor, guard.check) for guard in guards if isinstance(guard.tensor, str)]
+    after = [(guard.tensor, guard.check) for guard in guards if isinstance(guard.tensor, int)]
+
+    def guarded(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+        for name, check in before:
+            check(feeds[name])
+        results = run(feeds, call)
+        for position, check in after:
+            check(results[position])
+        return results[:outputs]
+
+    return guarded if guards else run
