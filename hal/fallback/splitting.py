@@ -9,7 +9,7 @@ from hal.fallback.layout import Layout, Part
 from hal.fallback.partition import partition
 from hal.fallback.survey import survey
 from hal.graph.cutting import Cutter, save
-from hal.graph.lowering import trial_shapes
+from hal.graph.trials import trial_shapes
 from hal.model import Model
 from hal.registry import Plugin
 from hal.tensors import Shapes

@@ -10,8 +10,9 @@ from hal.graph.builder import Rewrite
 from hal.graph.draft import Draft, assemble
 from hal.graph.legalize import legalize
 from hal.graph.limits import add_limits
-from hal.graph.lowering import Lowered, check_ahead, lower
+from hal.graph.lowering import Lowered, lower
 from hal.graph.simplify import simplify
+from hal.graph.trials import check_ahead
 
 __all__ = [
     "Draft",

@@ -1,11 +1,11 @@
 """From a model to a graph of nodes that a plugin accepts, or to one error that says why not."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from hal.errors import ModelError, Refusal, UnsupportedError, printable
+from hal.errors import Refusal, UnsupportedError, printable
 from hal.graph.draft import Draft, Names, assemble
 from hal.graph.legalize import legalize
 from hal.graph.limits import add_limits
@@ -17,8 +17,6 @@ from hal.registry import Plugin
 from hal.tensors import Array, Shapes
 
 _NAMES_SHOWN = 3
-# For the first axis, an image's channels, and any other axis.
-_TRIAL_SIZES = ((1, 3, 32), (2, 2, 2), (1, 1, 1), (3, 3, 3), (1, 3, 224), (1, 1, 256), (12, 12, 12))
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ def unsupported(backend: str, refusals: Sequence[Refusal]) -> UnsupportedError:
     return UnsupportedError(printable("\n".join(lines)), refusals)
 
 
-def _refusals(refused: Mapping[ir.Node, str]) -> list[Refusal]:
+def refusals_of(refused: Mapping[ir.Node, str]) -> list[Refusal]:
     """One for each of the model's nodes, without those that only follow an unknown operator."""
     found: dict[object, Refusal] = {}
     for node, reason in refused.items():
@@ -58,7 +56,7 @@ def _refuse_whole(model: Model, backend: str, reason: str) -> UnsupportedError:
     return UnsupportedError(printable(f"{backend} can't run this model: {reason}"), refusals)
 
 
-def _require_tensors(model: Model, plugin: Plugin) -> None:
+def require_tensors(model: Model, plugin: Plugin) -> None:
     for spec in (*model.description.inputs, *model.description.outputs):
         if spec.kind != "tensor" or spec.optional:
             kind = "optional" if spec.optional else f"a {spec.kind}"
@@ -78,13 +76,13 @@ def _computes(draft: Draft) -> bool:
 
 
 def lower(model: Model, plugin: Plugin, shapes: Shapes | None) -> Lowered:
-    _require_tensors(model, plugin)
+    require_tensors(model, plugin)
     draft = simplify(model, shapes)
     if not _computes(draft) and {"Shape", "Size"}.issuperset(model.description.operators):
         draft = simplify(model, shapes, verbatim=True)  # The runtime may have these itself.
     limits, refused = refused_in(draft, plugin, model.name)
     if refused:
-        raise unsupported(plugin.name, _refusals(refused))
+        raise unsupported(plugin.name, refusals_of(refused))
     if not _computes(draft):
         reason = "its outputs are constant: nothing is left to compute"
         raise _refuse_whole(model, plugin.name, reason)
@@ -100,47 +98,3 @@ def lower(model: Model, plugin: Plugin, shapes: Shapes | None) -> Lowered:
     draft.outputs = {renamed.get(n, n): v for n, v in draft.outputs.items() if n not in constants}
     limits = [limit for limit in limits if limit.tensor not in constants]
     return Lowered(assemble(draft), constants, limits, renamed)
-
-
-def trial_shapes(model: Model) -> Iterator[Shapes]:
-    specs = model.description.inputs
-    for batch, channels, other in _TRIAL_SIZES:
-        named: dict[str, int] = {}
-        shapes = {}
-        for spec in specs:
-            declared = (None, None) if spec.shape is None else spec.shape
-            guesses = [batch, channels if len(declared) > 3 else other, *[other] * len(declared)]
-            shapes[spec.name] = tuple(
-                named.setdefault(size, guess)
-                if isinstance(size, str)
-                else guess
-                if size is None
-                else size
-                for size, guess in zip(declared, guesses, strict=False)
-            )
-        yield shapes
-
-
-def check_ahead(model: Model, plugin: Plugin) -> None:
-    """Raise for the nodes of a model with dynamic shapes that are refused whatever the shapes."""
-    _require_tensors(model, plugin)
-    draft = simplify(model)
-    certain = _refusals({n: n.meta["refusal"] for n in draft.nodes if "refusal" in n.meta})
-    errors: list[UnsupportedError] = []
-    for shapes in trial_shapes(model):
-        try:
-            lower(model, plugin, shapes)
-        except ModelError:
-            continue  # The model doesn't take these shapes, which says nothing about others.
-        except UnsupportedError as error:
-            errors.append(error)
-        else:
-            return
-    # With an input of unknown rank, a refusal may be down to the rank that was guessed.
-    if errors and all(spec.shape is not None for spec in model.description.inputs):
-        always = set.intersection(*({r.node for r in error.refusals} for error in errors))
-        if len(always) == len(errors[0].refusals):
-            raise errors[0]
-        certain = [refusal for refusal in errors[0].refusals if refusal.node in always]
-    if certain:
-        raise unsupported(plugin.name, certain)
