@@ -13,12 +13,13 @@ from tokenizers import Padding, Tokenizer, Truncation
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 DISTILBERT = "distilbert/distilbert-base-uncased"
+REVISIONS = {MINILM: "751bff37182d3f1213fa05d7196b954e230abad9"}
 IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 CENTRED = (0.5, 0.5)
 
 
 def minilm_path():
-    return Path(hf_hub_download(MINILM, "onnx/model.onnx"))
+    return Path(hf_hub_download(MINILM, "onnx/model.onnx", revision=REVISIONS[MINILM]))
 
 
 def photos(data, count=None, normalisation=IMAGENET):
@@ -35,7 +36,8 @@ def sentences(data):
 
 
 def tokenizer(repository, most_tokens):
-    loaded = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
+    file = hf_hub_download(repository, "tokenizer.json", revision=REVISIONS.get(repository))
+    loaded = Tokenizer.from_file(file)
     loaded.truncation, loaded.padding = Truncation(most_tokens), Padding()
     return loaded.compile()
 
