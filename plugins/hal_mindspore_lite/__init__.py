@@ -24,6 +24,8 @@ from hal_mindspore_lite.options import ASCEND_OPTIONS, MindSporeLiteOptions, con
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from hal_mindspore_lite.wiring import Wired
+
 _NEVER_RUN = {
     "devices": "Only the CPU has run. No build with a working GPU or Ascend NPU has been at hand.",
     "cpu_fp16": "It needs a build for Arm, and has never run on one.",
@@ -97,30 +99,32 @@ def hal_prepare(job: Preparation) -> dict[str, Any]:
         static = all(static_shape(value) is not None for value in graph.inputs)
         if not static and job.settings["device"]["kind"] != "cpu":
             raise UnsupportedError("it needs fixed shapes")  # hal then asks again for each shape.
-        return _convert(job, *translate(graph, job.settings["fp16"]), run=static)
+        return _convert(job, translate(graph, job.settings["fp16"]), run=static)
     if job.model.format == "tflite":
         from hal_mindspore_lite.tensorflow_lite import checked
 
-        return _convert(job, *checked(job.model), run=False)
+        return _convert(job, checked(job.model), run=False)
     from hal_mindspore_lite.own_formats import with_checks
 
-    content, wiring = with_checks(job.model)
+    content, wiring, guards = with_checks(job.model)
+    job.guard(*guards)
     if job.model.path and not wiring["added"]:
         return {"file": None, "wiring": wiring}
     (job.folder / (name := f"network.{job.model.format}")).write_bytes(content)
     return {"file": name, "wiring": wiring}
 
 
-def _convert(job: Preparation, content: bytes, wiring: dict[str, Any], run: bool) -> dict[str, Any]:
+def _convert(job: Preparation, wired: Wired, run: bool) -> dict[str, Any]:
+    job.guard(*wired.guards)
     source, device = job.folder / f"source.{job.model.format}", job.settings["device"]
     target = "network.ms" if device["kind"] == "cpu" else "network.mindir"
     try:
-        source.write_bytes(content)
+        source.write_bytes(wired.content)
         files = {"folder": str(job.folder), "source": source.name, "target": target}
         job.call("convert", **files, device=device, run=run)
     finally:
         source.unlink(missing_ok=True)
-    return {"file": target, "wiring": wiring}
+    return {"file": target, "wiring": wired.wiring}
 
 
 @hookimpl

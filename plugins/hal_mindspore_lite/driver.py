@@ -217,12 +217,6 @@ def convert(folder: str, source: str, target: str, device: dict[str, Any], run: 
         raise NotImplementedError(f"the converter {failure}")
 
 
-def _check(limits: list[Any], arrays: dict[str, Any]) -> None:
-    for name, low, high, problem, blame in limits:
-        if not low <= float(arrays[name].min()) <= float(arrays[name].max()) <= high:
-            raise (ValueError if blame == "input" else NotImplementedError)(problem)
-
-
 def _private_memory() -> int:
     with open("/proc/self/statm") as file:
         resident, shared = map(int, file.read().split()[1:3])
@@ -243,11 +237,8 @@ class Network:
         self._shapes = {tensor.name: tuple(tensor.shape) for tensor in self._model.get_inputs()}
         self._memory_at_rest = _private_memory()
 
-    def _own_wiring(self, input_limits: Any, output_limits: Any, added: int) -> dict[str, Any]:
-        """For a model that came converted, whose inputs and outputs only the runtime knows.
-
-        The limits go by position, and the last outputs were `added` for them.
-        """
+    def _own_wiring(self, names: list[str], added: int) -> dict[str, Any]:
+        """For a model that came converted. Its last outputs were `added` for guards."""
         if hasattr(self._model, "get_outputs"):
             tensors = self._model.get_outputs()
         else:  # 2.0 has it only on the binding.
@@ -256,34 +247,31 @@ class Network:
         if any(None in spec["shape"] for spec in inputs):
             for spec in outputs:
                 spec["shape"] = None
-        self.info = {"inputs": inputs, "outputs": outputs[: len(outputs) - added]}
+        named = [{**spec, "name": names[at]} for at, spec in enumerate(inputs)]
+        self.info = {"inputs": named, "outputs": outputs[: len(outputs) - added]}
         return {
-            "inputs": {name: name for name in self._shapes},
-            "outputs": [spec["name"] for spec in self.info["outputs"]],
-            "input_limits": [[inputs[at]["name"], *rest] for at, *rest in input_limits],
-            "output_limits": [[outputs[at]["name"], *rest] for at, *rest in output_limits],
+            "inputs": {spec["name"]: names[at] for at, spec in enumerate(inputs)},
+            "outputs": [spec["name"] for spec in outputs],
         }
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
         for name, array in feeds.items():
             if not array.size:
                 raise NotImplementedError(f"input {name!r} is empty, and it has no empty tensors")
-        _check(self._wiring["input_limits"], feeds)
         if self._model is None:
             self._open()
-        results = self._checked_results(feeds)
+        results = self._results(feeds)
         if self._frugal:
             self._free_memory(sum(array.nbytes for array in results))
         return results
 
-    def _checked_results(self, feeds: dict[str, Any]) -> list[Any]:
+    def _results(self, feeds: dict[str, Any]) -> list[Any]:
         wiring = self._wiring
         try:
             results = self._compute({name: feeds[wiring["inputs"][name]] for name in self._shapes})
         except Exception:
             self.close()  # A failure leaves it half resized, so the next run starts afresh.
             raise
-        _check(wiring["output_limits"], results)
         return [results[name].copy() for name in wiring["outputs"]]
 
     def _free_memory(self, in_results: int) -> None:

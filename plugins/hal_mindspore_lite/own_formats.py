@@ -11,8 +11,8 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from hal.plugin import Model, ModelError
-from hal_mindspore_lite.wiring import Limit, index_limit, ordinary, with_numbers
+from hal.plugin import Guard, Model, ModelError
+from hal_mindspore_lite.wiring import Wired, attach, index_guard, ordinary, with_numbers
 
 _MS_OPERATORS = {69: "Gather", 130: "Shape"}
 _MS_FLOATS, _MINDIR_FLOATS = (42, 43, 44), (1, 10, 11)
@@ -62,7 +62,7 @@ class _Flat:
 
     def head(self, field: int) -> bytes:
         start, count = self._list(field)
-        return bytes(self.table.Bytes[start : start + min(count, 256)])
+        return bytes(self.table.Bytes[start : start + min(count, 4096)])
 
     def child(self, field: int) -> "_Flat":
         return _Flat(self.table.Bytes, self.table.Pos + self.table.Offset(4 + 2 * field))
@@ -140,7 +140,7 @@ def _read_mindir(content: bytes) -> _Graph:
     )
 
 
-def _lookups(graph: _Graph) -> list[tuple[Hashable, Limit]]:
+def _lookups(graph: _Graph) -> list[tuple[Hashable, Guard]]:
     """The indices that follow from the inputs' values, for each lookup in a constant table."""
     varying, found = set(graph.inputs), []
     for node in graph.nodes:
@@ -150,12 +150,12 @@ def _lookups(graph: _Graph) -> list[tuple[Hashable, Limit]]:
         if node.operator == "Gather" and {*node.inputs[::2]} <= graph.constants.keys():
             (shape, _), (_, axis) = (graph.constants[tensor] for tensor in node.inputs[::2])
             size = shape[struct.unpack_from("<i", axis)[0]]
-            found.append((node.inputs[1], index_limit(node.name, -size, size)))
+            found.append((node.inputs[1], index_guard(node.name, -size, size)))
     return found
 
 
-def with_checks(model: Model) -> tuple[bytes, dict[str, Any]]:
-    """The file to run, and the limits of its inputs and outputs by position."""
+def with_checks(model: Model) -> Wired:
+    """Only the runtime can name the outputs, so the wiring just counts those that were added."""
     content = model.read()
     try:
         graph = {"ms": _read_ms, "mindir": _read_mindir}[model.format](content)
@@ -164,9 +164,7 @@ def with_checks(model: Model) -> tuple[bytes, dict[str, Any]]:
         raise ModelError(f"{model.name} is damaged, or no .{model.format} model") from None
     for tensor, (name, floats) in graph.inputs.items():
         limits += [(tensor, ordinary(f"input {name!r} holds"))] if floats else []
-    inputs = list(graph.inputs)
-    added = list(dict.fromkeys(x for x, _ in limits if x not in (*inputs, *graph.outputs)))
-    wiring: dict[str, Any] = {"added": len(added)}
-    for side, tensors in (("input_limits", inputs), ("output_limits", graph.outputs + added)):
-        wiring[side] = [end._replace(tensor=tensors.index(x)) for x, end in limits if x in tensors]
-    return graph.with_outputs(added) if added else content, wiring
+    inputs = {tensor: name for tensor, (name, _) in graph.inputs.items()}
+    guards, added = attach(limits, inputs, graph.outputs)
+    wiring = {"names": list(inputs.values()), "added": len(added)}
+    return Wired(graph.with_outputs(added) if added else content, wiring, guards)

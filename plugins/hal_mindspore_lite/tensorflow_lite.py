@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tflite
 
-from hal.plugin import Model, UnsupportedError
-from hal_mindspore_lite.wiring import Limit, index_limit, ordinary, with_numbers
+from hal.plugin import Guard, Model, UnsupportedError
+from hal_mindspore_lite.wiring import Wired, attach, index_guard, ordinary, with_numbers
 
 _TYPES = {getattr(tflite.TensorType, name) for name in ("FLOAT32", "FLOAT16", "INT32", "BOOL")}
 # The ONNX route works around these kernels. Here the converter reads the file as it is.
@@ -52,7 +52,7 @@ class _Node:
         return int(getattr(options, name)())
 
 
-_Checks = Iterator[tuple[int, Limit]]
+_Checks = Iterator[tuple[int, Guard]]
 """The tensors that a node needs checked, by index."""
 
 
@@ -60,7 +60,7 @@ def _lookup(table: int, node: _Node) -> _Checks:
     if node.constant(1 - table) is None:
         axis = 0 if table else node.option(tflite.GatherOptions, "Axis")
         size = int(node.tensor(table).ShapeAsNumpy()[axis])
-        yield node.inputs[1 - table], index_limit(node.name, 0, size)
+        yield node.inputs[1 - table], index_guard(node.name, 0, size)
 
 
 def _division(node: _Node) -> _Checks:
@@ -74,7 +74,7 @@ def _division(node: _Node) -> _Checks:
 def _from(least: float, node: _Node) -> _Checks:
     if node.constant(0) is None:
         problem = f"node {node.name!r} got a number for which its result is NaN or infinite"
-        yield node.inputs[0], Limit("", least, _LARGEST, problem)
+        yield node.inputs[0], Guard("", least, _LARGEST, problem)
 
 
 _CHECKS: dict[int, Callable[[_Node], _Checks]] = {
@@ -87,8 +87,7 @@ _CHECKS: dict[int, Callable[[_Node], _Checks]] = {
 }
 
 
-def checked(model: Model) -> tuple[bytes, dict[str, Any]]:
-    """The file for the converter, and the driver's wiring."""
+def checked(model: Model) -> Wired:
     content, description = model.read(), model.description
     root = tflite.Model.GetRootAs(content)
     graph = root.Subgraphs(0)
@@ -106,14 +105,9 @@ def checked(model: Model) -> tuple[bytes, dict[str, Any]]:
     for index, spec in zip(inputs, description.inputs, strict=True):
         if spec.dtype is not None and spec.dtype.kind == "f":
             limits.append((index, ordinary(f"input {spec.name!r} holds")))
-    wiring: dict[str, Any] = {
-        "inputs": {spec.name: spec.name for spec in description.inputs},
-        "outputs": [spec.name for spec in description.outputs],
-        "input_limits": [],
-        "output_limits": [],
-    }
-    for index, limit in limits:
-        side = "input_limits" if index in inputs else "output_limits"
-        wiring[side].append(limit._replace(tensor=graph.Tensors(index).Name().decode()))
-    watched = dict.fromkeys([*outputs, *(index for index, _ in limits if index not in inputs)])
-    return with_numbers(content, graph._tab, _OUTPUTS_FIELD, list(watched)), wiring
+    names = [spec.name for spec in description.inputs]
+    guards, added = attach(limits, dict(zip(inputs, names, strict=True)), outputs)
+    results = [spec.name for spec in description.outputs]
+    results += [graph.Tensors(index).Name().decode() for index in added]
+    content = with_numbers(content, graph._tab, _OUTPUTS_FIELD, [*dict.fromkeys(outputs), *added])
+    return Wired(content, {"inputs": {name: name for name in names}, "outputs": results}, guards)

@@ -1,34 +1,39 @@
-"""How the host half tells the driver what a network's tensors are, and what they may hold.
-
-In a wiring, `inputs` maps the network's names to the model's, and `outputs` lists the network's
-names in the model's order. `input_limits` and `output_limits` are checked on each run.
-"""
+"""Tying the tensors of a network to the model's inputs and outputs, and to its guards."""
 
 import struct
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-Blame = Literal["input", "runtime"]
+from hal.plugin import Guard
+
 _ORDINARY = 2.0**64  # Larger numbers could overflow in a layer, and then cancel to NaN.
 
 
-class Limit(NamedTuple):
-    """The range of a tensor's values, which never allows NaN."""
+class Wired(NamedTuple):
+    content: bytes
+    """The file for the converter or the runtime."""
+    wiring: dict[str, Any]
+    """For the driver. `inputs` maps the network's names to the model's, and `outputs` lists the
+    network's names: the model's outputs in order, and then those that only guards read."""
+    guards: list[Guard]
 
-    tensor: str | int
-    low: float
-    high: float
-    problem: str
-    blame: Blame = "input"
 
-
-def ordinary(place: str) -> Limit:
+def ordinary(place: str) -> Guard:
     problem = f"{place} NaN, infinity or a number beyond {_ORDINARY:.2g}, which kernels could hide"
-    return Limit("", -_ORDINARY, _ORDINARY, problem)
+    return Guard("", -_ORDINARY, _ORDINARY, problem)
 
 
-def index_limit(node: str, low: int, size: int) -> Limit:
+def index_guard(node: str, low: int, size: int) -> Guard:
     """Its Gather gives zeros for an index that is out of range."""
-    return Limit("", low, size - 1, f"node {node!r} got an index outside {low} to {size - 1}")
+    return Guard("", low, size - 1, f"node {node!r} got an index outside {low} to {size - 1}")
+
+
+def attach(
+    guards: list[tuple[Any, Guard]], inputs: dict[Any, str], outputs: list[Any]
+) -> tuple[list[Guard], list[Any]]:
+    """Point each guard at its tensor. Also gives the tensors that must become further outputs."""
+    added = list(dict.fromkeys(x for x, _ in guards if x not in inputs and x not in outputs))
+    places = {x: position for position, x in enumerate(outputs + added)} | inputs
+    return [guard._replace(tensor=places[x]) for x, guard in guards], added
 
 
 def with_numbers(content: bytes, table: Any, field: int, numbers: list[int]) -> bytes:

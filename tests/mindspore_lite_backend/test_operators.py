@@ -165,7 +165,7 @@ def test_a_nan_that_a_kernel_would_hide_is_an_error(load, body, bad):
 def test_int64_that_overflows_int32_is_an_error(load):
     session = load(graph("y = Mul(x, x)", np.int64([1]), "int64"))
     assert session.run(np.int64([40_000]))["y"].tolist() == [1_600_000_000]
-    with pytest.raises(hal.UnsupportedError, match="overflows"):
+    with pytest.raises(hal.InputError, match="overflows"):
         session.run(np.int64([70_000]))
     with pytest.raises(hal.InputError, match="'x'"):
         session.run(np.int64([2**40]))
@@ -197,5 +197,5 @@ def test_integers_too_large_to_rank_exactly_are_an_error(load):
     x = np.int64([3, 2**24 - 1, 2**24 - 2, 0])
     session = load(graph("y, i = TopK(x, three)", x, "int64"))
     assert session.run(x)["y"].tolist() == [2**24 - 1, 2**24 - 2, 3]
-    with pytest.raises(hal.UnsupportedError, match="can't rank"):
+    with pytest.raises(hal.InputError, match="can't rank"):
         session.run(x + 2**29)

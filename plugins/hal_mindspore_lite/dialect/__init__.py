@@ -1,17 +1,15 @@
 """From a graph to the ONNX dialect that MindSpore Lite's converter really understands."""
 
-from typing import Any
-
 import onnx_ir as ir
 from onnx import helper
 
-from hal.plugin import UnsupportedError
+from hal.plugin import Guard, UnsupportedError
 from hal.plugin.graph import constant
 from hal_mindspore_lite.dialect import activations, arithmetic, layers, layout, reductions
 from hal_mindspore_lite.dialect.operands import dims, rank
 from hal_mindspore_lite.dialect.table import OPERATORS
 from hal_mindspore_lite.dialect.writer import COMPUTED_AS, INT32_RANGE, Writer, computed_as
-from hal_mindspore_lite.wiring import Limit
+from hal_mindspore_lite.wiring import Wired, attach
 
 __all__ = ["activations", "arithmetic", "layers", "layout", "reductions", "refusal", "translate"]
 
@@ -75,8 +73,8 @@ def _declare_output(w: Writer, name: str, dtype: ir.DataType) -> str:
     return name
 
 
-def translate(graph: ir.Graph, fp16: bool = False) -> tuple[bytes, dict[str, Any]]:
-    """The file for the converter, and the driver's wiring. Narrows the graph's inputs to match."""
+def translate(graph: ir.Graph, fp16: bool = False) -> Wired:
+    """Write the graph for the converter, and narrow its inputs to match."""
     w = Writer(graph, fp16)
     inputs = _declare_inputs(w, graph)
     for node in graph:
@@ -88,25 +86,18 @@ def translate(graph: ir.Graph, fp16: bool = False) -> tuple[bytes, dict[str, Any
     # Each through nodes of its own: the converter drops those that change nothing, and with them
     # any output that is then an input or another output.
     outputs = [_declare_output(w, w.copy(value), computed_as(value)) for value in graph.outputs]
-    if fp16 and (exact := [alarm for alarm in w.alarms if alarm.blame == "runtime"]):
-        problem = exact[0].problem
-        raise UnsupportedError(f"in fp16, mindspore-lite couldn't tell if {problem}: use fp32")
-    input_limits = []
+    on_inputs = []
     for watch in w.hazards.watches:
         if watch.value.is_graph_input():
             name = watch.value.name or ""
-            input_limits.append(Limit(name, -watch.limit, watch.limit, watch.problem))
+            on_inputs.append(Guard(name, -watch.limit, watch.limit, watch.problem))
         else:
             w.bound(watch.value, watch.limit, watch.problem)
-    for alarm in w.alarms:
-        _declare_output(w, str(alarm.tensor), ir.DataType.FLOAT)
+    on_results, added = attach(w.guards, {}, outputs)
+    outputs += [_declare_output(w, name, ir.DataType.FLOAT) for name in added]
     for value in graph.inputs:
         value.type = ir.TensorType(computed_as(value))
     if sum(len(tensor.raw_data) for tensor in w.model.graph.initializer) > _MAX_BYTES * 0.99:
         raise UnsupportedError("mindspore-lite can't run a model with 2 GB of weights or more")
-    return w.model.SerializeToString(), {
-        "inputs": inputs,
-        "outputs": outputs,
-        "input_limits": input_limits,
-        "output_limits": w.alarms,
-    }
+    wiring = {"inputs": inputs, "outputs": outputs}
+    return Wired(w.model.SerializeToString(), wiring, on_inputs + on_results)

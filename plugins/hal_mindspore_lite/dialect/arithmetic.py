@@ -52,7 +52,7 @@ def _divisor(w: Writer, node: ir.Node) -> Operand:
     if (array := constant(divisor)) is not None and array.all():
         return divisor
     zero = w.op("Equal", divisor, 0)
-    w.alarm(w.cast(zero, FLOAT), f"node {node.name!r} divides an integer by zero", "input")
+    w.alarm(w.cast(zero, FLOAT), f"node {node.name!r} divides an integer by zero")
     return w.op("Add", divisor, w.cast(zero, INT32))
 
 
@@ -71,7 +71,7 @@ def _div(w: Writer, node: ir.Node) -> str:
     divisor = _divisor(w, node)
     multiple = w.cast(w.op("Sub", x, w.op("Mod", x, divisor, fmod=1)), FLOAT)
     inexact = w.op("LessOrEqual", _EXACT_IN_FLOAT, w.op("Abs", multiple))
-    w.alarm(w.cast(inexact, FLOAT), f"node {node.name!r} divides an integer of over 24 bits")
+    w.integer_alarm(inexact, f"node {node.name!r} divides an integer of over 24 bits")
     quotient = w.cast(w.op("Round", w.op("Div", multiple, w.cast(divisor, FLOAT))), INT32)
     return integers.wrapped(w, quotient, node.outputs[0])
 

@@ -34,7 +34,7 @@ def check_range(w: Writer, estimate: Operand, node: ir.Node) -> None:
     """`estimate` is the node's result, computed in float32."""
     lowest = -_SAFELY_INT32 if _type_range(node.outputs[0]).min else -0.999
     outside = w.op("Or", w.op("Less", estimate, lowest), w.op("Greater", estimate, _SAFELY_INT32))
-    w.alarm(w.cast(outside, FLOAT), f"node {node.name!r} overflows its 32-bit integers")
+    w.integer_alarm(outside, f"node {node.name!r} overflows its 32-bit integers")
 
 
 def may_overflow(w: Writer, node: ir.Node, op: str, *operands: Operand, **attributes: Any) -> str:

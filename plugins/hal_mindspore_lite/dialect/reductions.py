@@ -67,7 +67,7 @@ def _ranked(w: Writer, node: ir.Node, descending: bool) -> str:
     """The kernels find only the largest, and give NaN an arbitrary place."""
     x = operand(node)
     if w.needs_exact_form(node, x):
-        w.alarm(only_nan(w, x), f"node {node.name!r} got NaN, which it can't rank", "input")
+        w.alarm(only_nan(w, x), f"node {node.name!r} got NaN, which it can't rank")
     return w.name(x) if descending else _order_reversed(w, x, x)
 
 
@@ -100,7 +100,7 @@ def _top_k(w: Writer, node: ir.Node) -> list[str]:
     x, axis = _ranked(w, node, descending), axis_of(node, -1)
     if not is_float(operand(node)):
         rounded = w.op("Greater", w.op("Abs", w.cast(x, FLOAT)), 2.0**24 - 1)
-        w.alarm(w.cast(rounded, FLOAT), f"node {node.name!r} can't rank integers of 2**24 or more")
+        w.integer_alarm(rounded, f"node {node.name!r} can't rank integers of 2**24 or more")
     values, indices = w.many(2, "TopK", x, listed(node, 1), axis=axis, largest=1, sorted=1)
     return [values if descending else _order_reversed(w, values, operand(node)), indices]
 

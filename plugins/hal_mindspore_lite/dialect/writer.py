@@ -8,9 +8,8 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from hal.plugin import Array
+from hal.plugin import Array, Guard, UnsupportedError
 from hal.plugin.graph import Hazards, constant
-from hal_mindspore_lite.wiring import Blame, Limit
 
 FLOAT, INT32, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.BOOL
 _INTEGERS = ("INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
@@ -54,7 +53,7 @@ class Writer:
         self.input_types: dict[str, ir.DataType] = {}
         self.fp16 = fp16
         self.hazards = Hazards(graph, fp16)
-        self.alarms: list[Limit] = []
+        self.guards: list[tuple[str, Guard]] = []
         self._numbers = itertools.count()
 
     def fresh_name(self) -> str:
@@ -123,9 +122,15 @@ class Writer:
     def bound(self, x: Operand, limit: float, message: str) -> None:
         """Have a run fail if this float tensor holds NaN, or a number of a size over the limit."""
         outside = self.op("Not", self.op("LessOrEqual", self.op("Abs", x), limit))
-        self.alarm(self.cast(outside, FLOAT), message, "input")
+        self.alarm(self.cast(outside, FLOAT), message)
 
-    def alarm(self, bad: str, message: str, blame: Blame = "runtime") -> None:
+    def alarm(self, bad: str, message: str) -> None:
         """Have a run fail unless this float tensor is all zeros. It may hold no negative value."""
         total = self.op("ReduceSum", self.op("Reshape", bad, [-1]), axes=[0], keepdims=1)
-        self.alarms.append(Limit(total, 0, 0, message, blame))
+        self.guards.append((total, Guard("", 0, 0, message)))
+
+    def integer_alarm(self, bad: str, message: str) -> None:
+        """`bad` is a bool tensor, from comparing integers as floats."""
+        if self.fp16:
+            raise UnsupportedError(f"in fp16, mindspore-lite couldn't tell if {message}: use fp32")
+        self.alarm(self.cast(bad, FLOAT), message)
