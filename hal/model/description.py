@@ -18,6 +18,8 @@ class Description:
     """The files that hold weights, each with the size that it must at least have."""
     constant_bytes: int = 0
     """The weights, and all that can be seen to be computed from them alone."""
+    declares_shapes: bool = False
+    """It declares shapes that may be stale, and that a runtime could compute with."""
     random: bool = False
     control_codes: bool = False
     """Some name in it would act on a terminal, if a runtime's own log quoted it."""

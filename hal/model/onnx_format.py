@@ -22,6 +22,7 @@ _RANDOM = {
     "RandomUniform",
     "RandomUniformLike",
 }
+_RESHAPERS = {"Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 # Exporters write these for "any size", without meaning that two such dimensions are equal.
 _NOT_NAMES = {"", "?", "*", "-1", "None"}
 
@@ -155,6 +156,23 @@ def _check_unambiguous(model: onnx.ModelProto, name: str) -> None:
             raise ModelError(f"{name} gives its output {output.name!r} two different types")
 
 
+def _declares_shapes(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> bool:
+    """All models declare their outputs'. Those count if a node reads one or is defined by one."""
+    graph = model.graph
+    if any(x.value_info for x in (graph, *model.functions)) or any(
+        any(_graphs(node.attribute)) for node in nodes
+    ):
+        return True
+    used = {name for node in graph.node for name in node.input}
+    used.update(name for node in graph.node if node.op_type in _RESHAPERS for name in node.output)
+    names = [size.dim_param for value in graph.input for size in value.type.tensor_type.shape.dim]
+    return (
+        any(value.name in used for value in graph.output)
+        or any(name and names.count(name) > 1 for name in _NOT_NAMES)
+        or any(value.type.HasField("sequence_type") for value in graph.input)
+    )
+
+
 def describe(content: bytes, name: str) -> Description:
     model = parse(content, name)
     _check_unambiguous(model, name)
@@ -169,6 +187,7 @@ def describe(content: bytes, name: str) -> Description:
         operators=sorted({node.op_type for node in nodes}),
         external_data=_external_data(model),
         constant_bytes=extent.constant_bytes,
+        declares_shapes=_declares_shapes(model, nodes),
         random=any(map(is_random, nodes)),
         control_codes=not all(
             isinstance(text, str) and text.isprintable() for text in _names(model, nodes)

@@ -13,6 +13,7 @@ from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
 from hal.plugin import Derivation, Error, ModelError, Preparation, Refusal, UnsupportedError
 from hal.plugin.graph import subgraphs
+from hal_onnxruntime.declarations import without_shapes
 from hal_onnxruntime.opsets import same_in
 from hal_onnxruntime.repairs import Repair, definition, repair_for
 
@@ -192,7 +193,7 @@ def editing(
     job: Preparation | Derivation, adapted: bytes | None = None, refused: bool = False
 ) -> Iterator[tuple[ir.Model, Callable[[], bytes]]]:
     """The model, or what `adapt` made of it, and a function that gives its bytes as it then is."""
-    proto = onnx.ModelProto.FromString(adapted) if adapted else job.model.proto()
+    proto = onnx.ModelProto.FromString(adapted) if adapted else without_shapes(job.model)
     sparse = onnx.GraphProto(sparse_initializer=proto.graph.sparse_initializer)
     proto.graph.ClearField("sparse_initializer")  # onnx_ir would drop them.
     maps = {}  # And it can't read these.
@@ -226,7 +227,9 @@ def adapt(job: Preparation | Derivation, refused: bool) -> bytes | None:
     """The changed model, or None if it needs no change. `refused`: the runtime won't load it."""
     with editing(job, refused=refused) as (model, serialise):
         if not refused and not _miscomputed(model):
-            return serialise() if _RESULTS in job.model.description.metadata else None
+            description = job.model.description
+            changed = description.declares_shapes or _RESULTS in description.metadata
+            return serialise() if changed else None
         model.opset_imports[""] = _settle(model, _Trials(job), job.model.description.nodes)
         used = {"", *(node.domain for node in model.graph.all_nodes())}
         for domain in model.opset_imports.keys() - used:

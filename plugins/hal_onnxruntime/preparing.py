@@ -7,7 +7,8 @@ from typing import Any
 
 from hal.plugin import Model, ModelError, Preparation, UnsupportedError
 from hal_onnxruntime.devices import opening
-from hal_onnxruntime.operators import MAKE_NAN, SKIP_NAN
+from hal_onnxruntime.integers import may_saturate
+from hal_onnxruntime.nan import guard_nan
 from hal_onnxruntime.source import LARGEST_COPIED, source_of
 
 _OPTIMISED, _ADAPTED = "optimised.onnx", "adapted.onnx"
@@ -23,36 +24,43 @@ def _may_need_adapting(model: Model) -> bool:
     return bool(has_results or operators & _SUSPECTS or (windows and b"SAME_" in model.read()))
 
 
-def _may_skip_nan(model: Model) -> bool:
-    """A quick look for what `nan` knows of, which an ordinary CNN doesn't have."""
-    operators = set(model.description.operators)
-    first = next((kind for _, kind in model.description.nodes if kind in ("Conv", "MaxPool")), None)
-    if first == "Conv" and operators.isdisjoint(MAKE_NAN):
-        operators.discard("MaxPool")
-    return not operators.isdisjoint(SKIP_NAN)
+def _choices(job: Preparation) -> dict[str, bool]:
+    return {name: job.settings[name] for name in ("fuse_norms", "fast_math")}
 
 
-def _for_cpu(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
-    names = None
-    if _may_skip_nan(job.model):
-        from hal_onnxruntime.nan import keep_nan
+def _store(job: Preparation, adapted: bytes | None) -> str | None:
+    """Gives the name of the file to open, unless that is the model's own."""
+    if not adapted and job.model.description.declares_shapes:  # Any editing drops them too.
+        from hal_onnxruntime.declarations import without_shapes
 
-        with contextlib.suppress(ModelError):  # If it is invalid, the runtime says why.
-            adapted = keep_nan(job, adapted)
-    if job.settings["profiled"]:
-        from hal_onnxruntime.naming import for_profiling
-
-        adapted, names = for_profiling(job, adapted)
-    source = source_of(job.model, adapted, job.settings["fuse_norms"])
-    if job.kept and job.settings["optimise"] and job.model.size <= LARGEST_COPIED:
+        adapted = without_shapes(job.model).SerializeToString()
+    source = source_of(job.model, adapted, **_choices(job))
+    if (
+        job.kept
+        and job.settings["optimise"]
+        and not source["entries"]
+        and job.model.size <= LARGEST_COPIED
+    ):
         if job.call("optimise", source=source, target=str(job.folder / _OPTIMISED)):
-            return {"form": _OPTIMISED, "names": names}
+            return _OPTIMISED
         for leftover in job.folder.iterdir():
             leftover.unlink()
     job.call("try_loading", source=source)
     if adapted:
         (job.folder / _ADAPTED).write_bytes(adapted)
-    return {"form": _ADAPTED if adapted else None, "names": names}
+    return _ADAPTED if adapted else None
+
+
+def _for_cpu(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
+    names = None
+    adapted, guards = guard_nan(job, adapted)
+    if job.settings["profiled"]:
+        from hal_onnxruntime.naming import for_profiling
+
+        adapted, names = for_profiling(job, adapted)
+    form = _store(job, adapted)
+    job.guard(*guards)  # Only now, as a load that fails is tried again.
+    return {"form": form, "names": names}
 
 
 def _for_device(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
@@ -63,37 +71,45 @@ def _for_device(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
     except UnsupportedError:
         # A device may have kernels that the CPU lacks, as for many of the runtime's own operators.
         with contextlib.suppress(UnsupportedError):
-            adapted = _adapted(job, refused=True)
+            adapted = _as_written(job, refused=True)
     return rewrite(job, adapted)
 
 
-def _adapted(job: Preparation, refused: bool) -> bytes | None:
-    from hal_onnxruntime.adapt import adapt
+def _as_written(job: Preparation, refused: bool = False) -> bytes | None:
+    """The model with the nodes replaced that the runtime gets wrong, or None if it has none."""
+    adapted = None
+    if refused or _may_need_adapting(job.model):
+        from hal_onnxruntime.adapt import adapt
 
-    return adapt(job, refused)
+        adapted = adapt(job, refused)
+    if may_saturate(job.model) and not job.settings["fast_math"]:
+        from hal_onnxruntime.saturation import keep_sums_exact
+
+        adapted = keep_sums_exact(job, adapted)
+    return adapted
 
 
 def prepare(job: Preparation) -> dict[str, Any]:
     load = _for_device if job.settings["device"] else _for_cpu
     try:
-        first = _adapted(job, refused=False) if _may_need_adapting(job.model) else None
-        prepared = load(job, first)
+        prepared = load(job, _as_written(job))
     except UnsupportedError:
-        prepared = load(job, _adapted(job, refused=True))
+        prepared = load(job, _as_written(job, refused=True))
     except ModelError:
         if "Pad" not in job.model.description.operators:
             raise
-        prepared = load(job, _adapted(job, refused=True))  # It calls a valid use of Pad invalid.
-    return {**prepared, "fuse_norms": job.settings["fuse_norms"]}
+        prepared = load(job, _as_written(job, refused=True))  # It calls a valid use of Pad invalid.
+    return {**prepared, "choices": _choices(job)}
 
 
 def arguments(
     model: Model, folder: Path, prepared: dict[str, Any], settings: dict[str, Any]
 ) -> dict[str, Any]:
-    source = functools.partial(source_of, model, fuse_norms=prepared["fuse_norms"])
+    source = functools.partial(source_of, model, **prepared["choices"])
     if settings["device"]:
         return opening.arguments(source, folder, prepared, settings)
     form, common = prepared["form"], {**settings, "profiled_names": prepared["names"]}
     if form == _OPTIMISED:
         return {**common, "source": {"model": str(folder / form)}, "level": "disable"}
-    return {**common, "source": source(form and folder / form)}
+    opened = source(form and folder / form)
+    return {**common, "source": opened, "entries": opened["entries"] | settings["entries"]}

@@ -4,6 +4,7 @@ from typing import Any
 
 from hal.plugin import Request, Settings
 from hal_onnxruntime.devices.settings import configure_device
+from hal_onnxruntime.integers import may_round_activations, may_saturate
 from hal_onnxruntime.options import OnnxRuntimeOptions
 from hal_onnxruntime.providers import Choice, choose
 from hal_onnxruntime.run_settings import SHRINK, pass_through
@@ -69,6 +70,20 @@ def _times_nodes(request: Request, choice: Choice) -> bool:
     return request.took_effect("profiling")
 
 
+def _allows_inexact_integers(request: Request, choice: Choice) -> bool:
+    if choice.provider != "cpu" or not request.context.fast_math:
+        return False
+    shortcuts = {
+        "sums of uint8 x int8 products may saturate": may_saturate,
+        "what is multiplied by dequantised weights may be rounded to int8": may_round_activations,
+    }
+    if taken := [text for text, applies in shortcuts.items() if applies(request.model)]:
+        request.applied("fast_math", ", and ".join(taken))
+    else:
+        request.unsupported("fast_math", "its CPU provider has no shortcut for this model")
+    return bool(taken)
+
+
 def _verbose(request: Request) -> bool:
     if request.context.verbose and request.model.description.control_codes and not request.isolated:
         reason = "its log would print the control codes in the model's names: set isolate=True"
@@ -96,6 +111,7 @@ def configure(request: Request) -> Settings:
     return Settings(
         prepare={
             "fuse_norms": options.fuse_norms,
+            "fast_math": _allows_inexact_integers(request, choice),
             "optimise": usual,
             "profiled": _times_nodes(request, choice),
             "device": device and device.prepare,

@@ -4,20 +4,29 @@ from pathlib import Path
 from typing import Any
 
 from hal.plugin import Model
+from hal_onnxruntime.integers import may_round_activations
 
 LARGEST_COPIED = 1 << 30
 """Past this many bytes, a second copy of the weights, on disk or in memory, costs too much."""
 
+_ACCURACY_LEVEL = "session.qdq_matmulnbits_accuracy_level"
+# Passes that change what a model computes.
+_UNFAITHFUL = (
+    "DoubleQDQPairsRemover",  # It merges two roundings into one of another step.
+    "WeightBiasQuantization",  # It rounds float weights and biases that lie between QDQ nodes.
+)
+
 
 def source_of(
-    model: Model, adapted: bytes | Path | None, fuse_norms: bool = True
+    model: Model, adapted: bytes | Path | None, fuse_norms: bool = True, fast_math: bool = False
 ) -> dict[str, Any]:
     """The driver's `Source` for the model, or for a changed copy that shares its external data."""
     specs = (*model.description.inputs, *model.description.outputs)
     empty = any(0 in (spec.shape or ()) for spec in specs)
     # It takes an Expand from a size of one to a size of zero for one that does nothing.
     avoided = ["ExpandElimination"] * empty + ["SkipLayerNormFusion"] * (not fuse_norms)
-    return _files(model, adapted) | {"avoided": avoided}
+    entries = {_ACCURACY_LEVEL: "1"} if may_round_activations(model) and not fast_math else {}
+    return _files(model, adapted) | {"avoided": [*avoided, *_UNFAITHFUL], "entries": entries}
 
 
 def _files(model: Model, adapted: bytes | Path | None) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 from hal.backend import Backend
 from hal_conformance.case import Case
-from hal_conformance.groups import lifecycle, models, scheduling, tensors, values
+from hal_conformance.groups import arithmetic, lifecycle, models, scheduling, tensors, values
 
 
 def cases(backend: Backend) -> list[Case]:
-    return [*tensors.CASES, *models.CASES, *values.CASES, *lifecycle.CASES, *scheduling.CASES]
+    modules = (tensors, models, values, arithmetic, lifecycle, scheduling)
+    return [case for module in modules for case in module.CASES]

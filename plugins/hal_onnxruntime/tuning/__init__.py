@@ -8,16 +8,15 @@ quantises well (`conditioning`), the ranges to use (`calibration`) and the layer
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hal.plugin import Context, Derivation, Model, Recipe, Variant, cpu_features, hookimpl
+from hal.plugin import Context, Derivation, Model, Recipe, Variant, hookimpl
+from hal_onnxruntime.integers import sums_saturate
 from hal_onnxruntime.providers import choose
 
-_FULL_RANGE = {"avx512_vnni", "avx_vnni", "amx_int8", "aarch64", "arm64"}
 _LEVELS = ("rapid", "normal", "exhaustive")
 
 
 def _family(kind: str, level: str, portable: bool) -> Iterator[Recipe]:
-    # Without these instructions, sums of 8-bit products saturate unless weights have only 7 bits.
-    reduce_range = cpu_features().isdisjoint(_FULL_RANGE)
+    reduce_range = sums_saturate()  # Weights of 7 bits keep the quicker kernels there.
     best: dict[str, Any] = {
         "ranges": "least_error" if kind == "static" else None,
         "smoothing": 0.5,

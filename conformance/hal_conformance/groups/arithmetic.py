@@ -1,0 +1,140 @@
+"""The model is computed as written, also where a quicker kernel or an optimiser would stray."""
+
+import contextlib
+import functools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+import hal
+from hal_conformance.case import Cases, Target
+from hal_conformance.network import Sample
+from hal_conformance.plain import expect_right
+from hal_conformance.written import written
+
+CASES = Cases("contract")
+
+
+def _gives(target: Target, model: onnx.ModelProto, y: Any, **feeds: Any) -> None:
+    with target.load(model) as session:
+        expect_right(session, Sample(model, feeds, {"y": y}))
+
+
+@CASES.case(refusable=True, quick=True)
+def integer_sums(target: Target) -> None:
+    """Each pair of these products overflows 16 bits."""
+    model = written(
+        "(uint8[1, 2] x) => (int32[1, 1] y) { y = MatMulInteger(x, w) }", w=np.int8([[127], [127]])
+    )
+    _gives(target, model, np.int32([[64770]]), x=np.uint8([[255, 255]]))
+
+
+@CASES.case(refusable=True)
+def integer_sums_of_two_inputs(target: Target) -> None:
+    model = written("(uint8[1, 2] x, int8[2, 1] w) => (int32[1, 1] y) { y = MatMulInteger(x, w) }")
+    _gives(target, model, np.int32([[-65280]]), x=np.uint8([[255, 255]]), w=np.int8([[-128]] * 2))
+
+
+def _quantised_sums(operator: str, activations: str, target: Target) -> None:
+    image = (1, 1) * (operator == "Conv")
+    shape, lowest = [1, 16, *image], np.iinfo(activations).min
+    model = written(
+        f"""(float{shape} x) => (float{shape} y) {{
+            q = QuantizeLinear(x, step, zero)
+            a = DequantizeLinear(q, step, zero)
+            b = DequantizeLinear(w, w_step, w_zero)
+            sums = {operator}(a, b)
+            rounded = QuantizeLinear(sums, y_step, zero)
+            y = DequantizeLinear(rounded, y_step, zero) }}""",
+        step=np.float32(1 / 255),
+        zero=np.array(lowest, activations),
+        w=np.full((16, 16, *image), 127, np.int8),
+        w_step=np.float32(1 / 127),
+        w_zero=np.int8(0),
+        y_step=np.float32(0.125),
+    )
+    _gives(target, model, np.full(shape, 16, np.float32), x=np.ones(shape, np.float32))
+
+
+for _operator in ("MatMul", "Gemm", "Conv"):
+    for _dtype in ("uint8", "int8"):
+        CASES.case(f"quantised_{_operator.lower()}_of_{_dtype}", refusable=True)(
+            functools.partial(_quantised_sums, _operator, _dtype)
+        )
+
+
+def _quantised_weights(dtype: Any, target: Target) -> None:
+    """Rounded to 8 bits beside 1000, the other inputs would vanish."""
+    model = written(
+        """(float[1, 32] x) => (float[1, 1] y) {
+            b = DequantizeLinear <axis = 0, block_size = 32> (w, step)
+            y = MatMul(x, b) }""",
+        w=np.array([[0]] + [[1]] * 31, dtype),
+        step=np.float32([[1]]),
+    )
+    _gives(target, model, np.float32([[31]]), x=np.float32([[1000] + [1] * 31]))
+
+
+for _name, _type in (("int4", ml_dtypes.int4), ("int8", np.int8)):
+    CASES.case(f"only_weights_are_{_name}", refusable=True)(
+        functools.partial(_quantised_weights, _type)
+    )
+
+
+@CASES.case(refusable=True)
+def quantised_twice(target: Target) -> None:
+    model = written(
+        """(float[2] x) => (float[2] y) {
+            first = QuantizeLinear(x, coarse, zero)
+            between = DequantizeLinear(first, coarse, zero)
+            second = QuantizeLinear(between, fine, zero)
+            y = DequantizeLinear(second, fine, zero) }""",
+        coarse=np.float32(1),
+        fine=np.float32(0.01),
+        zero=np.uint8(0),
+    )
+    _gives(target, model, np.float32([0, 1]), x=np.float32([0.3, 0.7]))
+
+
+_RESHAPED = "r = Relu(x) \n sizes = Shape(r) \n {} = Reshape(x, sizes)"
+_STALE = {
+    "stale_shape": f"(float[n, 2] y) <float[1, 2] r> {{ {_RESHAPED.format('y')} }}",
+    "stale_output_shape": """(float[1, 2] y) {
+        flat = Flatten <axis = 0> (x) \n sizes = Shape(x) \n y = Reshape(flat, sizes) }""",
+    "stale_shape_in_a_branch": f"""(float[n, 2] y) {{
+        total = ReduceSum <keepdims = 0> (x) \n any = Cast <to = 9> (total)
+        y = If (any) <
+            then_branch = yes () => (float[1, 2] a) <float[1, 2] r> {{ {_RESHAPED.format("a")} }},
+            else_branch = no () => (float[1, 2] b) {{ b = Neg(x) }} > }}""",
+}
+
+
+def _stale(text: str, target: Target) -> None:
+    """The model was exported for one row, and its input was then edited to take any number."""
+    x = np.arange(6, dtype=np.float32).reshape(3, 2)
+    _gives(target, written(f"(float[n, 2] x) => {text}"), x, x=x)
+
+
+for _name, _text in _STALE.items():
+    CASES.case(_name, refusable=True, quick=_name == "stale_shape")(
+        functools.partial(_stale, _text)
+    )
+
+
+@CASES.case(refusable=True)
+def integers_grow_in_a_loop(target: Target) -> None:
+    model = written(
+        """(int64[2] x, int64 count) => (int64[2] y) {
+            y = Loop (count, "", x) <
+                body = step (int64 i, bool go, int64[2] a) => (bool on, int64[2] b) {
+                    on = Identity(go) \n b = Mul(a, factor) } > }""",
+        factor=np.int64(31),
+    )
+    x = np.int64([101, 7])
+    few, many = (Sample(model, {"x": x, "count": np.array(n)}, {"y": x * 31**n}) for n in (2, 6))
+    with target.load(model) as session:
+        expect_right(session, few)
+        with contextlib.suppress(hal.InputError):  # A backend may have only int32, if it says so.
+            expect_right(session, many, "past the range of int32")
