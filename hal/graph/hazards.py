@@ -5,23 +5,25 @@ operand is `doubtful`, and then either writes an exact form or calls `require`.
 
 Checking what comes out of a convolution or a matrix product would undo its fusion with the
 activation. So their results count as ordinary, and once a kernel relies on that, their operands
-are checked instead. For most networks that leaves one check, of the input.
+are checked instead. For most networks that leaves one check, of the input. That trust ends where
+`growth` finds that weights could make ordinary numbers overflow.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from hal.errors import UnsupportedError, printable
-from hal.graph import spans
+from hal.graph import masking, spans
 from hal.graph.folding import RESHAPES
-from hal.graph.nodes import constant, origin
+from hal.graph.growth import PRODUCTS, Growth
+from hal.graph.nodes import constant, named
 from hal.graph.spans import LARGEST, ORDINARY, Span, is_float
+from hal.tensors import Array
 
-_PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 # If NaN or infinity goes into one of these, one comes out, so the check can be made earlier.
 _PASSING_ON = {"Add", "BatchNormalization", "Concat", "Div", "LayerNormalization", "Mul", "Pad"}
 _PASSING_ON |= {"ReduceMean", "Sub", "Transpose", *RESHAPES}
@@ -29,6 +31,8 @@ _PASSING_ON |= {"ReduceMean", "Sub", "Transpose", *RESHAPES}
 _KEEPING_OVERFLOW = {"Add", "Concat", "Identity", "MaxPool", "Mul", "Pad", "Relu", "Shape", "Slice"}
 _KEEPING_OVERFLOW |= {"Split", "Sub", "Transpose", *RESHAPES}
 _LARGEST_HALF = float(np.finfo(np.float16).max)
+_Step = tuple[ir.Value, float, bool]
+"""A value, the limit that it is to stay within, and whether it is itself checked for that."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,21 @@ class Hazards:
     ORDINARY, FINITE, NOT_NAN = ORDINARY, LARGEST, math.inf
     """Limits for `require`."""
 
-    def __init__(self, graph: ir.Graph, fp16: bool = False) -> None:
-        """With `fp16`, values are also watched for an overflow that fp32 wouldn't have."""
+    def __init__(
+        self,
+        graph: ir.Graph,
+        fp16: bool = False,
+        read: Callable[[ir.Value], Array | None] = constant,
+    ) -> None:
+        """With `fp16`, values are also watched for an overflow that fp32 wouldn't have.
+
+        `read` gives a constant's numbers. One that it doesn't give may hold anything.
+        """
         self._fp16 = fp16
+        self._read = read
+        self._growth = Growth(self.span, read)
+        self._masked = masking.leading_to_marks(graph)
+        self._overflowing: set[ir.Node] = set()
         self._watches: dict[ir.Value, Watch] = {}
         self._spans: dict[ir.Value, Span] = {}
         # For a node whose span takes something on trust: the values and their limit.
@@ -67,12 +83,16 @@ class Hazards:
     def span(self, value: ir.Value) -> Span:
         """What the value can hold, provided that `rely_on` is called for it."""
         if value not in self._spans:
-            self._spans[value] = spans.of_source(value)
+            self._spans[value] = spans.of_source(value, self._read)
         return self._spans[value]
 
     def doubtful(self, value: ir.Value) -> bool:
         """Whether it can hold NaN or infinity."""
         return not self.span(value).within(LARGEST)
+
+    def is_masked(self, value: ir.Value) -> bool:
+        """Whether the model may yet mask a NaN in it. If so, pass that on: don't refuse it."""
+        return value in self._masked
 
     def note(self, node: ir.Node) -> None:
         """Call it for each node in order, after any other call about the node."""
@@ -85,12 +105,25 @@ class Hazards:
 
     def _span_of(self, node: ir.Node) -> Span:
         span, unusual = spans.of_result(node, self.span), self._beyond(node, ORDINARY)
-        if node.op_type in _PRODUCTS and all(constant(value) is None for value in unusual):
+        if spans.operator_of(node) in PRODUCTS and self._can_check(unusual, node):
             span, self._trusted[node] = spans.ANY_ORDINARY, (unusual, ORDINARY)
         elif node.op_type == "Mul" and span.infinite and not self._beyond(node, LARGEST):
             # An attention mask of integers times the lowest float, which is small to check.
             span, self._trusted[node] = span.cut_to(LARGEST), (list(node.outputs), LARGEST)
+        if overflowed := self._growth.note(node, span):
+            self._overflowing.add(node)
+            if span.within(ORDINARY):
+                self._trusted.pop(node, None)
+                return overflowed
         return span
+
+    def _can_check(self, operands: list[ir.Value], node: ir.Node) -> bool:
+        """Not weights, and not for a NaN that arises in a row which the model goes on to mask."""
+        if any(value.const_value is not None for value in operands):
+            return False
+        steps = (step for value in operands for step in self._trace(value, ORDINARY))
+        arises = (checked and not value.is_graph_input() for value, _, checked in steps)
+        return not (self.is_masked(node.outputs[0]) and any(arises))
 
     def vouch_for(self, value: ir.Value) -> None:
         """The plugin has a check of its own that keeps NaN out of this value."""
@@ -99,58 +132,73 @@ class Hazards:
     def _beyond(self, node: ir.Node, limit: float) -> list[ir.Value]:
         return [x for x in filter(None, node.inputs) if not self.span(x).within(limit)]
 
+    def assumptions(self, value: ir.Value) -> list[ir.Value]:
+        """The values that `rely_on` would start to watch."""
+        return [x for x, _, checked in self._trust(value, set(self._relied_on)) if checked]
+
     def rely_on(self, value: ir.Value, user: ir.Node) -> None:
         """Make the value's span hold, by checking all that it took on trust."""
-        pending = [value]
-        while pending:
-            value = pending.pop()
-            node = value.producer()
-            if node is None or value in self._relied_on or not is_float(value):
-                continue
-            self._relied_on.add(value)
-            trusted, limit = self._trusted.get(node, ([], 0.0))
-            for other in trusted:
-                for source in [other] if other is value else self._sources(other, limit):
-                    self._watch(source, limit, user)
-            pending.extend(filter(None, node.inputs))
+        self._enforce(self._trust(value, self._relied_on), user)
 
     def require(self, value: ir.Value, user: ir.Node, limit: float = NOT_NAN) -> None:
         """Have a run fail if the value holds NaN, or a number beyond the limit."""
-        if not self.span(value).within(limit):
-            for source in self._sources(value, limit):
-                self._watch(source, limit, user)
+        node = value.producer()
+        if limit == math.inf and node and spans.replaces_nan(node) and node.inputs[1]:
+            value = node.inputs[1]  # Whatever the other operand holds, no NaN gets through.
+        self._enforce(self._trace(value, limit), user)
         self.rely_on(value, user)
 
-    def _sources(self, value: ir.Value, limit: float) -> Iterator[ir.Value]:
-        """Where to check: as early as may be, which spares later layers a check of their own."""
+    def _enforce(self, steps: Iterator[_Step], user: ir.Node) -> None:
+        for value, limit, checked in steps:
+            self._spans[value] = self.span(value).cut_to(limit)
+            if checked:
+                self.watch(value, user, limit)
+
+    def _trust(self, value: ir.Value, met: set[ir.Value]) -> Iterator[_Step]:
         pending = [value]
         while pending:
             value = pending.pop()
-            if (span := self.span(value)).within(limit):
-                continue
-            self._spans[value] = span.cut_to(limit)
             node = value.producer()
-            if node is not None and limit == ORDINARY and self._passes_on(node):
+            if node is None or value in met or not is_float(value):
+                continue
+            met.add(value)
+            trusted, limit = self._trusted.get(node, ([], 0.0))
+            for other in trusted:
+                yield from [(value, limit, True)] if other is value else self._trace(other, limit)
+            pending.extend(filter(None, node.inputs))
+
+    def _trace(self, value: ir.Value, limit: float) -> Iterator[_Step]:
+        """Back to where to check: as early as may be, which spares later layers their own check."""
+        pending, met = [value], set()
+        while pending:
+            value = pending.pop()
+            if value in met or self.span(value).within(limit):
+                continue
+            met.add(value)
+            node = value.producer()
+            earlier = node is not None and limit == ORDINARY and self._passes_on(node)
+            if node is not None and earlier:
                 pending.extend(self._beyond(node, limit))
-            else:
-                yield value
+            yield value, limit, not earlier
 
     def _passes_on(self, node: ir.Node) -> bool:
         unusual = self._beyond(node, ORDINARY)
         return (
             node.op_type in _PASSING_ON
+            and node not in self._overflowing
             and (node.op_type != "Mul" or len(unusual) < 2)
-            and all(constant(value) is None for value in unusual)
+            and all(value.const_value is None for value in unusual)
             and spans.of_result(node, lambda x: self.span(x).cut_to(ORDINARY)).within(ORDINARY)
         )
 
-    def _watch(self, value: ir.Value, limit: float, user: ir.Node) -> None:
+    def watch(self, value: ir.Value, user: ir.Node, limit: float = NOT_NAN) -> None:
+        """Check this very value, which takes nothing on trust."""
         beyond = f"NaN, infinity or a number beyond {limit:.2g}"
         held = {math.inf: "NaN", LARGEST: "NaN or infinity"}.get(limit, beyond)
-        self._keep(Watch(value, limit, f"{_place(value)} {held}, which {_named(user)} would hide"))
+        self._keep(Watch(value, limit, f"{_place(value)} {held}, which {named(user)} would hide"))
 
     def _watch_for_overflow(self, value: ir.Value) -> None:
-        if is_float(value) and constant(value) is None and not self.doubtful(value):
+        if is_float(value) and value.const_value is None and not self.doubtful(value):
             problem = f"{_place(value)} NaN or a number that overflows fp16: run it in fp32"
             self._keep(Watch(value, _LARGEST_HALF, problem))
 
@@ -159,13 +207,9 @@ class Hazards:
             self._watches[watch.value] = watch
 
 
-def _named(node: ir.Node) -> str:
-    return f"node {origin(node).name!r} ({origin(node).op_type})"
-
-
 def _place(value: ir.Value) -> str:
     maker = value.producer()
-    return f"{_named(maker)} gave" if maker else f"{value.name!r} holds"
+    return f"{named(maker)} gave" if maker else f"{value.name!r} holds"
 
 
 def _require_fp16_weights(graph: ir.Graph) -> None:

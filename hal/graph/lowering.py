@@ -9,6 +9,7 @@ from hal.errors import Refusal, UnsupportedError, printable
 from hal.graph.draft import Draft, Names, assemble
 from hal.graph.legalize import legalize
 from hal.graph.limits import add_limits
+from hal.graph.masking import add_marks
 from hal.graph.nodes import constant, origin
 from hal.graph.simplify import blaming, simplify
 from hal.guards import Guard
@@ -75,12 +76,22 @@ def _computes(draft: Draft) -> bool:
     return any(constant(value) is None for value in draft.outputs.values())
 
 
-def lower(model: Model, plugin: Plugin, shapes: Shapes | None) -> Lowered:
-    require_tensors(model, plugin)
+def _simplified(model: Model, shapes: Shapes | None) -> Draft:
     draft = simplify(model, shapes)
     if not _computes(draft) and {"Shape", "Size"}.issuperset(model.description.operators):
-        draft = simplify(model, shapes, verbatim=True)  # The runtime may have these itself.
+        return simplify(model, shapes, verbatim=True)  # The runtime may have these itself.
+    return draft
+
+
+def lower(model: Model, plugin: Plugin, shapes: Shapes | None) -> Lowered:
+    require_tensors(model, plugin)
+    draft = _simplified(model, shapes)
+    with blaming(model.name):
+        marks = add_marks(draft)
     limits, refused = refused_in(draft, plugin, model.name)
+    if refused and marks:  # The runtime may lack only what the marks need.
+        draft, marks = _simplified(model, shapes), []
+        limits, refused = refused_in(draft, plugin, model.name)
     if refused:
         raise unsupported(plugin.name, refusals_of(refused))
     if not _computes(draft):
@@ -96,5 +107,5 @@ def lower(model: Model, plugin: Plugin, shapes: Shapes | None) -> Lowered:
     names = Names([*inputs, *draft.outputs])
     renamed = {name: names.fresh(name) for name in inputs if name in draft.outputs}
     draft.outputs = {renamed.get(n, n): v for n, v in draft.outputs.items() if n not in constants}
-    limits = [limit for limit in limits if limit.tensor not in constants]
+    limits = [limit for limit in (*marks, *limits) if limit.tensor not in constants]
     return Lowered(assemble(draft), constants, limits, renamed)

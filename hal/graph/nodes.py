@@ -11,6 +11,7 @@ import onnx_ir as ir
 from hal.tensors import Array
 
 OPSET = onnx.defs.onnx_opset_version()
+SHAPES = frozenset({"Shape", "Size"})
 SMALL = 64
 """A constant of up to this many items may be a parameter, such as a shape, rather than data."""
 
@@ -27,6 +28,11 @@ class Origin:
 def origin(node: ir.Node) -> Origin:
     """The model's own node that this one was made from."""
     return node.meta.get("origin") or Origin(-1, node.name or node.op_type, node.op_type)
+
+
+def named(node: ir.Node) -> str:
+    """How a message calls the node."""
+    return f"node {origin(node).name!r} ({origin(node).op_type})"
 
 
 def constant(value: ir.Value | None) -> Array | None:

@@ -9,10 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.graph.builder import MALFORMED
-from hal.graph.nodes import attribute, constant
+from hal.graph.nodes import attribute
+from hal.tensors import Array
 
 ORDINARY = 2.0**64
-"""Sums and products of numbers up to this are taken not to overflow. Any layer could, in theory."""
+"""Arithmetic on numbers up to this is taken not to overflow, until `growth` says that it may."""
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -28,6 +29,10 @@ class Span(NamedTuple):
 
     def cut_to(self, limit: float) -> "Span":
         return Span(min(max(self.low, -limit), limit), max(min(self.high, limit), -limit))
+
+    @property
+    def magnitude(self) -> float:
+        return max(-self.low, self.high)
 
     @property
     def infinite(self) -> bool:
@@ -124,6 +129,9 @@ def _extreme(pick: Callable[..., float], spans: Iterable[Span | None]) -> Span:
 
 
 def _clip(node: ir.Node, a: Span, low: Span | None = None, high: Span | None = None) -> Span:
+    if "min" in node.attributes or "max" in node.attributes:  # Before opset 11.
+        low = of_numbers([attribute(node, "min", -LARGEST)])
+        high = of_numbers([attribute(node, "max", LARGEST)])
     return _extreme(min, [_extreme(max, [a, low]), high])
 
 
@@ -138,7 +146,7 @@ def _layer(node: ir.Node, *operands: Span | None) -> Span:
 
 def _normalised(node: ir.Node, *operands: Span) -> Span:
     least = min(0, operands[4].low) if node.op_type == "BatchNormalization" else 0
-    return _layer(node, *operands) if least + attribute(node, "epsilon", 0) > 0 else ANYTHING
+    return _layer(node, *operands) if least + attribute(node, "epsilon", 1e-5) > 0 else ANYTHING
 
 
 def _moved(node: ir.Node, *operands: Span | None) -> Span:
@@ -157,9 +165,12 @@ def _tested_for_nan(condition: ir.Value | None) -> ir.Value | None:
     return inner.inputs[0] if inner is not None and same else None
 
 
+def replaces_nan(node: ir.Node) -> bool:
+    return node.op_type == "Where" and _tested_for_nan(node.inputs[0]) is node.inputs[2]
+
+
 def _where(node: ir.Node, condition: Span, chosen: Span, other: Span) -> Span:
-    replaced = _tested_for_nan(node.inputs[0]) is node.inputs[2]
-    return _union([chosen, other._replace(nan=False) if replaced else other])
+    return _union([chosen, other._replace(nan=False) if replaces_nan(node) else other])
 
 
 def _cast(node: ir.Node, a: Span, *_: Span) -> Span:
@@ -173,18 +184,31 @@ def _filled(node: ir.Node, *_: Span) -> Span:
     return of_numbers(attribute(node, "value", [0.0]))
 
 
+def _padded(node: ir.Node, *operands: Span | None) -> Span:
+    return _union([_moved(node, *operands), of_numbers([0.0, attribute(node, "value", 0.0)])])
+
+
+def _dequantised(node: ir.Node, steps: Span, scale: Span, zero: Span | None = None) -> Span:
+    return _multiply(_add(steps, _negated(zero)) if zero else steps, scale)
+
+
+def _log_softmax(node: ir.Node, a: Span) -> Span:
+    return Span(-ORDINARY, 0.0) if a.within(ORDINARY) else Span(-math.inf, 0.0, nan=True)
+
+
 def _each(names: str, rule: _Rule) -> dict[str, _Rule]:
     return dict.fromkeys(names.split(), rule)
 
 
 _RULES: dict[str, _Rule] = {
     "Abs": lambda _, a: _size(a),
-    "Cast": _cast,
     "Clip": _clip,
     "ConstantOfShape": _filled,
+    "DequantizeLinear": _dequantised,
     "Div": lambda _, a, b: _multiply(a, _inverse(b)),
     "Exp": functools.partial(_rising, np.exp),
     "Log": functools.partial(_rising, np.log),
+    "LogSoftmax": _log_softmax,
     "Max": lambda _, *spans: _extreme(max, spans),
     "Min": lambda _, *spans: _extreme(min, spans),
     "Mul": lambda node, a, b: _square(a) if len(set(node.inputs)) == 1 else _multiply(a, b),
@@ -196,46 +220,54 @@ _RULES: dict[str, _Rule] = {
     "Sqrt": functools.partial(_rising, np.sqrt),
     "Sub": lambda _, a, b: _add(a, _negated(b)),
     "Where": _where,
+    **_each("Cast CastLike", _cast),
     **_each("Add Sum", lambda _, *spans: functools.reduce(_add, spans)),
     **_each("HardSigmoid Sigmoid", lambda _, a: Span(0.0, 1.0, a.nan)),
     **_each("Erf Sign Tanh", lambda _, a: Span(-1.0, 1.0, a.nan)),
     **_each("Cos Sin", lambda _, a: Span(-1.0, 1.0, not a.within(LARGEST))),
     **_each("AveragePool CumSum GlobalAveragePool ReduceMean ReduceSum", _total),
     **_each("ReduceL1 ReduceL2 ReduceSumSquare", lambda node, a, *_: _total(node, _size(a))),
-    **_each("Pad Trilu", lambda node, *spans: _union([_moved(node, *spans), Span(0.0, 0.0)])),
+    **_each("Pad Trilu", _padded),
     **_each(
         "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization "
         "RMSNormalization",
         _normalised,
     ),
     **_each(
-        "Attention Ceil Celu Conv ConvTranspose DequantizeLinear Einsum Elu Floor GRU Gelu Gemm "
-        "HardSwish LRN LSTM LeakyRelu MatMul Mean Mish PRelu RNN Range Resize RotaryEmbedding "
-        "Round Selu Softplus Softsign Swish",
+        "Attention Ceil Celu Conv ConvTranspose DynamicQuantizeLinear Einsum Elu Floor GRU Gelu "
+        "Gemm HardSwish LRN LSTM LeakyRelu MatMul Mean Mish PRelu RNN Range Resize "
+        "RotaryEmbedding Round Selu Shrink Softplus Softsign Swish ThresholdedRelu Upsample",
         _layer,
     ),
     **_each(
-        "Concat DepthToSpace Expand Flatten Gather GatherElements GatherND GlobalMaxPool Identity "
-        "MaxPool ReduceMax ReduceMin Reshape ScatterElements ScatterND Slice SpaceToDepth Split "
-        "Squeeze Tile TopK Transpose Unsqueeze",
+        "Compress Concat DepthToSpace Dropout Expand Flatten Gather GatherElements GatherND "
+        "GlobalMaxPool Identity MaxPool ReduceMax ReduceMin Reshape ScatterElements ScatterND "
+        "Slice SpaceToDepth Split Squeeze Tile TopK Transpose Unsqueeze",
         _moved,
     ),
 }
 
 
-def of_source(value: ir.Value) -> Span:
+def of_source(value: ir.Value, read: Callable[[ir.Value], Array | None]) -> Span:
     """For a constant, an input, or anything that isn't a float."""
-    if not is_float(value):
-        return Span(0.0, 1.0) if value.dtype == ir.DataType.BOOL else ANY_ORDINARY
-    array = constant(value)
-    return ANYTHING if array is None else of_numbers(array)
+    stored = value.const_value
+    if is_float(value) or (stored is not None and stored.size == 1 and stored.dtype.is_integer()):
+        return ANYTHING if (array := read(value)) is None else of_numbers(array)
+    if value.dtype is not None and value.dtype.is_integer():
+        return Span(float(value.dtype.min), float(value.dtype.max))
+    return Span(0.0, 1.0) if value.dtype == ir.DataType.BOOL else ANY_ORDINARY
+
+
+def operator_of(node: ir.Node) -> str:
+    """For a node of another domain, a plugin may name an operator that is alike in meta["like"]."""
+    return str(node.meta.get("like", "")) if node.domain else node.op_type
 
 
 def of_result(node: ir.Node, span_of: Callable[[ir.Value], Span]) -> Span:
     """For each of the node's float outputs."""
-    if node.domain or node.op_type not in _RULES:
+    if (rule := _RULES.get(operator_of(node))) is None:
         return ANYTHING
     try:
-        return _RULES[node.op_type](node, *(x and span_of(x) for x in node.inputs))
+        return rule(node, *(x and span_of(x) for x in node.inputs))
     except MALFORMED:  # ONNX's inference lets many a malformed node through.
         return ANYTHING

@@ -1,0 +1,219 @@
+"""Letting a model mask an index that was made from NaN, as it does for a padded row.
+
+An index can't be NaN. So a mark goes along with it: a float tensor of its shape, which is above
+zero where the index came from NaN. Only the marks that the model's masks leave are an error.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import onnx_ir as ir
+
+from hal.graph.builder import Builder
+from hal.graph.draft import Draft, Names
+from hal.graph.folding import RESHAPES
+from hal.graph.nodes import SHAPES, attribute, dimensions, named, origin, reads
+from hal.graph.spans import is_float
+from hal.guards import Guard
+
+_OUTPUT = "hal:unmasked_nan"
+_FLOAT = ir.DataType.FLOAT
+_ZERO = np.array(0, np.float32)
+_SELECTING = {"Compress", "Gather", "GatherElements", "GatherND", "Slice", "Split"}
+_MOVING = {*_SELECTING, *RESHAPES, "Expand", "Identity", "Tile", "Transpose"}
+_ELEMENTWISE = {"Abs", "Add", "Cast", "CastLike", "Clip", "Div", "Equal", "Greater", "Less", "Max"}
+_ELEMENTWISE |= {"GreaterOrEqual", "LessOrEqual", "Min", "Mod", "Neg", "Not", "Or", "Sub", "Xor"}
+
+
+class NodeMaker(Protocol):
+    """Adds nodes, given in their newest form, as `Builder` does."""
+
+    def op(self, op_type: str, /, *inputs: Any, **attrs: Any) -> ir.Value: ...
+
+    def again(self, node: ir.Node, /, *inputs: Any) -> list[ir.Value]: ...
+
+
+def makes_indices(node: ir.Node) -> bool:
+    """Whether it makes indices or integers of floats, in which a NaN can't show."""
+    if node.domain or not node.inputs or not is_float(node.inputs[0]):
+        return False
+    if node.op_type in ("Cast", "CastLike"):
+        return (dtype := node.outputs[0].dtype) is not None and dtype.is_integer()
+    return node.op_type in ("ArgMax", "ArgMin", "Hardmax", "TopK")
+
+
+def _looks_up(node: ir.Node) -> bool:
+    """Whether each of its indices is known to give its own part of the result."""
+    if node.op_type == "Gather":
+        return attribute(node, "axis", 0) == 0 and bool(dimensions(node.inputs[0]))
+    return node.op_type == "GatherElements"
+
+
+def _carries(node: ir.Node, place: int) -> bool:
+    if node.domain:
+        return False
+    if node.op_type in _MOVING:
+        return place == 0 or (place == 1 and _looks_up(node))
+    return node.op_type in (*_ELEMENTWISE, "And", "Concat", "Mul", "Where")
+
+
+def _masks(node: Any, place: int) -> bool:
+    if node.op_type in ("And", "Mul"):
+        stored = node.inputs[1 - place].const_value
+        return stored is None or stored.size > 1
+    return place > 0 if node.op_type == "Where" else place == 0 and node.op_type in _SELECTING
+
+
+def _readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
+    return [use for use in value.uses() if use.node.op_type not in SHAPES]
+
+
+class Marks:
+    def __init__(self, nodes: Sequence[ir.Node], outputs: Collection[ir.Value]) -> None:
+        """`nodes` are those of one graph, in order."""
+        self._nodes = list(nodes)
+        self._marks: dict[ir.Value, ir.Value] = {}
+        # The values from which every way to an output leads through a mask.
+        self._maskable: set[ir.Value] = set()
+        for value in (value for node in reversed(self._nodes) for value in node.outputs):
+            if value not in outputs and all(
+                user.graph is value.graph
+                and _carries(user, place)
+                and (_masks(user, place) or self._maskable.issuperset(user.outputs))
+                for user, place in _readers(value)
+            ):
+                self._maskable.add(value)
+
+    def is_masked(self, node: ir.Node) -> bool:
+        """Whether it makes indices that the model masks. TopK's values may be read meanwhile."""
+        return makes_indices(node) and any(
+            _readers(value) and value in self._maskable for value in node.outputs
+        )
+
+    def carry(
+        self, maker: Callable[[ir.Node], NodeMaker], found: dict[ir.Node, ir.Value]
+    ) -> list[tuple[ir.Value, ir.Node]]:
+        """Give the marks that must be zero, each with the node that it started from.
+
+        `found` has, for each node that `is_masked`, whether each item of its operand is NaN.
+        """
+        left, causes = [], dict[ir.Value | None, ir.Node]()
+        for node in self._nodes:
+            marked = [value for value in node.inputs if value in self._marks]
+            if node in found:
+                cause, marks = node, self._started(maker(node), node, found[node])
+            elif marked and node.op_type not in SHAPES:
+                cause, marks = causes[marked[0]], self._carried(maker(node), node)
+            else:
+                continue
+            for value, mark in zip(node.outputs, marks, strict=True):
+                if value in self._maskable:
+                    self._marks[value], causes[value] = mark, cause
+                else:
+                    left.append((mark, cause))
+        return left
+
+    def _started(self, b: NodeMaker, node: Any, is_nan: ir.Value) -> list[ir.Value]:
+        mark = b.op("Cast", is_nan, to=_FLOAT)
+        if node.op_type.startswith("Cast"):
+            return [self._summed(b, node, [mark, *self._marks_among(node)])]
+        picks = node.op_type.startswith("Arg")
+        axes = np.array([attribute(node, "axis", 0 if picks else -1)])
+        rows = b.op("ReduceSum", mark, axes, keepdims=attribute(node, "keepdims", 1))
+        return [rows] if picks else [self._summed(b, node, [rows])] * len(node.outputs)
+
+    def _carried(self, b: NodeMaker, node: Any) -> list[ir.Value]:
+        first, *others = node.inputs
+        if node.op_type == "Concat":
+            return b.again(node, *(self._whole(b, value) for value in node.inputs))
+        if node.op_type in _MOVING:
+            moved = b.again(node, self._marks[first], *others) if first in self._marks else []
+            if not others or others[0] not in self._marks:
+                return moved
+            return [self._summed(b, node, [*moved, self._looked_up(b, node)])]
+        if node.op_type == "Where":
+            chosen = b.op("Where", first, *(self._marks.get(x, _ZERO) for x in others))
+            terms = [chosen, self._marks[first]] if first in self._marks else [chosen]
+        elif node.op_type in ("And", "Mul"):
+            pairs = [(first, others[0]), (others[0], first)]
+            terms = [
+                b.op("Mul", self._marks[value], self._keeps(b, other))
+                for value, other in pairs
+                if value in self._marks
+            ]
+        else:
+            terms = self._marks_among(node)
+        return [self._summed(b, node, terms)]
+
+    def _marks_among(self, node: ir.Node) -> list[ir.Value]:
+        return [self._marks[value] for value in node.inputs if value and value in self._marks]
+
+    def _looked_up(self, b: NodeMaker, node: Any) -> ir.Value:
+        mark, more = self._marks[node.inputs[1]], len(dimensions(node.inputs[0]) or ()) - 1
+        if node.op_type != "Gather" or not more:
+            return mark
+        return b.op("Unsqueeze", mark, np.arange(-more, 0))
+
+    def _keeps(self, b: NodeMaker, factor: ir.Value) -> ir.Value:
+        """Zero only where the factor is truly zero."""
+        size = b.op("Abs", b.op("Cast", factor, to=_FLOAT))
+        kept = b.op("Cast", b.op("Greater", size, _ZERO), to=_FLOAT)
+        return b.op("Add", kept, self._marks[factor]) if factor in self._marks else kept
+
+    def _whole(self, b: NodeMaker, value: ir.Value) -> ir.Value:
+        return self._marks.get(value) or b.op("Expand", _ZERO, b.op("Shape", value))
+
+    def _summed(self, b: NodeMaker, node: ir.Node, terms: list[ir.Value]) -> ir.Value:
+        total = terms[0]
+        for term in terms[1:]:
+            total = b.op("Add", total, term)
+        return b.op("Expand", total, b.op("Shape", node.outputs[0]))
+
+
+def problem_of(cause: ir.Node) -> str:
+    return f"{named(cause)} got NaN, which it would hide, in a place that the model doesn't mask"
+
+
+def add_marks(draft: Draft) -> list[Guard]:
+    """Keep NaN from the nodes whose indices are masked, and guard an output of the marks left."""
+    marks = Marks(draft.nodes, set(draft.outputs.values()))
+    b, found, cleaned, data = Builder(), {}, {}, set(draft.inputs)
+    for node in draft.nodes:
+        b.origin = origin(node)
+        if node.op_type not in SHAPES and not data.isdisjoint(reads(node)):
+            data.update(node.outputs)
+            if "refusal" not in node.meta and marks.is_masked(node):
+                found[node] = b.IsNaN(node.inputs[0])
+                cleaned[node] = b.Where(found[node], 0, node.inputs[0])
+        b.add(node)
+
+    def maker(node: ir.Node) -> Builder:
+        b.origin = origin(node)
+        return b
+
+    names, guards = Names(draft.outputs), []
+    for mark, cause in marks.carry(maker, found):
+        name = names.fresh(_OUTPUT)
+        draft.outputs[name] = b.ReduceSum(b.Reshape(mark, [-1]), [0])
+        draft.origins[name] = origin(cause)
+        guards.append(Guard(name, 0, 0, problem_of(cause)))
+    for node, operand in cleaned.items():
+        node.replace_input_with(0, operand)
+    draft.nodes = b.nodes
+    return guards
+
+
+def ancestors(values: Sequence[ir.Value]) -> set[ir.Value]:
+    """These values, and all that they are computed from."""
+    found, pending = set(), list(values)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += filter(None, node.inputs) if (node := value.producer()) else ()
+    return found
+
+
+def leading_to_marks(graph: ir.Graph) -> set[ir.Value]:
+    """In a graph that went through `add_marks`."""
+    return ancestors([x for x in graph.outputs if (x.name or "").startswith(_OUTPUT)])
