@@ -236,6 +236,16 @@ def test_check_ahead_raises_only_for_what_no_shape_can_cure():
         check_ahead(read(graph("y = SequenceAt(x, i)", inputs="seq(float[2]) x", i=0)), plugin())
 
 
+@pytest.mark.parametrize("start", [300, 2000, 10**6])
+def test_shapes_too_small_for_the_model_give_no_verdict(start):
+    tail = "t = Slice(x, start, end, axis) \n "
+    bounds = {"inputs": "float[1, n] x", "start": [start], "end": [2**40], "axis": [1]}
+    check_ahead(read(graph(tail + "y = Relu(t)", **bounds)), plugin(small_runtime))
+    if start < 10**6:
+        with pytest.raises(hal.UnsupportedError, match="can't run 1 of the model's nodes"):
+            check_ahead(read(graph(tail + "y = NonZero(t)", **bounds)), plugin(small_runtime))
+
+
 def test_narrowing():
     body = "a = Slice(x, low, high) \n y = Add(a, low)"
     proto = graph(body, "int64[?] y", "int64[4] x", low=[2], high=[2**63 - 1])
