@@ -81,5 +81,5 @@ def test_plugins_use_only_the_public_api_and_drivers_not_even_that():
             ours = {name for name in ours if name.startswith(("hal", ".."))}
         elif path.name != "driver.py":
             ours = {name for name in ours if not name.startswith("hal_")}
-            ours -= {"hal.plugin", "hal.plugin.graph"}
+            ours -= {"hal.plugin", "hal.plugin.graph", "hal.plugin.skeleton", "hal.plugin.tflite"}
         assert not ours, path

@@ -36,7 +36,7 @@ class Net:
         self.model.buffers.append(buffer)
         return index
 
-    def add(self, kind, *inputs, shape=None, dtype=np.float32, options=None, **fields):
+    def add(self, kind, *inputs, shape=None, dtype=np.float32, options=None, count=1, **fields):
         """`shape` is by default the first input's. `fields` belong to the class `options`."""
         operator, code = schema.OperatorT(), schema.OperatorCodeT()
         code.builtinCode = getattr(schema.BuiltinOperator, kind)
@@ -44,7 +44,7 @@ class Net:
         operator.opcodeIndex = len(self.model.operatorCodes)
         operator.inputs = [x if isinstance(x, int) else self._constant(x) for x in inputs]
         shape = self.graph.tensors[operator.inputs[0]].shape if shape is None else shape
-        operator.outputs = self.graph.outputs = [self._tensor(shape, dtype)]
+        operator.outputs = self.graph.outputs = [self._tensor(shape, dtype) for _ in range(count)]
         if options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
             operator.builtinOptions = getattr(schema, f"{options}OptionsT")()
@@ -60,11 +60,21 @@ class Net:
         builder.Finish(self.model.Pack(builder), b"TFL3")
         return bytes(builder.Output())
 
-    def expected(self):
+    def _invoked(self):
         kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         litert = Interpreter(model_content=self.content(), experimental_op_resolver_type=kernels)
         litert.allocate_tensors()
         for index, array in zip(self.graph.inputs, self.feeds.values(), strict=True):
             litert.set_tensor(index, array)
         litert.invoke()
-        return litert.get_tensor(self.graph.outputs[0])
+        return litert
+
+    def expected(self):
+        return self._invoked().get_tensor(self.graph.outputs[0])
+
+    def settle(self):
+        """Give the outputs the shapes that LiteRT works out, and return their values."""
+        results = list(map(self._invoked().get_tensor, self.graph.outputs))
+        for index, result in zip(self.graph.outputs, results, strict=True):
+            self.graph.tensors[index].shape = list(result.shape)
+        return results

@@ -17,29 +17,29 @@ _LEFT_OUT = -1  # Stands for an optional input.
 _MOST_AXES = 64
 
 
-def _names(enumeration: type) -> dict[int, str]:
+def enum_names(enumeration: type) -> dict[int, str]:
     return {code: name for name, code in vars(enumeration).items() if name.isupper()}
 
 
-_TYPES = {code: name.lower() for code, name in _names(tflite.TensorType).items()}
-_OPERATORS = _names(tflite.BuiltinOperator)
+TYPES = {code: name.lower() for code, name in enum_names(tflite.TensorType).items()}
+_OPERATORS = enum_names(tflite.BuiltinOperator)
 _OPTIONS = {code: name for name, code in vars(tflite.BuiltinOptions).items() if "Options" in name}
 
 
-def _items(table: Any, field: str) -> Iterator[Any]:
+def items(table: Any, field: str) -> Iterator[Any]:
     item: Callable[[int], Any] = getattr(table, field)
     return map(item, range(getattr(table, f"{field}Length")()))
 
 
 @functools.cache
-def _getters(kind: type) -> list[Callable[[Any], Any]]:
+def getters(kind: type) -> list[Callable[[Any], Any]]:
     functions = filter(inspect.isfunction, vars(kind).values())
     return [function for function in functions if function.__code__.co_argcount == 1]
 
 
 def _read_whole(table: Any) -> None:
     """Raises if a field lies outside the file or isn't text, so that no plugin trips on it."""
-    for get in _getters(table.__class__):
+    for get in getters(table.__class__):
         value = get(table)
         if isinstance(value, bytes):
             value.decode()
@@ -47,12 +47,12 @@ def _read_whole(table: Any) -> None:
             _read_whole(value)
 
 
-def _read_operator(operator: Any) -> None:
-    _read_whole(operator)
+def options_of(operator: Any) -> Any:
     if (kind := _OPTIONS.get(operator.BuiltinOptionsType())) and (at := operator.BuiltinOptions()):
         options = getattr(tflite, kind)()
         options.Init(at.Bytes, at.Pos)
-        _read_whole(options)
+        return options
+    return None
 
 
 def _name(tensor: Any) -> str:
@@ -60,19 +60,19 @@ def _name(tensor: Any) -> str:
 
 
 def _shape(tensor: Any) -> tuple[int, ...]:
-    if tensor.ShapeLength() > _MOST_AXES or min(_items(tensor, "Shape"), default=0) < 0:
+    if tensor.ShapeLength() > _MOST_AXES or min(items(tensor, "Shape"), default=0) < 0:
         raise ValueError(f"tensor {_name(tensor)!r} has no valid shape")
-    return tuple(_items(tensor, "Shape"))
+    return tuple(items(tensor, "Shape"))
 
 
 def _spec(tensor: Any) -> TensorSpec:
-    name, type_name = _name(tensor), _TYPES[tensor.Type()]
+    name, type_name = _name(tensor), TYPES[tensor.Type()]
     if type_name not in np.sctypeDict:
         raise UnsupportedError(f"tensor {name!r} has the type {type_name}, which hal can't pass")
     return TensorSpec(name, np.dtype(type_name), _shape(tensor))
 
 
-def _operator(code: Any) -> str:
+def kind_of(code: Any) -> str:
     if custom := code.CustomCode():
         return str(custom.decode())
     number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
@@ -83,7 +83,7 @@ def _check_weights(tensor: Any, stored: list[int]) -> None:
     count, size, type_name = (
         math.prod(_shape(tensor)),
         stored[tensor.Buffer()],
-        _TYPES[tensor.Type()],
+        TYPES[tensor.Type()],
     )
     dense = size and type_name in np.sctypeDict and not tensor.Sparsity()
     if dense and size != count * np.dtype(type_name).itemsize:
@@ -92,26 +92,27 @@ def _check_weights(tensor: Any, stored: list[int]) -> None:
 
 def _check_wiring(graph: Any, stored: list[int]) -> None:
     """Runtimes follow sizes and indices unchecked, and then compute with whatever they find."""
-    tensors = dict(enumerate(_items(graph, "Tensors")))
+    tensors = dict(enumerate(items(graph, "Tensors")))
     for tensor in tensors.values():
         _read_whole(tensor)
         _check_weights(tensor, stored)
-    filled = {_LEFT_OUT, *_items(graph, "Inputs")}
+    filled = {_LEFT_OUT, *items(graph, "Inputs")}
     filled.update(
         index
         for index, tensor in tensors.items()
         if stored[tensor.Buffer()] or tensor.IsVariable() or 0 in _shape(tensor)
     )
-    for operator in _items(graph, "Operators"):
-        _read_operator(operator)
+    for operator in items(graph, "Operators"):
+        for table in filter(None, (operator, options_of(operator))):
+            _read_whole(table)
         _check_filled(operator, "Inputs", filled)
-        filled.update(tensors.keys() & _items(operator, "Outputs"))
+        filled.update(tensors.keys() & items(operator, "Outputs"))
         _check_filled(operator, "Outputs", filled)
     _check_filled(graph, "Outputs", filled)
 
 
 def _check_filled(table: Any, field: str, filled: set[int]) -> None:
-    for index in _items(table, field):
+    for index in items(table, field):
         if index not in filled:
             raise ValueError(f"nothing gives tensor {index} a value")
 
@@ -127,20 +128,20 @@ def describe(content: bytes, name: str) -> Description:
     if content[4:8] != b"TFL3":
         raise ModelError(f"{name} is not a TensorFlow Lite model")
     model = tflite.Model.GetRootAs(content)
-    stored = [_stored_bytes(buffer, content) for buffer in _items(model, "Buffers")]
+    stored = [_stored_bytes(buffer, content) for buffer in items(model, "Buffers")]
     _read_whole(model)
-    graphs = list(_items(model, "Subgraphs"))
+    graphs = list(items(model, "Subgraphs"))
     for graph in graphs:
         _read_whole(graph)
         _check_wiring(graph, stored)
-    tensors = dict(enumerate(_items(graphs[0], "Tensors")))
-    operators = [_operator(code) for code in _items(model, "OperatorCodes")]
+    tensors = dict(enumerate(items(graphs[0], "Tensors")))
+    operators = [kind_of(code) for code in items(model, "OperatorCodes")]
     return Description(
-        inputs=tuple(_spec(tensors[index]) for index in _items(graphs[0], "Inputs")),
-        outputs=tuple(_spec(tensors[index]) for index in _items(graphs[0], "Outputs")),
+        inputs=tuple(_spec(tensors[index]) for index in items(graphs[0], "Inputs")),
+        outputs=tuple(_spec(tensors[index]) for index in items(graphs[0], "Outputs")),
         nodes=[
             (_name(tensors[node.Outputs(0)]), operators[node.OpcodeIndex()])
-            for node in _items(graphs[0], "Operators")
+            for node in items(graphs[0], "Operators")
         ],
         operators=sorted(set(operators)),
     )

@@ -82,11 +82,11 @@ def hal_prepare(job: Preparation) -> None:
     if job.model.format == "tflite":
         from hal_armnn.tflite_models import write_plan
 
-        write_plan(job.model, job.folder, job.settings["fp16"])
+        job.guard(*write_plan(job.model, job.folder, job.settings["fp16"]))
     else:
         from hal_armnn.lowering import lower
 
-        lower(job.graph().graph, job.folder, job.settings["fp16"])
+        job.guard(*lower(job.graph().graph, job.folder, job.settings["fp16"]))
 
 
 @hookimpl

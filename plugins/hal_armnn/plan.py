@@ -1,9 +1,8 @@
 """What the host writes for the driver, whichever format the model came in.
 
-`plan.json` lists the network's `inputs`, `outputs` and `guards`. A guard is an extra output that
-shows whether Arm NN can be trusted with this run. Each has a `name`, `shape` and `dtype`, and may
-have `checks`: a `range` that its values, or those of one `column`, must be in, with the `problem`
-to report if they aren't. `nodes` has the names and types that the layers' names refer to by number.
+`plan.json` lists the network's `inputs` and `outputs`, each with a `name`, `shape` and `dtype`.
+The last outputs are there only for hal's guards. `nodes` has the names and types that the layers'
+names refer to by number.
 """
 
 import json
@@ -12,25 +11,28 @@ from typing import Any
 
 import numpy as np
 
-from hal.plugin import Array, UnsupportedError
+from hal.plugin import Array, Guard, UnsupportedError
 
 Record = dict[str, Any]
 
 EXACT = 2**24 - 1
 """Integers up to this size are exact in float32, and no larger one is rounded to them."""
 INEXACT = f"Arm NN computes integers through float32, which is exact only up to {EXACT}"
-EXACT_INTEGERS: Record = {"range": (-EXACT, EXACT), "problem": INEXACT}
+Range = tuple[float, float, str]
+"""A guard without its tensor."""
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-FINITE = (-FLOAT32_MAX, FLOAT32_MAX)
 FLOAT16_MAX = float(np.finfo(np.float16).max)
-# Arm NN clamps what overflows fp16, so the largest value is itself the sign of an overflow.
-FITS_FP16 = (1 - FLOAT16_MAX, FLOAT16_MAX - 1)
 
 
-def fp16_overflow(place: str) -> Record:
+def fp16_overflow(place: str) -> Range:
+    # Arm NN clamps what overflows fp16, so the largest value is itself the sign of an overflow.
     problem = f"{place} overflows fp16, or was given a NaN or an infinity: turn fp16 off"
-    return {"range": FITS_FP16, "problem": problem}
+    return 1 - FLOAT16_MAX, FLOAT16_MAX - 1, problem
+
+
+def exact_input(name: str) -> Guard:
+    return Guard(name, -EXACT, EXACT, f"input {name!r} holds {{value}}, and {INEXACT}")
 
 
 def check_fits_fp16(weights: Array, place: str) -> None:

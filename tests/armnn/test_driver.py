@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hal
-from graphs import mlp, mlp_result, random
+from graphs import mlp, mlp_result, model, random
 from hal import registry
 from hal.runtime.locate import locate
 
@@ -100,3 +100,11 @@ def test_an_old_pyarmnn_is_refused(tmp_path):
     context = hal.Context(options={"armnn": {"python": os.fspath(python)}})
     with pytest.raises(hal.BackendUnavailableError, match=r"22\.0\.0 is too old.*23\.08"):
         hal.load(mlp(), "armnn", context)
+
+
+def test_a_window_longer_than_any_small_input():
+    text = "(float[1, 1, n] x) => (float[1, 2, m] y) { y = Conv<strides=[160]>(x, w) }"
+    w, x = random(2, 1, 512), random(1, 1, 832, seed=1)
+    windows = np.lib.stride_tricks.sliding_window_view(x[0, 0], 512)[::160]
+    with hal.load(model(text, 17, w=w), "armnn", hal.Context(verify=False)) as session:
+        np.testing.assert_allclose(session.run(x)["y"][0], w[:, 0] @ windows.T, atol=1e-4)

@@ -112,7 +112,7 @@ def test_large_angles_stay_accurate_or_are_an_error(operator, reference):
         expected = reference(np.float64([x, -x]))
     got = run(f"y = {operator}(x)", x=np.stack([x, -x]))
     np.testing.assert_allclose(got, expected, rtol=0, atol=2e-5)
-    with pytest.raises(hal.RunError, match="angle beyond"):
+    with pytest.raises(hal.InputError, match="angle beyond"):
         run(f"y = {operator}(x)", x=np.float32([1, -1e7]))
 
 
@@ -182,7 +182,7 @@ def test_extremes_keep_nan_and_infinity(call, reference):
 
 @pytest.mark.parametrize("call", ["ArgMax(x)", "Cast<to=6>(x)", "QuantizeLinear(x, scale)"])
 def test_a_nan_that_would_become_an_integer_is_an_error(call):
-    with pytest.raises(hal.RunError, match=call[:4]):
+    with pytest.raises(hal.InputError, match=call[:4]):
         run(f"y = {call}", {"scale": np.float32(1)}, x=np.float32([1, np.nan, 2]))
 
 
@@ -205,7 +205,7 @@ def test_integers_are_exact_up_to_the_limit_and_an_error_past_it():
     ],
 )
 def test_an_inexact_integer_on_the_way_is_an_error(body, x):
-    with pytest.raises(hal.RunError, match="exact only up to"):
+    with pytest.raises(hal.InputError, match="exact only up to"):
         run(body, x=x)
 
 
@@ -227,7 +227,7 @@ def test_integer_powers_are_exact():
     a, b = np.int64([3, -3, -1, -1, 0, 0, 4095]), np.int64([15, 15, 1001, 1000, 0, 99, 2])
     assert_same(run("y = Pow(a, b)", a=a, b=b), a**b)
     for exponent, problem in ((40, "too large"), (-1, "whole exponent")):
-        with pytest.raises(hal.RunError, match=problem):
+        with pytest.raises(hal.InputError, match=problem):
             run("y = Pow(a, b)", a=np.int64([2]), b=np.int64([exponent]))
 
 

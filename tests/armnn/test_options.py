@@ -264,7 +264,7 @@ def test_fp16_refuses_a_weight_that_it_cannot_hold():
 @pytest.mark.parametrize(("weight", "value"), [(300, 300), (-300, 300), (1e-4, 70000)])
 def test_fp16_overflow_is_an_error_even_where_a_later_node_would_hide_it(weight, value):
     with hal.load(saturating(weight), "armnn", FP16) as session:
-        with pytest.raises(hal.RunError, match=r"MatMul.* overflows fp16"):
+        with pytest.raises(hal.InputError, match=r"MatMul.* overflows fp16"):
             session.run(np.float32([[value, 1]]))
         assert np.isfinite(session.run(np.float32([[1, 1]]))["y"]).all()
 

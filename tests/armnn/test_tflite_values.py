@@ -117,7 +117,7 @@ STEPS = {
         for placing in ("", "alignCorners", "halfPixelCenters")
     },
 }
-# As quotients, since a NaN or an infinity in an input is refused at the door.
+# As quotients, so that they arise inside the network.
 ODD = {
     "nan": (0, 0),
     "inf": (1, 0),
@@ -153,7 +153,7 @@ def test_ordinary_values_agree_with_litert_and_odd_ones_never_become_plausible(n
             spoil(net, odd)
             try:
                 (got,) = session.run(net.feeds).values()
-            except hal.RunError:
+            except hal.InputError:
                 continue
             # Winograd's method spreads a large value's rounding, or a NaN, over a whole tile.
             slack = 1e5 if "large" in odd and "CONV" in name else 1e-4
@@ -166,19 +166,19 @@ def test_ordinary_values_agree_with_litert_and_odd_ones_never_become_plausible(n
 def test_a_nan_that_would_be_hidden_is_an_error_that_names_the_node(name):
     net = after_a_quotient(STEPS[name])
     spoil(net, "nan")
-    with pytest.raises(hal.RunError, match=rf"node 't\d+' \({name.split('+')[0]}\) .* NaN"):
+    with pytest.raises(hal.InputError, match=rf"NaN.* node 't\d+' \({name.split('+')[0]}\)"):
         run(net)
 
 
 def test_a_nan_made_inside_an_operator_with_a_fused_relu_is_an_error():
     net = Net()
     net.add("DIV", net.feed(X * 0), X * 0, options="Div", **fused(RELU))
-    with pytest.raises(hal.RunError, match="NaN"):
+    with pytest.raises(hal.InputError, match="NaN"):
         run(net)
 
 
 def test_a_nan_in_a_constant_that_would_be_hidden_is_refused():
-    with pytest.raises(hal.UnsupportedError, match=r"MAXIMUM.* NaN"):
+    with pytest.raises(hal.UnsupportedError, match=r"NaN.*MAXIMUM"):
         run(after_a_quotient(step("MAXIMUM", X * np.nan)))
 
 
@@ -213,7 +213,7 @@ def lookup(kind, indices, computed):
     return net
 
 
-@pytest.mark.parametrize(("computed", "error"), [(False, hal.InputError), (True, hal.RunError)])
+@pytest.mark.parametrize("computed", [False, True])
 @pytest.mark.parametrize(
     ("kind", "good", "bad"),
     [
@@ -222,10 +222,10 @@ def lookup(kind, indices, computed):
         ("GATHER_ND", [[4, 2], [0, 0]], [[0, 3], [0, 0]]),
     ],
 )
-def test_an_index_out_of_range_is_an_error(kind, good, bad, computed, error):
+def test_an_index_out_of_range_is_an_error(kind, good, bad, computed):
     net = lookup(kind, good, computed)
     np.testing.assert_array_equal(run(net), net.expected())
-    with pytest.raises(error, match="index"):
+    with pytest.raises(hal.InputError, match="index"):
         run(lookup(kind, bad, computed))
 
 
@@ -234,7 +234,7 @@ def test_integers_that_would_come_out_wrong_are_an_error(kind, a, b):
     net, fields = Net(), {"dtype": np.int32, "options": kind.title().replace("_", "")}
     result = net.add(kind, net.feed(np.int32([a])), np.int32([b]), **fields)
     net.add("CAST", result)
-    with pytest.raises((hal.RunError, hal.InputError), match=kind):
+    with pytest.raises(hal.InputError, match=kind):
         run(net)
 
 
@@ -247,7 +247,7 @@ def test_fp16_overflow_is_an_error_even_if_the_result_would_fit(first):
         large = net.add("MUL", net.feed(np.float32([700])), np.float32([100]), options="Mul")
     net.add("MUL", large, np.float32([1e-3]), options="Mul")
     assert run(net) == pytest.approx(70)
-    with pytest.raises(hal.RunError, match=f"{first}.* overflows fp16"):
+    with pytest.raises(hal.InputError, match=f"{first}.* overflows fp16"):
         run(net, cpu_fp16=True)
 
 

@@ -65,7 +65,7 @@ def test_that_many_threads_work(on_arm, workers):
 def test_fp16_changes_the_numbers_and_its_overflow_is_an_error(on_arm):
     with hal.load(CONVOLUTION, "armnn", on_arm(cpu_fp16=True, strict=True)) as session:
         assert 1e-4 < error_of(session) < 2e-2
-        with pytest.raises(hal.RunError, match="overflows fp16"):
+        with pytest.raises(hal.InputError, match="overflows fp16"):
             session.run(np.sign(X) * 60000)
 
 

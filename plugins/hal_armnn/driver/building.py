@@ -1,12 +1,12 @@
 """From the host half's plan to an Arm NN network."""
 
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .causes import WHILE_BUILDING, WHILE_PARSING, blaming
 from .runtime import Record, ann, path_of, pyarmnn
 
 _TYPES = {"float32": "Float32", "float16": "Float16", "int32": "Signed32"}
@@ -43,6 +43,7 @@ def _descriptor(kind: str, fields: Record) -> Any:
     return descriptor
 
 
+@blaming(WHILE_BUILDING)
 def replay(folder: Path, plan: Record) -> tuple[Any, list[int], list[int]]:
     """Build the listed layers. Gives the network and the bindings of its inputs and outputs."""
     network, layers = ann.INetwork(), plan["layers"]
@@ -67,23 +68,15 @@ def replay(folder: Path, plan: Record) -> tuple[Any, list[int], list[int]]:
             slots[source].Connect(added.GetInputSlot(position))
         slots.append(added.GetOutputSlot(0))
         slots[-1].SetTensorInfo(_info(layer, kind == "Constant"))
-    results = [*plan["outputs"], *plan["guards"]]
+    results = plan["outputs"]
     for binding, result in enumerate(results):
         slots[result["layer"]].Connect(network.AddOutputLayer(binding).GetInputSlot(0))
     return network, [port["layer"] for port in plan["inputs"]], list(range(len(results)))
 
 
 def parse(folder: Path, plan: Record) -> tuple[Any, list[int], list[int]]:
-    with open(folder / "model.tflite", "rb") as file:
-        try:
-            network = pyarmnn.ITfLiteParser().CreateNetworkFromBinaryFile(path_of(file))
-        except RuntimeError as error:
-            if re.search("not supported|unsupported|n't support", str(error), re.I):
-                raise NotImplementedError(error) from None
-            raise
+    with open(folder / "model.tflite", "rb") as file, blaming(WHILE_PARSING):
+        network = pyarmnn.ITfLiteParser().CreateNetworkFromBinaryFile(path_of(file))
     # Asking the parser would take a name, which tensors needn't have and may share.
-    inputs, outputs = (
-        [port["tensor"] << 8 for port in ports]
-        for ports in (plan["inputs"], [*plan["outputs"], *plan["guards"]])
-    )
+    inputs, outputs = ([x["tensor"] << 8 for x in plan[side]] for side in ("inputs", "outputs"))
     return network, inputs, outputs

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .building import parse, replay
+from .causes import WHILE_BUILDING, WHILE_LOADING, WHILE_RUNNING, blaming
 from .runtime import Record, ann, path_of, shared_runtime
 
 _pool = {"threads": 1}  # CpuAcc has one for the process, and loading a network can resize it.
@@ -55,21 +56,23 @@ class Loaded:
         options = _optimizer_options(backend_options, plan.get("reduce_to_fp16", False))
         backends = [ann.BackendId(name) for name in compute]
         try:
-            optimised, self.messages = ann.Optimize(
-                network, backends, runtime.GetDeviceSpec(), options
-            )
-        except RuntimeError as error:
+            with blaming(WHILE_BUILDING):
+                spec = runtime.GetDeviceSpec()
+                optimised, self.messages = ann.Optimize(network, backends, spec, options)
+        except NotImplementedError as error:
             if "assign a backend" in str(error):
                 raise NotImplementedError(f"a layer can't run on {' or '.join(compute)}") from None
             raise
         if threads := backend_options.get("CpuAcc", {}).get("NumberOfThreads"):
             _pool["threads"] = threads
         self.layers = _assignments(optimised) if inspect else []
-        self._number = number = int(runtime.LoadNetwork(optimised)[0])
+        with blaming(WHILE_LOADING):
+            self._number = number = int(runtime.LoadNetwork(optimised)[0])
         self.unload = weakref.finalize(self, _unload, os.getpid(), runtime, number)
-        self._inputs = [(at, runtime.GetInputTensorInfo(number, at)) for at in inputs]
+        with blaming(WHILE_BUILDING):
+            self._inputs = [(at, runtime.GetInputTensorInfo(number, at)) for at in inputs]
         self._outputs = [(at, runtime.GetOutputTensorInfo(number, at)) for at in outputs]
-        self._results = [*plan["outputs"], *plan["guards"]]
+        self._results = plan["outputs"]
         for _, info in self._inputs:
             info.SetConstant(True)
         # Arm NN takes bare pointers, so a buffer of another size would be overrun.
@@ -83,9 +86,8 @@ class Loaded:
             raise RuntimeError("the network is closed")
         return self._number
 
+    @blaming(WHILE_RUNNING)
     def run(self, arrays: list[Any]) -> list[Any]:
-        """Gives the outputs and then the guards."""
-
         def bound(tensor: Any, ports: list[Any], buffers: list[Any]) -> list[Any]:
             pairs = zip(ports, buffers, strict=True)
             return [(at, tensor(info, array.data)) for (at, info), array in pairs]
@@ -110,7 +112,7 @@ def squaring(backend: str, side: int, dtype: str = "float32", **options: Any) ->
         matrix | {"kind": "Input", "inputs": [], "fields": {}},
         matrix | {"kind": "BatchMatMul", "inputs": [0, 0], "fields": {"TransposeX": False}},
     ]
-    ports = {"inputs": [matrix | {"layer": 0}], "outputs": [matrix | {"layer": 1}], "guards": []}
+    ports = {"inputs": [matrix | {"layer": 0}], "outputs": [matrix | {"layer": 1}]}
     plan = {"layers": layers, "weight_bytes": 0, **ports}
     return Loaded(Path(), plan, [backend], {backend: options} if options else {}, inspect=True)
 

@@ -1,4 +1,4 @@
-"""An open network, with the checks around each run."""
+"""An open network: its runs, its log and its profile."""
 
 import contextlib
 import ctypes
@@ -16,10 +16,7 @@ from typing import Any
 import numpy as np
 
 from .loaded import Loaded, squaring
-from .runtime import (
-    Record,
-    path_of,
-)
+from .runtime import Record, path_of
 from .times import kernel_times, wall_times
 
 _RUNS_PER_PROFILER = 32
@@ -52,22 +49,9 @@ def _kernel_cache(path: str, save: bool) -> Iterator[Record]:
         os.replace(unfinished.name, path)
 
 
-def _problem(values: Any, port: Record) -> tuple[Any, str] | None:
-    """A value that one of the port's checks doesn't allow, and why. None allows NaN."""
-    for check in port.get("checks", ()):
-        low, high = check["range"]
-        checked = values[..., check["column"]] if "column" in check else values
-        for value in (checked.min(), checked.max()):
-            if not low <= value.item() <= high:
-                return value, check["problem"]
-    return None
-
-
 def _taken(array: Any, port: Record) -> Any:
     if list(array.shape) != port["shape"]:
         raise ValueError(f"{port['name']!r} must be {port['shape']}, not {list(array.shape)}")
-    if found := _problem(array, port):
-        raise ValueError(f"input {port['name']!r} holds {found[0]}, and {found[1]}")
     return np.require(array, port["dtype"], ["C_CONTIGUOUS", "ALIGNED"])
 
 
@@ -118,14 +102,7 @@ class Network:
             if self._settings["give_memory_back"]:
                 _give_memory_back(self._settings["compute"][-1])
         self._log(f"the run took {(time.perf_counter() - started) * 1e3:.3f} ms")
-        outputs, guards = self._plan["outputs"], self._plan["guards"]
-        # Guards first, as they are nearer to the cause.
-        for port, values in zip(
-            [*guards, *outputs], [*results[len(outputs) :], *results[: len(outputs)]], strict=True
-        ):
-            if found := _problem(values, port):
-                raise ArithmeticError(found[1])
-        return results[: len(outputs)]
+        return results
 
     def _start_profiling(self, arrays: list[Any]) -> None:
         """A profiler keeps every event and can't be emptied, so it is replaced with its network."""

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from hal.plugin import UnsupportedError
+from hal.plugin import Guard, UnsupportedError
 from hal.plugin.graph import origin, static_shape
 from hal_armnn.lowering.node import Node, dtype_of, shape_of
 from hal_armnn.lowering.operators import LOWERINGS
-from hal_armnn.lowering.tensor import Layer, Refused, Tensor, apply, next_serial, port_shape
+from hal_armnn.lowering.tensor import Refused, Tensor, apply, next_serial, port_shape
 from hal_armnn.lowering.writer import write_plan
-from hal_armnn.plan import EXACT_INTEGERS, INEXACT, Record
+from hal_armnn.plan import INEXACT, Record
 
 
 def _input(value: ir.Value) -> Tensor:
@@ -55,14 +55,13 @@ def _port(value: ir.Value, x: Tensor) -> Record:
     return {"name": value.name, "shape": x.shape}
 
 
-def lower(graph: ir.Graph, folder: Path, fp16: bool) -> None:
-    """Write the plan of a graph whose nodes have all been accepted."""
+def lower(graph: ir.Graph, folder: Path, fp16: bool) -> list[Guard]:
+    """Write the plan of a graph whose nodes have all been accepted, and give its guards."""
     tensors = {value: _input(value) for value in graph.inputs}
-    inputs: dict[Layer, Record] = {}
-    for value, x in tensors.items():
-        inputs[x.held()] = _port(value, x)
-        if dtype_of(value).kind in "iu":
-            inputs[x.held()]["checks"] = [EXACT_INTEGERS]
+    inputs = {
+        x.held(): _port(value, x) | {"integer": dtype_of(value).kind in "iu"}
+        for value, x in tensors.items()
+    }
     nodes = {}
     try:
         for node in graph:
@@ -74,4 +73,4 @@ def lower(graph: ir.Graph, folder: Path, fp16: bool) -> None:
         ]
     except Refused as reason:
         raise UnsupportedError(f"armnn can't run the model: {reason}") from None
-    write_plan(folder, inputs, outputs, nodes)
+    return write_plan(folder, inputs, outputs, nodes)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.plugin import Array
-from hal.plugin.graph import attribute, constant, static_shape
+from hal.plugin.graph import attribute, constant, origin, static_shape
 from hal_armnn import plan
 from hal_armnn.lowering import arithmetic
 from hal_armnn.lowering.tensor import Refused, Shape, Tensor, apply, cast, tensor
@@ -39,7 +39,7 @@ class Node:
         self._node = node
         self._computed = computed
         self._fp16 = fp16
-        self._place = f"node {node.name!r} ({node.op_type})"
+        self._place = f"node {origin(node).name!r} ({origin(node).op_type})"
 
     def given(self, index: int) -> bool:
         return index < len(self._node.inputs) and self._node.inputs[index] is not None
@@ -107,7 +107,7 @@ class Node:
 
     def require(self, result: Tensor, watched: Tensor, low: float, high: float, why: str) -> Tensor:
         """The result, on condition that `watched` is in this range. Otherwise the run fails."""
-        return result.guarded(watched, {"range": (low, high), "problem": f"{self._place} {why}"})
+        return result.guarded(watched, (low, high, f"{self._place} {why}"))
 
     def exact(self, result: Tensor, largest: Tensor | None = None) -> Tensor:
         """Hold a result to the node's type if that is an integer: wrap it, or fail the run.

@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hal.plugin import Array
-from hal_armnn.plan import Record
+from hal_armnn.plan import Range, Record
 
 Shape = tuple[int, ...]
 Operand: TypeAlias = "Tensor | Array | float"
@@ -42,7 +42,7 @@ class Layer:
     """Of the layer's descriptor, without `m_`. A string names one of pyarmnn's constants."""
     dtype: str = "float32"
     values: Array | None = None
-    guards: list[tuple[Layer, Record]] = field(default_factory=list)
+    guards: list[tuple[Layer, Range]] = field(default_factory=list)
     """What must be checked on each run if this layer is used."""
     serial: int = field(default_factory=next_serial)
     """Larger than that of any of its inputs."""
@@ -146,7 +146,7 @@ class Tensor:
         """The layer that holds the elements, in whatever shape and order."""
         return self.source if isinstance(self.source, Layer) else self.reshape(-1).layer()
 
-    def guarded(self, watched: Tensor, rule: Record) -> Tensor:
+    def guarded(self, watched: Tensor, rule: Range) -> Tensor:
         """This tensor, on condition that `watched` keeps to the rule on each run."""
         layer = self.held()
         seen = layer if watched is self else watched.held()

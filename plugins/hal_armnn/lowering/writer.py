@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from hal.plugin import Array
+from hal.plugin import Array, Guard
 from hal_armnn import plan
 from hal_armnn.lowering.tensor import Layer
 from hal_armnn.plan import Record
@@ -65,21 +65,20 @@ def write_plan(
     inputs: Mapping[Layer, Record],
     outputs: list[tuple[Layer, Record]],
     nodes: Mapping[int, tuple[str, str]],
-) -> None:
+) -> list[Guard]:
     """`nodes` has each node's name and type, under the serial that its layers come after."""
     layers = _needed(layer for layer, _ in outputs)
     with open(folder / "weights.bin", "wb") as weights:
         records, numbers = _records(layers, list(nodes), weights)
         weight_bytes = weights.tell()
 
-    checks: dict[Layer, list[Record]] = {}
-    for watched, check in (guard for layer in layers for guard in layer.guards):
-        checks.setdefault(watched, []).append(check)
+    ranges = [guard for layer in layers for guard in layer.guards]
+    watched = {numbers[layer]: (layer, {"name": "guard"}) for layer, _ in ranges}
+    positions = {number: position for position, number in enumerate(watched, len(outputs))}
 
     def ports(pairs: Iterable[tuple[Layer, Record]]) -> list[Record]:
         return [
-            {"name": "guard", "shape": layer.shape, "dtype": layer.dtype, "layer": numbers[layer]}
-            | port
+            {"shape": layer.shape, "dtype": layer.dtype, "layer": numbers[layer]} | port
             for layer, port in pairs
             if layer in numbers
         ]
@@ -90,8 +89,10 @@ def write_plan(
             "layers": records,
             "weight_bytes": weight_bytes,
             "inputs": ports(inputs.items()),
-            "outputs": ports(outputs),
-            "guards": ports((layer, {"checks": rules}) for layer, rules in checks.items()),
+            "outputs": ports([*outputs, *watched.values()]),
             "nodes": list(nodes.values()),
         },
     )
+    fed = [port["name"] for layer, port in inputs.items() if layer in numbers and port["integer"]]
+    guards = [Guard(positions[numbers[layer]], *rule) for layer, rule in ranges]
+    return list(dict.fromkeys([*map(plan.exact_input, fed), *guards]))

@@ -1,60 +1,42 @@
 """A TensorFlow Lite model, made ready for Arm NN's own parser."""
 
-import contextlib
-import struct
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from hal.plugin import Model, ModelError
+from hal.plugin import Guard, Model
+from hal.plugin.tflite import TFLiteGraph
 from hal_armnn import plan
-from hal_armnn.tflite_models import hazards, rewrites
-from hal_armnn.tflite_models.graph import Graph
-
-
-@contextlib.contextmanager
-def _graph_of(model: Model) -> Iterator[Graph]:
-    """The format has no way to check a file but to read it."""
-    content = model.read()
-    try:
-        yield Graph(content)
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as e:
-        raise ModelError(f"{model.name} is not a valid TensorFlow Lite model: {e}") from e
 
 
 def computes_in_float(model: Model) -> bool:
     def has_float(indices: list[int]) -> bool:
         return any(graph.tensors[index].dtype == "float32" for index in indices if index >= 0)
 
-    with _graph_of(model) as graph:
+    with TFLiteGraph.reading(model) as graph:
         return any(has_float(op.inputs) and has_float(op.outputs) for op in graph.operators)
 
 
-def write_plan(model: Model, folder: Path, fp16: bool) -> None:
-    with _graph_of(model) as graph:
-        _write(graph, folder, fp16)
-
-
-def _write(graph: Graph, folder: Path, fp16: bool) -> None:
-    rewrites.rewrite(graph)
-    hazards.refuse_what_is_misread(graph)
-    checks = hazards.checks(graph, fp16)
+def write_plan(model: Model, folder: Path, fp16: bool) -> list[Guard]:
+    from hal_armnn.tflite_models.forms import normalise
+    from hal_armnn.tflite_models.guards import guards_of
+    from hal_armnn.tflite_models.refusals import refuse_what_is_misread, refuse_what_is_unreadable
+    from hal_armnn.tflite_models.rewrites import rewrite
 
     def port(index: int) -> plan.Record:
-        tensor = graph.tensors[index]
-        described = {
-            "name": tensor.name,
-            "shape": tensor.shape,
-            "dtype": np.dtype(tensor.dtype).name,
-        }
-        return described | {"tensor": index, "checks": checks.pop(index, [])}
+        x = graph.tensors[index]
+        return {"name": x.name, "shape": x.shape, "dtype": np.dtype(x.dtype).name, "tensor": index}
 
-    ports = {"inputs": list(map(port, graph.inputs)), "outputs": list(map(port, graph.outputs))}
-    made = [index for operator in graph.operators for index in operator.outputs]
-    watched = [index for index in made if index in checks]
-    graph.outputs += watched
-    (folder / "model.tflite").write_bytes(graph.serialised())
+    with TFLiteGraph.reading(model) as graph:
+        refuse_what_is_unreadable(graph)
+        rewrite(graph, fp16)
+        refuse_what_is_misread(graph)
+        guards = guards_of(graph, fp16)
+        used = {*graph.outputs, *(index for op in graph.operators for index in op.inputs)}
+        graph.inputs = [index for index in graph.inputs if index in used]
+        ports = {"inputs": list(map(port, graph.inputs)), "outputs": list(map(port, graph.outputs))}
+        normalise(graph)
+        (folder / "model.tflite").write_bytes(graph.serialised())
     nodes = [operator.node for operator in graph.operators]
-    rest = {"guards": list(map(port, watched)), "nodes": nodes, "reduce_to_fp16": fp16}
-    plan.save(folder, ports | rest)
+    plan.save(folder, ports | {"nodes": nodes, "reduce_to_fp16": fp16})
+    return guards

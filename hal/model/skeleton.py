@@ -1,0 +1,61 @@
+"""A graph of any format but ONNX, with just enough in it to work out what its tensors can hold."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hal.tensors import Array
+
+
+@dataclass
+class Tensor:
+    name: str
+    shape: list[int]
+    """A negative size is unknown."""
+    dtype: str
+    data: Array | None = None
+    """The bytes of a constant."""
+    scale: float = 0
+    """The largest, if it is quantised."""
+
+    @property
+    def values(self) -> Array | None:
+        return None if self.data is None else self.data.view(self.dtype).reshape(self.shape)
+
+
+@dataclass
+class Operator:
+    kind: str
+    """As the format names it."""
+    inputs: list[int]
+    """Negative for one that is left out."""
+    outputs: list[int]
+    node: tuple[str, str]
+    """The name and type that the session shows for it."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Under the format's names. The core reads `axis`, `batch_dims` and `epsilon`."""
+    activation: str = ""
+    """The kind of one that is fused with it."""
+
+    @property
+    def place(self) -> str:
+        return f"node {self.node[0]!r} ({self.node[1]})"
+
+
+class Skeleton:
+    """Tensors go by their place in `tensors`, and operators are in the order to run them."""
+
+    tensors: list[Tensor]
+    operators: list[Operator]
+    inputs: list[int]
+    outputs: list[int]
+    onnx_names: dict[str, str]
+    """For each kind of operator, the ONNX one whose results have the same range. `Embedding`,
+    `Relu6`, `Rsqrt`, `Scale`, `Square` and `SquaredDifference` will do too."""
+
+    def unfuse(self, operator: Operator) -> int | None:
+        """Give its activation an operator of its own, and so a tensor between them, if possible."""
+        return None
+
+    def column(self, indices: int, column: int, user: Operator) -> int | None:
+        """Add a tensor that has one column of another, if possible."""
+        return None

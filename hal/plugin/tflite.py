@@ -1,0 +1,5 @@
+"""Reading and changing a TensorFlow Lite model. Importing this doesn't import onnx."""
+
+from hal.model.tflite_graph import TFLiteGraph
+
+__all__ = ["TFLiteGraph"]
