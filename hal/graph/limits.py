@@ -70,7 +70,8 @@ _RANGES: dict[str, Callable[[Builder, Any], Iterator[_Range]]] = {
 }
 
 
-def _ranges(b: Builder, node: ir.Node) -> list[_Range]:
+def index_ranges(b: Builder, node: ir.Node) -> list[_Range]:
+    """Each value that shows whether the node's indices are good, with its allowed range."""
     if node.op_type in _RANGES and "refusal" not in node.meta and node.outputs[0].type is not None:
         try:
             return list(_RANGES[node.op_type](b, node))
@@ -143,7 +144,7 @@ def add_limits(draft: Draft) -> list[Guard]:
     for node in draft.nodes:
         b.origin = source = origin(node)
         late = False
-        for indices, low, high in _ranges(b, node):
+        for indices, low, high in index_ranges(b, node):
             value = _source(indices)
             if not _needs_watching(value, low, high, source.name):
                 continue

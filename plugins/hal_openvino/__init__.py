@@ -90,16 +90,17 @@ def hal_prepare(job: Preparation) -> dict[str, Any]:
     import onnx_ir as ir
 
     from hal_openvino.guards import guard
-    from hal_openvino.nodes import origins
+    from hal_openvino.nodes import mend, origins
 
     model = job.graph()
     inputs = model.graph.inputs
     if job.settings["static_shapes"] and not all(x.shape and x.shape.is_static() for x in inputs):
         raise UnsupportedError("static_shapes is set")  # hal then asks again for each shape.
     nodes = origins(model.graph)
-    limits = guard(model.graph, job.settings["fp16"])
+    mend(model.graph, job.settings["avoid_saturation"])
+    job.guard(*guard(model.graph, job.settings["fp16"]))
     ir.save(model, job.folder / "model.onnx", external_data="weights.bin")
-    return {"inputs": [value.name for value in inputs], "nodes": nodes, **limits}
+    return {"inputs": [value.name for value in inputs], "nodes": nodes}
 
 
 @hookimpl

@@ -18,6 +18,21 @@ _OWNER = os.getpid()
 _LARGE_RUN = 16 << 20
 _RUNS_PER_COUNTER = 100
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_NO_MEMORY = (
+    r"(?i)(failed to|cannot|could not) allocate|bad_(alloc|array)|out.of.(host.|device.)?memory"
+)
+_MACHINES_FAULT = (
+    r"\b(CL|ZE_RESULT)_(?!ERROR_UNSUPPORTED)[A-Z_]{6}|Could not open the file|file mapping"
+    r"|externally stored data|Resource temporarily|Too many open files|pthread_create"
+)
+_REFUSAL = (
+    r"OpConversionFailure|While validating|CALLBACK HAS THROWN|dynamic (rank|dimension)"
+    r"|(?i:unsupported|not supported|n[o']t support|not implemented)|intel_cpu/src/nodes?\b"
+)
+_BAD_INPUTS = (
+    r"shape_inference|While validating|converting elements to byte size|K \(\d+\) exceeds"
+    r"|indices (contain|value)|'seq_lengths' values"
+)
 
 
 def probe() -> dict[str, Any]:
@@ -41,15 +56,15 @@ def _cause(error: Exception) -> str:
     )
 
 
-def _bad_inputs(error: Exception) -> ValueError:
-    return ValueError(f"the model can't take these inputs: {_cause(error)}")
-
-
-def _check(limits: Any, arrays: Any) -> None:
-    for key, low, high, problem in limits:
-        array = arrays[key]
-        if array.size and not low <= float(array.min()) <= float(array.max()) <= high:
-            raise ValueError(problem)
+def _classified(error: Exception, known: str, verdict: type[Exception]) -> Exception:
+    """It has one class for every failure. Only one that is `known` is blamed on the caller."""
+    text = re.sub(r"(name|node) '[^']*'|\nNode .* of type", "", str(error))  # Names are no cause.
+    if isinstance(error, MemoryError) or re.search(_NO_MEMORY, text):
+        return MemoryError(f"out of memory: {_cause(error)}")
+    if re.search(_MACHINES_FAULT, text) or not re.search(known, text):
+        return OSError(_cause(error))
+    lead = "the model can't take these inputs: " if verdict is ValueError else ""
+    return verdict(lead + _cause(error))
 
 
 def _layers(compiled: Any) -> dict[str, dict[str, str]]:
@@ -111,16 +126,17 @@ class Network:
         )
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
-        _check(self._wiring["input_limits"], feeds)
         arrays = [feeds[name] for name in self._wiring["inputs"]]
         try:
             self._check_shapes(*(array.shape for array in arrays))
         except RuntimeError as error:
-            raise _bad_inputs(error) from None
-        results = self._infer(arrays)
+            raise _classified(error, "", ValueError) from None
+        try:
+            results = self._infer(arrays)
+        except (RuntimeError, MemoryError) as error:
+            raise _classified(error, _BAD_INPUTS, ValueError) from None
         if self._frugal:
             self._free_memory(sum(array.nbytes for array in (*arrays, *results)))
-        _check(self._wiring["output_limits"], results)
         return results
 
     def _infer(self, arrays: list[Any]) -> list[Any]:
@@ -136,11 +152,11 @@ class Network:
         self._busy[request] = False
         try:
             request.infer(share_outputs=True)
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError):
             self._compiled = None  # It is left with some of its shapes and counters updated.
             if self._busy[request]:
                 raise InterruptedError from None
-            raise _bad_inputs(error) from None
+            raise
         finally:
             del self._busy[request]
         results = [tensor.data.copy() for tensor in request.output_tensors]
@@ -187,8 +203,8 @@ def open_network(path: str, verbose: bool, **arguments: Any) -> Network:
             if operation.get_type_name() == "TopK" and operation.get_attributes()["sort"] != "none":
                 operation.set_attribute("stable", True)  # ONNX wants ties in their first order.
         network = Network(model, **arguments)
-    except Exception as error:
-        raise NotImplementedError(_cause(error)) from None
+    except (RuntimeError, MemoryError) as error:
+        raise _classified(error, _REFUSAL, NotImplementedError) from None
     if verbose:
         network.log_layers()
     return network

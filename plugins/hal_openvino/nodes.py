@@ -8,19 +8,25 @@ import onnx_ir as ir
 
 from hal.plugin.graph import (
     Builder,
+    Editor,
+    all_nodes,
     attribute,
+    avoid_saturation,
     constant,
+    exact_integer_product,
     non_negative,
     operand,
     origin,
+    qlinear_as_qdq,
     static_shape,
 )
 
 # Missing or wrong. IsInf and IsNaN are right, but overwrite their input once they are fused.
-_AVOIDED = """Bernoulli BitCast BitShift BlackmanWindow CausalConvWithState CumProd DFT Det
-DequantizePacked DynamicQuantizeLinear Expm1 GeGLU GroupedMatMul HammingWindow HannWindow
-ImageDecoder IsInf IsNaN LinearAttention Log1p LogCumSumExp LogSoftmax MaxRoiPool MelWeightMatrix
-Pack SoftmaxCrossEntropyLoss SwiGLU TfIdfVectorizer ThresholdedRelu Unpack"""
+_AVOIDED = """Bernoulli BitCast BitShift BlackmanWindow CausalConvWithState ConvInteger CumProd DFT
+Det DequantizePacked DynamicQuantizeLinear Expm1 GeGLU GroupedMatMul HammingWindow HannWindow
+ImageDecoder IsInf IsNaN LinearAttention Log1p LogCumSumExp LogSoftmax MatMulInteger MaxRoiPool
+MelWeightMatrix Pack QLinearConv QLinearMatMul SoftmaxCrossEntropyLoss SwiGLU TfIdfVectorizer
+ThresholdedRelu Unpack"""
 _TYPES = "FLOAT FLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
 _WIDE = ("int64", "uint32", "uint64")
 
@@ -47,6 +53,9 @@ _MISCOMPUTED: dict[str, Callable[[Any], object]] = {
         _differs(left_window_size=-1, right_window_size=-1)(node)
         or (attribute(node, "is_causal") and operand(node, 4) is not None)
     ),
+    "BitwiseNot": lambda node: (
+        node.outputs[0].dtype.name in ("UINT16", "UINT32", "UINT64") and node.outputs[0].uses()
+    ),
     "LSTM": lambda node: operand(node, 7),
     "MeanVarianceNormalization": _differs(epsilon=float(np.float32(1e-9))),
     "Pad": lambda node: (
@@ -71,7 +80,9 @@ def refusal(node: ir.Node) -> str | None:
             return f"OpenVINO can't compute in {value.dtype.name.lower()}"
     if constant(first := operand(node, 0)) is not None and 0 in (static_shape(first) or ()):
         return "OpenVINO mistakes an empty constant for a scalar"
-    for array in map(constant, node.inputs if node.op_type not in ("Clip", "Slice") else ()):
+    # In these a huge number only means "no limit".
+    exact = {"Clip": (), "Slice": (), "Loop": node.inputs[1:]}.get(node.op_type, node.inputs)
+    for array in (*map(constant, exact), attribute(node, "value")):
         if array is not None and array.dtype.name in _WIDE and (array != array.astype("i4")).any():
             return "it has a constant that doesn't fit int32, in which OpenVINO computes"
     if node.op_type in _MISCOMPUTED and _MISCOMPUTED[node.op_type](node):
@@ -90,6 +101,16 @@ def origins(graph: ir.Graph) -> dict[str, tuple[str, str]]:
         for name in (node.name, *(x.name for x in node.outputs if x.is_graph_output())):
             found[name or ""] = source.name, source.op_type
     return found
+
+
+def mend(graph: ir.Graph, saturation: bool) -> None:
+    """What takes more than a look at one node, or applies inside subgraphs too."""
+    editor = Editor(graph)
+    for node in all_nodes(graph):
+        if node.op_type == "Loop" and node.inputs[0] and not non_negative(node.inputs[0]):
+            editor.amend_input(node, 0, lambda b, trips: b.Max(trips, 0))  # Or it never ends.
+    if saturation:
+        avoid_saturation(editor)
 
 
 def _mended(b: Builder, node: ir.Node, *inputs: Any) -> Any:
@@ -131,6 +152,8 @@ def _crop_last(b: Builder, node: Any) -> Any:
 
 REWRITES = {
     **dict.fromkeys(("ReduceMax", "ReduceMin"), _extreme),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger"), exact_integer_product),
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul"), qlinear_as_qdq),
     "NonMaxSuppression": _suppression,
     "Pad": _crop_last,
 }

@@ -4,12 +4,25 @@ import os
 import sys
 from typing import Any
 
-from hal.plugin import BackendOptions, Request, Settings, kind_of
+from hal.plugin import BackendOptions, Request, Settings, cpu_features, kind_of
+
+_EXACT_INT8 = {"avx512_vnni", "avx_vnni", "amx_int8", "aarch64", "arm64"}
+_QUANTISING = {"QLinearConv", "QLinearMatMul", "QuantizeLinear"}
 
 
 class OpenVinoOptions(BackendOptions):
     static_shapes: bool = False
     """Compile for each set of input shapes, keeping a few. Quicker, if the same ones recur."""
+
+
+def _saturates(kind: str) -> bool:
+    """Whether its int8 kernels add in 16 bits. The variables can keep it from using VNNI."""
+    held_back = os.environ.keys() & {"ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "OV_CPU_MAX_ISA"}
+    return kind == "cpu" and (bool(held_back) or cpu_features().isdisjoint(_EXACT_INT8))
+
+
+def _is_quantised(request: Request) -> bool:
+    return not _QUANTISING.isdisjoint(request.model.description.operators)
 
 
 def _precision(request: Request, kind: str) -> str:
@@ -29,6 +42,8 @@ def _precision(request: Request, kind: str) -> str:
     elif context.fast_math and kind == "cpu" and "BF16" in types:
         request.applied("fast_math", "it computes in bf16")
         precision = "bf16"
+    elif context.fast_math and _saturates(kind) and _is_quantised(request):
+        request.applied("fast_math", "products of 8-bit numbers may saturate in 16 bits")
     elif context.fast_math:
         request.unsupported("fast_math", f"it has no bf16 arithmetic on this {kind.upper()}")
     return precision
@@ -86,8 +101,9 @@ def configure(request: Request) -> Settings:
     static = request.options.static_shapes or kind == "npu"  # Its compiler needs fixed shapes.
     request.emulated("static_shapes", "if set, a network is prepared for each shape", static)
     _report_the_rest(request, kind)
+    careful = _saturates(kind) and not (context.fast_math and precision != "f16")
     return Settings(
-        {"static_shapes": static, "fp16": precision == "f16"},
+        {"static_shapes": static, "fp16": precision == "f16", "avoid_saturation": careful},
         {
             "device": request.runtime["hardware"][request.device]["native"],
             "config": config,

@@ -1,0 +1,110 @@
+"""Guards for the values of a finished graph, however deep in subgraphs they are.
+
+An alarm is a float32 scalar that counts a value's offending items. It becomes a further output of
+each If, Loop or Scan around it and then of the graph, where a guard demands that it is 0.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from hal.graph.builder import Builder, constant_value
+from hal.graph.draft import prune
+from hal.graph.editing import Editor, all_nodes
+from hal.graph.limits import index_ranges
+from hal.graph.nodes import constant, origin, subgraphs
+from hal.guards import Guard
+
+
+def outside(b: Builder, value: ir.Value, low: float, high: float) -> ir.Value:
+    """Marks the items that are NaN or out of range."""
+    if value.dtype is not None and value.dtype.is_integer():
+        kind = np.iinfo(value.dtype.numpy())
+        return b.Or(b.Less(value, max(low, kind.min)), b.Greater(value, min(high, kind.max)))
+    x = b.Cast(value, to=ir.DataType.FLOAT)
+    if low == -high:
+        return b.Not(b.LessOrEqual(b.Abs(x), high))
+    return b.Not(b.And(b.GreaterOrEqual(x, low), b.LessOrEqual(x, high)))
+
+
+class Alarms(Editor):
+    def __init__(self, graph: ir.Graph) -> None:
+        super().__init__(graph)
+        self.guards: list[Guard] = []
+        """For `Preparation.guard`, once all alarms are set."""
+
+    def bound(self, value: ir.Value, low: float, high: float, problem: str) -> None:
+        """Have a run fail if the value holds NaN, or a number outside `low` to `high`."""
+        if value.is_graph_input() and value.graph is self.graph:
+            self.guards.append(Guard(value.name or "", low, high, problem))
+        else:
+            b = self.builder()
+            self.forbid(b, outside(b, value, low, high), value.graph, problem)
+
+    def forbid(self, b: Builder, marks: ir.Value, graph: Any, problem: str) -> None:
+        """Have a run fail if any of the marks is true. `b` built them, to go into `graph`."""
+        if (known := constant(marks)) is None or known.any():
+            ones = b.Where(marks, np.float32(1), np.float32(0))
+            graph.extend(self.name(prune(b.nodes, [ones])))
+            self.sound(self._total(graph, ones), problem)
+
+    def sound(self, alarm: Any, problem: str) -> None:
+        """Have a run fail unless this scalar, which a node of any subgraph makes, is always 0."""
+        while alarm.graph is not self.graph:
+            alarm = self._carry_out(alarm)
+        self.guards.append(Guard(len(self.graph.outputs), 0, 0, problem))
+        self.graph.outputs.append(alarm)
+
+    def _total(self, graph: ir.Graph, value: ir.Value) -> ir.Value:
+        """It has this form in every opset."""
+        node = ir.node("ReduceSum", [value], {"keepdims": 0})
+        graph.extend(self.name([node]))
+        return _scalar(node.outputs[0])
+
+    def _carry_out(self, alarm: Any) -> ir.Value:
+        body = alarm.graph
+        node: Any = self.owners[body]
+        for graph in subgraphs(node):
+            silent = graph is not body
+            graph.outputs.append(
+                self._total(graph, constant_value([0], np.float32)) if silent else alarm
+            )
+        for name in ("scan_output_axes", "scan_output_directions"):
+            if name in node.attributes:
+                node.attributes[name] = ir.AttrInt64s(name, [*node.attributes[name].value, 0])
+        if node.op_type == "Loop":
+            self._end_loop(body, alarm)
+        node.resize_outputs(len(node.outputs) + 1)
+        carried = node.outputs[-1]
+        carried.name, carried.type = self.fresh(f"{node.name}_alarm"), alarm.type
+        return _scalar(carried) if node.op_type == "If" else self._total(node.graph, carried)
+
+    def _end_loop(self, body: ir.Graph, alarm: ir.Value) -> None:
+        """A loop that waits for a value that has gone wrong might never end."""
+        going: Any = body.outputs[0]
+        maker = going.producer()
+        source = maker.inputs[0] if maker and maker.op_type == "Identity" else going
+        if source is not body.inputs[1] and source.const_value is None:
+            quiet = ir.node("Less", [alarm, constant_value(0.5, np.float32)])
+            both = ir.node("And", [going, quiet.outputs[0]])
+            body.extend(self.name([quiet, both]))
+            both.outputs[0].type, both.outputs[0].shape = going.type, going.shape
+            body.outputs[0] = both.outputs[0]
+
+
+def _scalar(value: ir.Value) -> ir.Value:
+    value.type, value.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape([])
+    return value
+
+
+def guard_inner_indices(alarms: Alarms) -> None:
+    """Check the indices in subgraphs. `lower` has seen to those of the graph itself."""
+    for node in all_nodes(alarms.graph):
+        if node.graph is alarms.graph:
+            continue
+        b = alarms.builder()
+        if marks := [outside(b, *each) for each in index_ranges(b, node)]:
+            problem = f"an index is out of range for a {node.op_type} in node {origin(node).name!r}"
+            alarms.forbid(b, functools.reduce(b.Or, marks), node.graph, problem)

@@ -1,0 +1,113 @@
+"""Keeping quantised products right on runtimes whose integer kernels aren't exact.
+
+Without VNNI, x86 adds each two products of a uint8 and an int8 in 16 bits, which saturate. And
+some runtimes work out integer products in float32, which rounds from 2**24 on.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from hal.graph.builder import Builder
+from hal.graph.editing import Editor, all_nodes
+from hal.graph.folding import RESHAPES
+from hal.graph.nodes import attribute, attributes, constant, operand, static_shape
+from hal.graph.rewrites.dtypes import _centred as centred
+from hal.graph.rewrites.table import EXACT_IN_FLOAT, INT32
+
+_SAFE_WEIGHT = 64  # 2 * 255 * 64 fits in 16 bits.
+_PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
+_BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
+
+
+def _is_safe_weight(value: Any) -> bool:
+    while (node := value.producer()) and node.op_type in (*RESHAPES, "Transpose"):
+        value = node.inputs[0]
+    if not (node and node.op_type == "DequantizeLinear"):
+        return False
+    steps = constant(node.inputs[0])
+    if steps is None or not steps.size:
+        return False
+    return int(steps.min()) >= -_SAFE_WEIGHT and int(steps.max()) <= _SAFE_WEIGHT
+
+
+def _is_depthwise(node: Any) -> bool:
+    """Its kernels have no two channels to add."""
+    sizes = static_shape(node.inputs[1]) or ()
+    return node.op_type == "Conv" and sizes[:2] == (attribute(node, "group"), 1) != (1, 1)
+
+
+def avoid_saturation(editor: Editor) -> None:
+    """Have the products that could saturate computed in floats, and leave the others in int8.
+
+    A runtime moves dequantisation down through most nodes to reach a product, but not through Max.
+    """
+    nodes = all_nodes(editor.graph)
+    if not any(node.op_type == "QuantizeLinear" for node in nodes):
+        return  # Only the weights are quantised.
+    quantised: set[ir.Value | None] = set()
+    for node in nodes:
+        if node.op_type not in _PRODUCTS:
+            if any(x in quantised or (x and x.dtype in _BYTES) for x in node.inputs):
+                quantised.update(node.outputs if node.op_type not in ("Shape", "Size") else ())
+        elif not _is_depthwise(node):
+            count = len(node.inputs) if node.op_type == "Einsum" else 2
+            factors = [i for i, x in enumerate(node.inputs[:count]) if x in quantised]
+            for index in factors[1:]:
+                if not _is_safe_weight(node.inputs[index]):
+                    editor.amend_input(node, index, lambda b, x: b.Max(x, -math.inf))
+
+
+def qlinear_as_qdq(b: Builder, node: Any) -> ir.Value | None:
+    """A QLinearConv or QLinearMatMul as the pattern from which runtimes make their int8 kernels."""
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = node.inputs
+    if any(static_shape(scale) not in ((), (1,)) for scale in (x_scale, y_scale)):
+        return None
+    if w_scale.shape is None or len(w_scale.shape) > 1:
+        return None
+    convolves = node.op_type == "QLinearConv"
+    operands = [
+        b.DequantizeLinear(x, x_scale, x_zero),
+        b.DequantizeLinear(w, w_scale, w_zero, axis=0 if convolves else -1),
+        *(b.Mul(b.Cast(item, to=x_scale.dtype), b.Mul(x_scale, w_scale)) for item in bias),
+    ]
+    product = b.Conv(*operands, **attributes(node)) if convolves else b.MatMul(*operands)
+    return b.QuantizeLinear(product, y_scale, y_zero)
+
+
+def _largest_sum(w: ir.Value, convolves: bool) -> int | None:
+    """Of the sizes of the weights that go into one result."""
+    if (array := constant(w)) is not None and array.size:
+        terms = tuple(range(1, array.ndim)) if convolves else max(array.ndim - 2, 0)
+        return int(np.abs(array).sum(terms, np.float64).max())
+    sizes = [] if w.shape is None else list(w.shape)
+    counts: Any = sizes[1:] if convolves else sizes[-2:][:1]
+    return 255 * math.prod(counts) if counts and all(isinstance(n, int) for n in counts) else None
+
+
+def exact_integer_product(b: Builder, node: Any) -> ir.Value | None:
+    """A MatMulInteger or ConvInteger in float32, on as many bits of `x` at a time as fit."""
+    convolves = node.op_type == "ConvInteger"
+    x, w = node.inputs[:2]
+    if w.shape is None:
+        return None
+    x = centred(b, x, operand(node, 2), 0 if convolves else 1)
+    w = centred(b, w, operand(node, 3), len(w.shape) - 1 if convolves else 0)
+    total = _largest_sum(w, convolves)
+    if total is None or (base := 2 ** int(math.log2(EXACT_IN_FLOAT / max(total, 1)))) < 4:
+        return None
+    product = functools.partial(b.Conv, **attributes(node)) if convolves else b.MatMul
+    digits, largest = [], 255
+    while largest > base:
+        rest = b.Round(b.Mul(x, 1 / base))
+        digits.append(b.Sub(x, b.Mul(rest, base)))
+        x, largest = rest, largest // base + 1
+    result = b.Cast(product(x, w), to=INT32)
+    for digit in reversed(digits):
+        result = b.Add(b.Mul(result, base), b.Cast(product(digit, w), to=INT32))
+    for made in b.nodes:
+        made.meta["exact"] = True  # ONNX lets the sum wrap in int32.
+    return result
