@@ -1,5 +1,7 @@
 """What the runtime gets wrong when it is given these graphs as they are."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -24,6 +26,9 @@ WEIGHTS = {
     "tiny": np.float32(1e-30),
     "never": np.float32(-INF),
     "six": np.float32(6),
+    "half": np.float32(0.5),
+    "unity": np.float32(1),
+    "root": np.float32(2**0.5),
     "first": [0],
     "second": [1],
     "last": [-1],
@@ -199,3 +204,47 @@ def test_integers_too_large_to_rank_exactly_are_an_error(load):
     assert session.run(x)["y"].tolist() == [2**24 - 1, 2**24 - 2, 3]
     with pytest.raises(hal.InputError, match="can't rank"):
         session.run(x + 2**29)
+
+
+@pytest.mark.parametrize(
+    ("body", "right"),
+    [
+        ("y = Gelu(x)", lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2),
+        (
+            "a = Div(x, root); b = Erf(a); c = Add(b, unity); d = Mul(x, c); y = Mul(d, half)",
+            lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
+        ),
+        ("y = Exp(x)", np.exp),
+        ("y = Elu(x)", lambda x: np.where(x < 0, np.expm1(x), x)),
+        ("y = Softplus(x)", lambda x: np.log1p(np.exp(x))),
+    ],
+)
+def test_no_short_series_stands_in_for_a_function(load, body, right):
+    """The runtime's own are off by 2e-6 to 5e-6, which a deep network makes hundreds of times."""
+    x = np.linspace(-4, 4, 2000, dtype=np.float32)
+    y = load(graph(body, x)).run(x)["y"]
+    np.testing.assert_allclose(y, right(np.float64(x)), rtol=6e-7, atol=3e-7)
+
+
+def test_a_sigmoid_that_gates_its_input_keeps_its_value(agrees):
+    agrees(graph("s = Sigmoid(x); g = Mul(x, s); y = Sub(g, s)", IMAGE), IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("layer", "weights", "sizes"),
+    [
+        ("Conv<group=16, dilations=[9], pads=[9, 9]>", (16, 1, 3), [(7,), (1,), (30,)]),
+        ("Conv<group=8, pads=[2, 2, 2, 2]>", (8, 1, 5, 5), [(4, 1), (1, 9)]),
+        ("Conv<group=3, pads=[0, 2]>", (3, 1, 3), [(1,)]),
+        ("Conv<dilations=[2], pads=[1, 1]>", (8, 8, 2), [(1,), (5,)]),
+        ("Conv<pads=[3, 0, 0, 1]>", (8, 8, 3, 1), [(12, 70)]),
+        ("ConvTranspose<pads=[2, 1, 2, 1]>", (1, 1, 5, 3), [(1, 12)]),
+    ],
+)
+@pytest.mark.parametrize("free", [True, False])
+def test_padding_that_is_wide_for_the_image(agrees, layer, weights, sizes, free):
+    images = [random(2, weights[0], *size) for size in (sizes if free else sizes[:1])]
+    shape = ", ".join(["2", str(weights[0]), *("?" if free else str(n) for n in sizes[0])])
+    unknown = ", ".join("?" * len(weights))
+    text = f"(float[{shape}] x) => (float[{unknown}] y) {{ y = {layer}(x, w) }}"
+    agrees(model(text, w=random(*weights)), *images)

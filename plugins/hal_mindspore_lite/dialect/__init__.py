@@ -6,6 +6,7 @@ from onnx import helper
 from hal.plugin import Guard, UnsupportedError
 from hal.plugin.graph import constant
 from hal_mindspore_lite.dialect import activations, arithmetic, layers, layout, reductions
+from hal_mindspore_lite.dialect.batches import batch_axes
 from hal_mindspore_lite.dialect.operands import dims, rank
 from hal_mindspore_lite.dialect.table import OPERATORS
 from hal_mindspore_lite.dialect.writer import COMPUTED_AS, INT32_RANGE, Writer, computed_as
@@ -99,5 +100,5 @@ def translate(graph: ir.Graph, fp16: bool = False) -> Wired:
         value.type = ir.TensorType(computed_as(value))
     if sum(len(tensor.raw_data) for tensor in w.model.graph.initializer) > _MAX_BYTES * 0.99:
         raise UnsupportedError("mindspore-lite can't run a model with 2 GB of weights or more")
-    wiring = {"inputs": inputs, "outputs": outputs}
+    wiring = {"inputs": inputs, "outputs": outputs, "batch_axes": batch_axes(graph)}
     return Wired(w.model.SerializeToString(), wiring, on_inputs + on_results)

@@ -19,8 +19,6 @@ from hal_mindspore_lite.dialect.reductions import largest
 from hal_mindspore_lite.dialect.table import FLOATS, NUMBERS, operator, unless
 from hal_mindspore_lite.dialect.writer import Writer
 
-_SOFTPLUS_IS_X = 20.0
-
 
 def _guarded(w: Writer, node: ir.Node, result: str) -> str:
     x = operand(node)
@@ -40,25 +38,10 @@ def _tanh(w: Writer, node: ir.Node) -> str:
     return _guarded(w, node, w.op("Where", w.op("Less", w.op("Abs", x), 1.0), w.op("Tanh", x), far))
 
 
-@operator("Softplus", FLOATS)
-def _softplus(w: Writer, node: ir.Node) -> str:
-    x = operand(node)  # The kernel never gives more than 88.
-    return w.op("Where", w.op("Less", x, _SOFTPLUS_IS_X), w.op("Softplus", x), x)
-
-
-@operator("Elu LeakyRelu", FLOATS)
-def _with_alpha(w: Writer, node: ir.Node) -> str:
-    default = 1.0 if node.op_type == "Elu" else 0.01  # The converter's own defaults differ.
-    return w.op(node.op_type, operand(node), alpha=float(attribute(node, "alpha", default)))
-
-
-@operator(
-    "Gelu",
-    FLOATS,
-    unless(lambda node: attribute(node, "approximate", "none") == "none", "it ignores approximate"),
-)
-def _gelu(w: Writer, node: ir.Node) -> str:
-    return w.op("Gelu", operand(node))
+@operator("LeakyRelu", FLOATS)
+def _leaky_relu(w: Writer, node: ir.Node) -> str:
+    """The converter's own default for alpha differs."""
+    return w.op("LeakyRelu", operand(node), alpha=float(attribute(node, "alpha", 0.01)))
 
 
 @operator("HardSigmoid", FLOATS)

@@ -12,6 +12,8 @@ from hal_mindspore_lite.dialect.writer import BOOL, FLOAT, INT32, Operand, Write
 
 _EXACT_IN_FLOAT = 2.0**24
 _HALF_OVERFLOWS = 65520.0
+_ROUND_LOG_4 = 1.38671875  # With so few bits that its multiples are exact.
+_KERNELS_LOG_2 = 0.693147
 
 
 @operator("And Not Or", ANY)
@@ -117,9 +119,19 @@ def _extreme(w: Writer, node: ir.Node) -> str:
 
 
 def exp(w: Writer, x: Operand) -> str:
-    """The kernel stops at exp(±88), short of both zero and infinity, and its square doesn't."""
-    root = w.op("Exp", w.op("Mul", x, 0.5))
-    return w.keeping_nan(x, w.op("Mul", root, root))
+    """The kernel is off by up to 2e-5, and stops at exp(±88), short of both zero and infinity.
+
+    It is right for small numbers and gives powers of two exactly, so x is split into those.
+    """
+    within = w.op("Clip", x, min=-120.0, max=120.0)
+    count = w.op("Round", w.op("Mul", within, 1 / math.log(4)))
+    rest = w.op("Sub", within, w.op("Mul", count, _ROUND_LOG_4))
+    rest = w.op("Sub", rest, w.op("Mul", count, math.log(4) - _ROUND_LOG_4))
+    result = w.op("Exp", w.op("Mul", rest, 0.25))
+    for _ in range(2):
+        result = w.op("Mul", result, result)
+    power = w.op("Exp", w.op("Mul", count, _KERNELS_LOG_2))
+    return w.keeping_nan(x, w.op("Mul", w.op("Mul", result, power), power))
 
 
 def log(w: Writer, x: Operand) -> str:

@@ -17,7 +17,7 @@ from hal_mindspore_lite.dialect.operands import (
     rank,
 )
 from hal_mindspore_lite.dialect.table import FLOATS, constants, operator, unless
-from hal_mindspore_lite.dialect.writer import Operand, Writer
+from hal_mindspore_lite.dialect.writer import INT32_RANGE, Operand, Writer
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 _ONE_OR_TWO_AXES = unless(
@@ -52,6 +52,28 @@ def _as_given(w: Writer, node: ir.Node, image: str) -> str:
     return image if rank(operand(node)) == 4 else w.op("Squeeze", image, axes=[2])
 
 
+def _image_size(value: ir.Value) -> list[int | None]:
+    return [1, *dims(value)[2:]][-2:]
+
+
+def _padded(w: Writer, image: Operand, pads: list[int]) -> str:
+    """The copy keeps the converter from handing the padding back to the next layer."""
+    return w.copy(w.op("Pad", image, [0, 0, *pads[:2], 0, 0, *pads[2:]], 0.0, mode="constant"))
+
+
+def _kernel_can_pad(node: ir.Node, kernel: list[int]) -> bool:
+    """The sliding-window kernels skip a window that holds only padding, and write out of bounds
+    if the padding on one side spans more strides than the output has items."""
+    pads, strides, dilations = _pads(node), _in_2d(node, "strides", 1), _in_2d(node, "dilations", 1)
+    sizes, counts = _image_size(operand(node)), _image_size(node.outputs[0])
+    for axis, dilation in enumerate(dilations):
+        widest = max(pads[axis::2])
+        misses = widest > (kernel[axis] - 1) * dilation or (sizes[axis] or 1) < dilation
+        if (widest and misses) or widest > (counts[axis] or 1) * strides[axis]:
+            return False
+    return True
+
+
 def _ungrouped(node: ir.Node) -> bool:
     return bool(attribute(node, "group", 1) == 1)
 
@@ -84,19 +106,25 @@ def _convolution(w: Writer, node: ir.Node) -> str:
     weights, bias = operand(node, 1), optional(node, 2)
     kernel = [1, *(static_shape(weights) or ())[2:]][-2:]
     array = fixed(node, 1)
-    operands = [_as_image(w, operand(node))]
+    operands, pads = [_as_image(w, operand(node))], _pads(node)
+    if node.op_type == "Conv" and not _kernel_can_pad(node, kernel):
+        operands, pads = [_padded(w, operands[0], pads)], [0] * 4
     operands += [
         _as_image(w, weights) if array is None else array.reshape(*array.shape[:2], *kernel)
     ]
     if bias is not None and array is not None and fixed(node, 2) is not None:
         operands, bias = [*operands, bias], None
+    cropped = None
+    if node.op_type == "ConvTranspose" and dims(weights)[:2] == [1, 1] and any(pads):
+        cropped, pads = pads, [0] * 4  # With one channel, it has such a kernel too.
     attributes: dict[str, Any] = {name: _in_2d(node, name, 1) for name in ("strides", "dilations")}
     if node.op_type == "ConvTranspose":
         attributes["output_padding"] = _in_2d(node, "output_padding", 0)
     group = attribute(node, "group", 1)
-    image = w.op(
-        node.op_type, *operands, kernel_shape=kernel, pads=_pads(node), group=group, **attributes
-    )
+    image = w.op(node.op_type, *operands, kernel_shape=kernel, pads=pads, group=group, **attributes)
+    if cropped:
+        ends = [-pad or INT32_RANGE.max for pad in cropped[2:]]
+        image = w.op("Slice", w.copy(image), cropped[:2], ends, [2, 3], [1, 1])
     if bias is not None:
         image = w.op("Add", image, w.op("Reshape", bias, [1, -1, 1, 1]))
     return _as_given(w, node, image)
@@ -107,7 +135,7 @@ def _pool_pads(node: ir.Node) -> list[int] | None:
     pads = _pads(node)
     if not attribute(node, "ceil_mode", 0):
         return pads
-    before, after = ([1, *dims(value)[2:]][-2:] for value in (operand(node), node.outputs[0]))
+    before, after = _image_size(operand(node)), _image_size(node.outputs[0])
     windows = zip(
         before, after, _in_2d(node, "kernel_shape", 1), _in_2d(node, "strides", 1), strict=True
     )
@@ -149,7 +177,7 @@ def _pool(w: Writer, node: ir.Node) -> str:
     image, pads = _as_image(w, operand(node)), _pool_pads(node) or []
     if attribute(node, "count_include_pad", 0) and any(counted := _pads(node)):
         # The converter ignores it, so those zeros become part of the image.
-        image = w.op("Pad", image, [0, 0, *counted[:2], 0, 0, *counted[2:]], 0.0, mode="constant")
+        image = _padded(w, image, counted)
         pads = [max(0, pad - done) for pad, done in zip(pads, counted, strict=True)]
     window = {name: _in_2d(node, name, 1) for name in ("kernel_shape", "strides")}
     return _pooled(w, node, w.op(node.op_type, image, pads=pads, **window))

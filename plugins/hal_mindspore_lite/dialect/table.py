@@ -2,8 +2,9 @@
 
 The converter checks no opset and ignores attributes that it doesn't know. So no node is copied:
 each is written anew from the attributes that its entry reads. Some operators are left to the
-shared rewrites on purpose: the kernel for Cos is a short polynomial, Reciprocal's fails the run on
-a zero, and LogSoftmax's rounds the logarithm of a near certainty to zero.
+shared rewrites on purpose: the kernels for Cos, Elu, Gelu and Softplus are short polynomials,
+Reciprocal's fails the run on a zero, and LogSoftmax's rounds the logarithm of a near certainty to
+zero.
 """
 
 from collections.abc import Callable, Sequence
