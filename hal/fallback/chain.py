@@ -11,7 +11,7 @@ from typing import Any
 from hal import forking
 from hal.cache import Entry
 from hal.engine import Engine
-from hal.errors import InputError, RunError, RunTimeoutError, UnsupportedError
+from hal.errors import InputError, RunTimeoutError, UnsupportedError
 from hal.inputs import InputChecker
 from hal.model import Description
 from hal.report import Placement
@@ -37,7 +37,7 @@ class Link:
     def run(self, feeds: Feeds, call: Callable[[], Call | None]) -> Sequence[Any]:
         try:
             results, self.declined = self.engine.run(feeds, call()), ""
-        except (InputError, RunError, UnsupportedError) as error:
+        except (InputError, UnsupportedError) as error:
             if self._open_spare is None:
                 raise
             # If the input really is bad, the fallback raises in its turn.

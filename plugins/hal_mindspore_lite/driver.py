@@ -13,7 +13,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,12 @@ import mindspore_lite as lite
 
 _UNTRUSTED_FUSIONS = (
     "MulAddFusion",  # After a convolution, it scales the wrong axis.
-    "MatMulActivationFusion",  # It also changes the product for its other users.
+    # These also change the first node's result for its other users.
+    "MatMulActivationFusion",
+    "SigmoidMulFusion",
+    # These make a GELU, whose kernel approximates erf with a short series.
+    "OnnxGeLUFusion",
+    "TfGeLUFusion",
     # These make a layer normalisation, whose kernel skips rows.
     "OnnxLayerNormFusion",
     "OnnxLayerNormFusion2",
@@ -39,7 +44,7 @@ _UNTRUSTED_FUSIONS = (
 # Each pass takes long over a large graph, and these look for what hal never writes.
 _NEEDLESS_FUSIONS = """AddConcatActivationFusion AffineActivationFusion AffineFusion
 BatchMatMulFusion CastFusion ConvTupleActivationFusion ConvTupleGetItemFusion FullConnectedFusion
-FullconnectedAddFusion PReluFusion QuantDtypeCastFusion TfBidirectionGruFusion TfGeLUFusion
+FullconnectedAddFusion PReluFusion QuantDtypeCastFusion TfBidirectionGruFusion
 TfLstmCellFusion TfliteLstmCellFusion TfliteRelPosMultiHeadAttentionFusion glu_fusion
 tf_bidirection_gru_cf_fusion"""
 # y = Relu(x) for one float, in ONNX: the least that shows a device to work.
@@ -51,6 +56,12 @@ _TRIAL = (
 _DEVICE_FILES = {"gpu": "/dev/nvidia[0-9]*", "npu": "/dev/davinci[0-9]*"}
 _KEPT_AFTER_A_RUN = 32 << 20
 _PR_SET_PDEATHSIG = 1
+_CRASHES = (signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGTRAP)
+_EXHAUSTED = re.compile(
+    r"bad_alloc|MemoryError|OSError|Cannot allocate|No space left|Resource temporarily unavailable"
+)
+_BAD_SHAPES = re.compile(r"infer ?shape", re.IGNORECASE)
+_WORKING_MEMORY = 256 << 20
 _LOGGED_ERROR = re.compile(r"^\[(?:ERROR|CRITICAL|EXCEPTION)\] .*?\] (?:\S+\] )?(.+)", re.MULTILINE)
 
 
@@ -90,7 +101,8 @@ def why_not(kind: str, settings: dict[str, Any]) -> str | None:
             raise RuntimeError(f"Relu({x}) came out as {y}")
 
     with tempfile.TemporaryDirectory() as folder:
-        return _failure(work)
+        failure = _failure(work)
+    return failure and str(failure)
 
 
 def _context(device: dict[str, Any], threads: int, cores: list[int]) -> Any:
@@ -124,12 +136,12 @@ def _build(path: str, mindir: bool, context: Any) -> Any:
     return model
 
 
-def _build_alone(path: str, device: dict[str, Any]) -> Any:
+def _build_alone(path: str, device: dict[str, Any], mindir: bool = False) -> Any:
     """For a forked child. Idle thread pools are reused by their settings, and inherited ones have
     no threads. No served network lists more cores than threads, so this gets a pool of its own."""
     allowed = sorted(os.sched_getaffinity(0))
     context = _context(device, 1, [allowed[os.getpid() % len(allowed)]] * 2)
-    return _build(path, path.endswith(".mindir"), context)
+    return _build(path, mindir or path.endswith(".mindir"), context)
 
 
 def _spec(tensor: Any) -> dict[str, Any]:
@@ -144,44 +156,77 @@ def _predict(model: Any, arrays: dict[str, Any]) -> dict[str, Any]:
     return {tensor.name: tensor.get_data_to_numpy() for tensor in model.predict(inputs)}
 
 
-def _in_child(work: Callable[[], None]) -> tuple[int, str]:
-    """The wait status and output of a process that takes crashes, state and memory with it."""
-    with tempfile.TemporaryFile() as log:
-        child = os.fork()
-        if child == 0:
-            try:
-                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-                faulthandler.disable()
-                os.dup2(log.fileno(), 1)
-                os.dup2(log.fileno(), 2)
-                work()
-                os._exit(0)
-            except Exception as error:
-                os.write(2, f"\n[ERROR] [Python] {error}\n".encode(errors="replace"))
-            finally:
-                os._exit(1)
+class _Failure(NamedTuple):
+    """How a child process ended, and what it wrote."""
+
+    status: int
+    log: str
+
+    @property
+    def ending(self) -> int:
+        """The signal that ended it, or 0."""
+        return os.WTERMSIG(self.status) if os.WIFSIGNALED(self.status) else 0
+
+    @property
+    def is_the_machines(self) -> bool:
+        return self.ending not in (0, *_CRASHES) or bool(_EXHAUSTED.search(self.log))
+
+    def __str__(self) -> str:
+        how = "ran out of memory or disk space on" if self.is_the_machines else "refused"
+        if self.ending:
+            name = signal.Signals(self.ending).name
+            how = f"{'crashed' if self.ending in _CRASHES else 'was killed'} ({name}) on"
+        words = list(dict.fromkeys(_LOGGED_ERROR.findall(self.log)))[:4]
+        return "\n".join([f"{how} the model", *words])
+
+
+def _failure(work: Callable[[], None]) -> _Failure | None:
+    """Do the work in a process that takes crashes, state and memory with it."""
+    reading, writing = os.pipe()  # Not a file, as the disk may be full.
+    with open(reading, "rb") as output:
+        with open(writing, "wb"):
+            child = os.fork()
+            if child == 0:
+                _work_and_exit(work, writing)
         try:
-            status = os.waitpid(child, 0)[1]
+            log = output.read().decode(errors="replace")
         except BaseException:
             os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
             raise
-        log.seek(0)
-        return status, log.read().decode(errors="replace")
-
-
-def _failure(work: Callable[[], None]) -> str | None:
-    """What went wrong with the work, which is done in a process of its own."""
-    status, log = _in_child(work)
+        finally:
+            status = os.waitpid(child, 0)[1]
     if os.environ.get("HAL_VERBOSE") == "1":
         sys.stderr.write(log)
-    if not status:
-        return None
-    crashed = os.WIFSIGNALED(status)
-    ending = f"crashed ({signal.Signals(os.WTERMSIG(status)).name}) on" if crashed else "refused"
-    words = list(dict.fromkeys(_LOGGED_ERROR.findall(log)))[:4]
-    return "\n".join([f"{ending} the model", *words])
+    return _Failure(status, log) if status else None
+
+
+def _work_and_exit(work: Callable[[], None], output: int) -> None:
+    try:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        faulthandler.disable()
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        work()
+        os._exit(0)
+    except Exception as error:
+        kind = "OSError" if isinstance(error, OSError) else type(error).__name__
+        os.write(2, f"\n[ERROR] [Python] {kind}: {error}\n".encode(errors="replace"))
+    finally:
+        os._exit(1)
+
+
+def _require_memory(model: str) -> None:
+    """The runtime seldom says that an allocation failed, so try one of the size that it needs."""
+    try:
+        np.empty(4 * os.path.getsize(model) + _WORKING_MEMORY, np.uint8)
+    except MemoryError:
+        raise MemoryError("there isn't enough memory for this model") from None
+
+
+def _require_disk_space(model: str) -> None:
+    with tempfile.TemporaryFile(dir=os.path.dirname(model)) as file:
+        os.posix_fallocate(file.fileno(), 0, 2 * os.path.getsize(model) + (1 << 20))
 
 
 def _convert(source: str, target: str, device: dict[str, Any]) -> None:
@@ -213,8 +258,15 @@ def convert(folder: str, source: str, target: str, device: dict[str, Any], run: 
             _predict(model, {x["name"]: np.zeros(x["shape"], x["dtype"]) for x in specs})
 
     failure = _failure(work)
-    if failure:
-        raise NotImplementedError(f"the converter {failure}")
+    if failure and failure.ending in _CRASHES:  # It is the model's doing only if it happens again.
+        failure = _failure(work)
+    if not failure:
+        return
+    if failure.is_the_machines:
+        raise OSError(f"the converter {failure}")
+    _require_disk_space(os.path.join(folder, source))
+    _require_memory(os.path.join(folder, source))
+    raise NotImplementedError(f"the converter {failure}")
 
 
 def _private_memory() -> int:
@@ -223,27 +275,58 @@ def _private_memory() -> int:
     return (resident - shared) * resource.getpagesize()
 
 
+class _Instance:
+    """A built model, which follows the shapes of its inputs."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._shapes = {tensor.name: tuple(tensor.shape) for tensor in model.get_inputs()}
+
+    def compute(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """The results are views that the next run overwrites."""
+        shapes = {  # The network may take an input with an extra leading axis.
+            name: (1,) * (len(shape) - arrays[name].ndim) + arrays[name].shape
+            for name, shape in self._shapes.items()
+        }
+        if shapes != self._shapes:
+            self.model.resize(self.model.get_inputs(), list(map(list, shapes.values())))
+            self._shapes = shapes
+        return _predict(self.model, arrays)
+
+
 class Network:
     """hal lets one thread in at a time, and gives arrays of the right shape and dtype."""
 
-    def __init__(self, build: Callable[[], Any], wiring: dict[str, Any], frugal: bool) -> None:
-        self._build, self._frugal = build, frugal
-        self._model: Any = None
-        self._open()
-        self._wiring = wiring if "inputs" in wiring else self._own_wiring(**wiring)
+    def __init__(
+        self, path: str, mindir: bool, wiring: dict[str, Any], frugal: bool, **context: Any
+    ) -> None:
+        """`wiring` is described in wiring.py. If `frugal`, memory goes back after each run."""
+        self._path, self._mindir, self._frugal, self._context = path, mindir, frugal, context
+        self._instances: dict[object, _Instance] = {}
+        self._unused: _Instance | None = self._open()
+        self._wiring = wiring
+        if "inputs" not in wiring:
+            self._wiring = self._own_wiring(self._unused.model, **wiring)
 
-    def _open(self) -> None:
-        self._model = self._build()
-        self._shapes = {tensor.name: tuple(tensor.shape) for tensor in self._model.get_inputs()}
+    def _open(self) -> _Instance:
+        try:
+            model = _build(self._path, self._mindir, _context(**self._context))
+        except RuntimeError as error:
+            _require_memory(self._path)
+            kind = self._context["device"]["kind"]
+            if kind != "cpu":
+                raise OSError(f"the {kind} failed to take the model: {error}") from None
+            raise
         self._memory_at_rest = _private_memory()
+        return _Instance(model)
 
-    def _own_wiring(self, names: list[str], added: int) -> dict[str, Any]:
+    def _own_wiring(self, model: Any, names: list[str], added: int) -> dict[str, Any]:
         """For a model that came converted. Its last outputs were `added` for guards."""
-        if hasattr(self._model, "get_outputs"):
-            tensors = self._model.get_outputs()
+        if hasattr(model, "get_outputs"):
+            tensors = model.get_outputs()
         else:  # 2.0 has it only on the binding.
-            tensors = map(lite.Tensor, self._model._model.get_outputs())
-        inputs, outputs = list(map(_spec, self._model.get_inputs())), list(map(_spec, tensors))
+            tensors = map(lite.Tensor, model._model.get_outputs())
+        inputs, outputs = list(map(_spec, model.get_inputs())), list(map(_spec, tensors))
         if any(None in spec["shape"] for spec in inputs):
             for spec in outputs:
                 spec["shape"] = None
@@ -252,27 +335,60 @@ class Network:
         return {
             "inputs": {spec["name"]: names[at] for at, spec in enumerate(inputs)},
             "outputs": [spec["name"] for spec in outputs],
+            "batch_axes": [(spec["name"], 0) for spec in named if spec["shape"][:1] == [None]],
         }
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
         for name, array in feeds.items():
             if not array.size:
                 raise NotImplementedError(f"input {name!r} is empty, and it has no empty tensors")
-        if self._model is None:
-            self._open()
-        results = self._results(feeds)
+        arrays = {name: feeds[given] for name, given in self._wiring["inputs"].items()}
+        instance = self._instance_for(feeds)
+        try:
+            views = instance.compute(arrays)
+        except Exception as error:
+            del instance
+            self.close()  # A failure leaves it half resized, so the next run starts afresh.
+            if isinstance(error, RuntimeError):
+                raise self._explained(error, arrays) from None
+            raise
+        results = [views[name].copy() for name in self._wiring["outputs"]]
+        del instance, views
         if self._frugal:
             self._free_memory(sum(array.nbytes for array in results))
         return results
 
-    def _results(self, feeds: dict[str, Any]) -> list[Any]:
-        wiring = self._wiring
-        try:
-            results = self._compute({name: feeds[wiring["inputs"][name]] for name in self._shapes})
-        except Exception:
-            self.close()  # A failure leaves it half resized, so the next run starts afresh.
-            raise
-        return [results[name].copy() for name in wiring["outputs"]]
+    def _instance_for(self, feeds: dict[str, Any]) -> _Instance:
+        """A convolution that has once used fewer threads, for a small image, computes only part
+        of any later batch that the threads divide evenly. So those get an instance of their own."""
+        threads, axes = self._context["threads"], self._wiring.get("batch_axes", ())
+        key: object = None
+        if threads > 1 and axes is None:
+            key = tuple(array.shape for array in feeds.values())
+        elif threads > 1:
+            key = tuple(feeds[name].shape[axis] % threads == 0 for name, axis in axes)
+        instance = self._instances.pop(key, None)
+        if instance is None:
+            if len(self._instances) > 1:
+                del self._instances[next(iter(self._instances))]
+            instance, self._unused = self._unused or self._open(), None
+        self._instances[key] = instance
+        return instance
+
+    def _explained(self, error: RuntimeError, arrays: dict[str, Any]) -> Exception:
+        """All failures raise the same words. The log of a child that tries tells them apart."""
+        device = self._context["device"]
+
+        def work() -> None:
+            _Instance(_build_alone(self._path, device, self._mindir)).compute(arrays)
+
+        failure = _failure(work) if device["kind"] == "cpu" else None
+        if not failure:
+            return error
+        if failure.is_the_machines or not _BAD_SHAPES.search(failure.log):
+            return RuntimeError(f"the runtime {failure}")
+        sizes = [list(array.shape) for array in arrays.values()]
+        return ValueError(f"inputs of the shapes {sizes} don't fit, or make an empty tensor")
 
     def _free_memory(self, in_results: int) -> None:
         """Its pool only grows, and goes back to the system only with the model."""
@@ -280,28 +396,8 @@ class Network:
             self.close()
             ctypes.CDLL(None).malloc_trim(0)
 
-    def _compute(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        """The results are views that the next run overwrites."""
-        shapes = {  # The network may take an input with an extra leading axis.
-            name: (1,) * (len(self._shapes[name]) - array.ndim) + array.shape
-            for name, array in arrays.items()
-        }
-        if shapes == self._shapes:
-            return _predict(self._model, arrays)
-        try:
-            self._model.resize(self._model.get_inputs(), list(map(list, shapes.values())))
-            self._shapes = shapes
-            return _predict(self._model, arrays)  # Some shapes are worked out only now.
-        except RuntimeError:
-            sizes = [list(array.shape) for array in arrays.values()]
-            raise ValueError(f"the model failed on inputs of the shapes {sizes}") from None
-
     def close(self) -> None:
-        self._model = None
+        self._instances, self._unused = {}, None
 
 
-def open_network(
-    path: str, mindir: bool, wiring: dict[str, Any], frugal: bool, **context: Any
-) -> Network:
-    """`wiring` is described in wiring.py. If `frugal`, memory goes back after each run."""
-    return Network(lambda: _build(path, mindir, _context(**context)), wiring, frugal)
+open_network = Network

@@ -13,7 +13,8 @@ class Wired(NamedTuple):
     """The file for the converter or the runtime."""
     wiring: dict[str, Any]
     """For the driver. `inputs` maps the network's names to the model's, and `outputs` lists the
-    network's names: the model's outputs in order, and then those that only guards read."""
+    network's names: the model's outputs in order, and then those that only guards read.
+    `batch_axes` is from dialect/batches.py."""
     guards: list[Guard]
 
 

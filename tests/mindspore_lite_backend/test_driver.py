@@ -99,3 +99,21 @@ def test_the_converter_stays_out_of_the_worker(load):
     before = set(psutil.Process().children(recursive=True))
     load(mlp()).run(random(2, 8))
     assert len(set(psutil.Process().children(recursive=True)) - before) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "body"),
+    [
+        ("n, 40, h, v", "y = Conv(x, w)"),
+        ("?, 40, ?, ?", "r = Relu(x)  y = Conv(r, w)"),
+        ("?, 40, ?, ?", "t = Concat<axis=0>(x, x, x)  y = Conv(t, w)"),
+    ],
+)
+def test_a_whole_batch_is_convolved_after_a_small_image(load, shape, body):
+    text = f"(float[{shape}] x) => (float[?, ?, ?, ?] y) {{ {body} }}"
+    conv = model(text, w=random(8, 40, 3, 3))
+    session = load(conv, threads=2)
+    with hal.load(conv, "onnxruntime") as reference:
+        for batch, side in [(1, 3), (2, 3), (2, 20), (3, 4), (4, 4), (1, 20), (2, 5)]:
+            x = random(batch, 40, side, side)
+            np.testing.assert_allclose(session.run(x)["y"], reference.run(x)["y"], atol=1e-4)
