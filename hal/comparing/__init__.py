@@ -1,7 +1,7 @@
 """Comparing two backends or contexts, and finding the node where they part.
 
 `comparison` judges the outputs. `search` then checks each node alone through `survey`, and
-confirms or narrows what it finds through `cuts`.
+confirms what it finds through `cuts`. `splicing` finds the faults that show in no node alone.
 """
 
 from hal.comparing.comparison import compare

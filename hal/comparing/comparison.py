@@ -85,13 +85,16 @@ def _sides(model: Model, choices: list[Choice], progress: Progress) -> list[Side
     """The one to measure against comes first."""
     sides = [Side.chosen(model, choice, progress) for choice in choices]
     if len(sides) == 2:
-        return sorted(sides, key=lambda s: (not s.is_reference, s.plan.backend != REFERENCE))
+        return sorted(sides, key=lambda s: (s.label != REFERENCE, s.plan.backend != REFERENCE))
     if model.format != "onnx":
         raise UnsupportedError(
             f"the reference, {REFERENCE}, can't run a .{model.format} model: "
             "name two backends or two contexts to compare"
         )
-    return [Side.reference(model, choices[0][1], progress), *sides]
+    reference = Side.reference(model, choices[0][1], progress)
+    if sides[0].plan.backend == REFERENCE:
+        reference = dataclasses.replace(reference, label=f"unoptimised {REFERENCE}")
+    return [reference, *sides]
 
 
 def _noted(comparison: Comparison, *notes: str) -> Comparison:

@@ -1,8 +1,8 @@
 """Cutting the graph, which leaves fusions as they are, down to the nodes that go wrong."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -12,11 +12,12 @@ from hal.comparing.sides import Side
 from hal.comparing.tensors import Tensors
 from hal.difference import Difference, difference
 from hal.errors import Error, RunTimeoutError, WorkerError
+from hal.tensors import Feeds
 
-_OVERLAP = 16
+OVERLAP = 16
 """Nodes already found sound that a cut still includes, since a fusion may reach back to them."""
 _MOST_REFUSALS = 6
-_HEADS = (2, 3, 4, 8)
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Attempt:
     """The largest magnitude among its inputs and the trusted side's outputs."""
     wrong: Mapping[str, Difference] = field(default_factory=dict)
     error: Error | None = None
+    expected: Feeds = field(default_factory=dict)
+    actual: Feeds = field(default_factory=dict)
 
     @property
     def fails(self) -> bool:
@@ -42,6 +45,18 @@ class Attempt:
 def largest_magnitude(values: Iterable[object]) -> float:
     floats = (v for v in values if isinstance(v, np.ndarray) and v.dtype.kind == "f")
     return max((float(np.abs(v).max(initial=0, where=np.isfinite(v))) for v in floats), default=0)
+
+
+def fewest(most: int, trial: Callable[[int], _T]) -> _T | None:
+    """What `trial` gives for the least count that it is true for. Small counts are tried first."""
+    found, too_few, count = None, 0, min(1, most)
+    while count > too_few:
+        if result := trial(count):
+            found, most = result, count
+        else:
+            too_few = count
+        count = (too_few + most) // 2 if found else min(max(2, 2 * count - 1), most)
+    return found
 
 
 @dataclass(frozen=True)
@@ -80,12 +95,17 @@ class Cuts:
         except Error as error:
             return Attempt(piece, largest, error=error) if type(error) is type(self.error) else None
         found = {name: difference(actual[name], expected[name]) for name in outputs}
-        return Attempt(piece, largest, {n: d for n, d in found.items() if self._is_wrong(d)})
+        wrong = {name: each for name, each in found.items() if self._is_wrong(each)}
+        return Attempt(piece, largest, wrong, expected=expected, actual=actual)
+
+    def failing(self, steps: Collection[int], output: str) -> Attempt | None:
+        attempt = self.attempt(steps, [output])
+        return attempt if attempt and attempt.fails else None
 
     def earliest(self) -> Attempt | None:
         """The failing cut that ends soonest."""
         count = len(self.flow.steps)
-        return self._bisect(_OVERLAP) or (self._bisect(count) if count > _OVERLAP else None)
+        return self._bisect(OVERLAP) or (self._bisect(count) if count > OVERLAP else None)
 
     def _bisect(self, overlap: int) -> Attempt | None:
         flow, failing, sound, refusals = self.flow, None, 0, 0
@@ -104,33 +124,15 @@ class Cuts:
                 sound, ends = end, [other for other in ends if other > end]
         return failing
 
-    def smallest(self, output: str, among: Collection[int] | None = None) -> Attempt | None:
+    def smallest(
+        self, output: str, among: Collection[int] | None = None, most: int | None = None
+    ) -> Attempt | None:
         """The failing cut with the fewest of the nodes that lead to this tensor."""
         among = self.flow.repeatable if among is None else among
-        nearest_first = self.flow.needed([output], within=among)[::-1]
-        failing, too_few, size = None, 0, 1
-        while size > too_few:
-            attempt = self.attempt(nearest_first[:size], [output])
-            if attempt and attempt.fails:
-                failing, nearest_first = attempt, nearest_first[:size]
-            else:
-                too_few = size
-            enough = len(nearest_first)
-            size = (too_few + enough) // 2 if failing else min(2 * size, enough)
-        return failing and self._without_branches(failing, output)
-
-    def head_of(self, failing: Attempt) -> Attempt:
-        """Its first few nodes, if they fail too. The rest may only have made the error larger."""
-        steps = failing.piece.steps
-        for size in _HEADS:
-            outputs = self.flow.made_by(steps[size - 1 : size]) if size < len(steps) else None
-            attempt = self.attempt(steps[:size], outputs) if outputs else None
-            if attempt and attempt.fails:
-                return attempt
+        nearest = self.flow.needed([output], within=among)[::-1][:most]
+        failing = fewest(len(nearest), lambda size: self.failing(nearest[:size], output))
+        if failing and len(path := self.flow.between(failing.piece.steps)) < len(
+            failing.piece.steps
+        ):
+            return self.failing(path, output) or failing
         return failing
-
-    def _without_branches(self, failing: Attempt, output: str) -> Attempt:
-        """Its first node is needed, and those that don't lie between it and the last may not be."""
-        path = self.flow.downstream(failing.piece.steps)
-        attempt = self.attempt(path, [output]) if len(path) < len(failing.piece.steps) else None
-        return attempt if attempt and attempt.fails else failing

@@ -37,8 +37,7 @@ class Flow:
         self.model, self.feeds, self.steps = model, feeds, self._cutter.steps
         self.makers = {name: at for at, step in enumerate(self.steps) for name in step.writes}
         self._outputs = {spec.name for spec in model.description.outputs}
-        self._last_read = {name: at for at, step in enumerate(self.steps) for name in step.reads}
-        self._last_read |= dict.fromkeys(self._outputs, len(self.steps))
+        self._read = {name for step in self.steps for name in step.reads}
         nodes = model.proto().graph.node
         self._weight_bytes = [
             sum(map(self.size, set(free_names(nodes[step.index])).difference(step.reads, [""])))
@@ -60,7 +59,7 @@ class Flow:
         return [
             name
             for name in names
-            if name in self._outputs or (name in self._last_read and self.can_feed(name))
+            if name in self._outputs or (name in self._read and self.can_feed(name))
         ]
 
     def read_by(self, steps: Iterable[int]) -> list[str]:
@@ -71,9 +70,13 @@ class Flow:
         inside = set(steps)
         return [name for name in self.read_by(steps) if self.makers.get(name) not in inside]
 
-    def leaving(self, span: range) -> list[str]:
-        """What the span writes for later steps or for the caller."""
-        return [name for name in self.made_by(span) if self._last_read[name] >= span.stop]
+    def leaving(self, steps: Collection[int]) -> list[str]:
+        """What these steps write for other steps or for the caller."""
+        inside = set(steps)
+        read = {
+            name for at, step in enumerate(self.steps) if at not in inside for name in step.reads
+        }
+        return [name for name in self.made_by(steps) if name in read or name in self._outputs]
 
     def upstream(self, names: Iterable[str], stop: Callable[[str], bool]) -> list[int]:
         """The steps that lead to these tensors from those at which `stop` is true."""
@@ -90,13 +93,14 @@ class Flow:
         allowed = {*within, *(self.makers[name] for name in outputs)}
         return self.upstream(outputs, lambda n: self.makers[n] not in allowed and self.can_feed(n))
 
-    def downstream(self, steps: Sequence[int]) -> list[int]:
-        """The first of these steps, and those among them that depend on it."""
+    def between(self, steps: Sequence[int]) -> list[int]:
+        """The first and the last of these steps, and those of them on a path between the two."""
         found = {steps[0]}
         for at in steps:
             if any(self.makers.get(name) in found for name in self.steps[at].reads):
                 found.add(at)
-        return sorted(found)
+        reads = self.steps[steps[-1]].reads
+        return [*self.upstream(reads, lambda name: self.makers[name] not in found), steps[-1]]
 
     @functools.cached_property
     def repeatable(self) -> frozenset[int]:

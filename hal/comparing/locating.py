@@ -55,7 +55,8 @@ class Locator:
             if found := search.run(shrink=self.folder is not None):
                 self.divergence = found.divergence
                 if self.folder and found.attempt:
-                    self._save(self.folder, found.attempt.piece, trusted.side, suspect.side)
+                    sides, tolerance = (trusted.side, suspect.side), found.tolerance
+                    self._save(self.folder, found.attempt.piece, sides, tolerance or self.tolerance)
                 return
         if mismatch:
             self.notes.append(_NOT_IN_A_CUT)
@@ -67,9 +68,11 @@ class Locator:
             self.checked_each_node = True
             self.notes.append("Each node agrees too, on the same inputs.")
 
-    def _save(self, folder: Path, piece: Piece, trusted: Side, suspect: Side) -> None:
+    def _save(
+        self, folder: Path, piece: Piece, sides: tuple[Side, Side], tolerance: Tolerance
+    ) -> None:
         try:
-            self.saved = saving.save(folder, piece, trusted, suspect, self.tolerance)
+            self.saved = saving.save(folder, piece, *sides, tolerance)
         except (Error, OSError) as error:  # The finding is worth having without it.
             self.notes.append(f"The failing cut can't be written to {folder}: {error}")
 

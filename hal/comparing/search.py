@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from hal.comparing import verdicts
-from hal.comparing.cuts import Attempt, Cuts, largest_magnitude
+from hal.comparing.cuts import OVERLAP, Attempt, Cuts, largest_magnitude
 from hal.comparing.flow import Flow
 from hal.comparing.results import Divergence, Tolerance
 from hal.comparing.sides import Result
+from hal.comparing.splicing import Splice, Splicer
 from hal.comparing.survey import Survey, first_beyond
 from hal.comparing.tensors import Tensors
 from hal.difference import FP16_TOLERANCE, FP32_TOLERANCE, QUANTISED_TOLERANCE, Difference
@@ -20,6 +22,8 @@ from hal.errors import Error
 _ONE_NODE = {FP32_TOLERANCE: 5e-5, FP16_TOLERANCE: 1e-2, QUANTISED_TOLERANCE: 2e-2}
 # An error has survived exposure if this much of it is left, since rounding falls differently.
 _SURVIVING_SHARE = 0.25
+# An output that is off by this many times what a change of the last bit does isn't just rounded.
+_BEYOND_ROUNDING = 10
 _MOST_SUSPECTS = 3
 
 
@@ -28,6 +32,8 @@ class Found:
     divergence: Divergence
     attempt: Attempt | None
     """The smallest failing cut, if there was cause to look for one."""
+    tolerance: Tolerance | None = None
+    """What that cut fails at, if it passes the comparison's own."""
 
 
 class Search:
@@ -43,7 +49,8 @@ class Search:
         self._flow, self._tolerance, self._error = flow, tolerance, suspect.error
         self._wrong = {name: found for name, found in wrong.items() if name in flow.makers}
         self._lowered = trusted.lowers_precision or suspect.lowers_precision
-        self._rounding = Tolerance(_ONE_NODE[max(trusted.tolerance, suspect.tolerance)])
+        usual = max(trusted.tolerance, suspect.tolerance)
+        self._rounding, self._fp32 = Tolerance(_ONE_NODE[usual]), usual == FP32_TOLERANCE
         self._ours, self._theirs = Tensors(flow, trusted.side), Tensors(flow, suspect.side)
         self._survey = Survey(flow, self._ours, self._theirs)
         non_finite = any(found.adds_non_finite for found in wrong.values())
@@ -67,59 +74,97 @@ class Search:
             self.obstacle = error
         if not self._wrong:
             return None
-        if not self.obstacle and (output := self._survivor(self._wrong)):
-            if self.unconfirmed:
-                return Found(self.unconfirmed, None)
-            return self._built_up(output, shrink)
+        output = max(self._wrong, key=lambda name: self._wrong[name].needs)
+        survives = not self.obstacle and self._survives_exposure(output)
+        if not self._cuts.non_finite:
+            with contextlib.suppress(Error):
+                if found := self._by_splicing(output, survives, shrink):
+                    return found
+        if survives:
+            return (
+                Found(self.unconfirmed, None)
+                if self.unconfirmed
+                else self._built_up(output, shrink)
+            )
         return self._by_cutting()
 
     def _found(self, attempt: Attempt, others: Sequence[str] = ()) -> Found:
-        exposed = not (self.obstacle or self._error)
+        exposed = not self._error and (not self.obstacle or self._is_right_exposed(attempt))
         verdict = verdicts.of_cut(self._flow, attempt, self._lowered, exposed)
         names = dict.fromkeys(self._flow.steps[self._flow.makers[name]].name for name in others)
         later = tuple(name for name in names if name not in verdict.nodes)
         return Found(dataclasses.replace(verdict, others=later), attempt)
+
+    def _is_right_exposed(self, attempt: Attempt) -> bool:
+        """A cut may be small enough to expose where the whole model wasn't."""
+        steps = attempt.piece.steps
+        exposed = self._cuts.attempt(steps, self._flow.made_by(steps)) if steps[1:] else None
+        return exposed is not None and not exposed.fails
 
     def _faulty_node(self, steps: Sequence[int]) -> Found | None:
         limit = Tolerance(max(self._tolerance.value, self._rounding.value))
         cuts = dataclasses.replace(
             self._cuts, inputs=self._theirs, tolerance=limit, non_finite=False
         )
+        # Splicing is the quicker way to faults that take several nodes, where it can be used.
+        most = 1 if self._wrong and not self._cuts.non_finite else OVERLAP
         chances = iter(range(_MOST_SUSPECTS))
         for names in self._survey.suspects(steps, limit, carry=bool(self._wrong)):
             if self._lowered and self._cuts.non_finite:
                 names.sort(key=lambda name: not self._survey.own[name].adds_non_finite)
             for (place, name), _ in zip(enumerate(names), chances, strict=False):
-                if attempt := cuts.smallest(name):
+                if attempt := cuts.smallest(name, most=most):
                     return self._found(attempt, names[place + 1 :])
                 verdict = verdicts.of_exposure(self._flow, name, self._survey.own[name])
                 self.unconfirmed = self.unconfirmed or verdict
         return None
 
-    def _survivor(self, wrong: Mapping[str, Difference]) -> str | None:
-        """The worst output, if exposing every tensor left its error as it was."""
-        output = max(wrong, key=lambda name: wrong[name].needs)
-        left = self._survey.carried[output].needs
-        return output if left >= _SURVIVING_SHARE * wrong[output].needs else None
+    def _survives_exposure(self, output: str) -> bool:
+        return self._survey.carried[output].needs >= _SURVIVING_SHARE * self._wrong[output].needs
+
+    def _is_only_rounding(self, splicer: Splicer, output: str) -> bool:
+        """Given that no node errs by more than rounding can. In fp32, most round far less."""
+        found = self._wrong[output]
+        if not self._fp32 or found.half or found.needs == math.inf:
+            return True
+        return found.needs <= _BEYOND_ROUNDING * splicer.rounding_effect()
+
+    def _by_splicing(self, output: str, survives: bool, shrink: bool) -> Found | None:
+        splicer, error = Splicer(self._cuts, output), self._wrong[output].needs
+        rounding = self._is_only_rounding(splicer, output)
+        if survives and rounding and all(map(self._rounding.passes, self._survey.own.values())):
+            return None
+        splice = splicer.culprit(error)
+        if splice is None or (survives and len(splice.attempt.piece.steps) > OVERLAP):
+            return None
+        cut = splice.attempt
+        slight = all(map(self._rounding.passes, cut.wrong.values()))
+        if not (slight or all(map(self._tolerance.passes, cut.wrong.values()))):
+            return self._found(cut)
+        crossing = first_beyond(self._flow, splicer.carried(splice), output, self._tolerance)
+        if not (slight and rounding):
+            return self._amplified(splice, crossing, error)
+        own = {cut.worst: cut.wrong[cut.worst].needs}
+        verdict = verdicts.of_rounding(self._flow, crossing, own, self._lowered)
+        return Found(verdict, self._cuts.smallest(crossing) if shrink else None)
+
+    def _amplified(self, splice: Splice, crossing: str, error: float) -> Found:
+        flow, cut, growth = self._flow, splice.attempt, None
+        if splice.effect > self._tolerance.value:
+            onward = flow.between(range(cut.piece.steps[0], flow.makers[crossing] + 1))
+            growth = self._cuts.failing({*cut.piece.steps, *onward}, crossing)
+        verdict = verdicts.of_small_fault(flow, splice, error, growth)
+        if growth:
+            return Found(verdict, growth)
+        return Found(verdict, cut, Tolerance(float(f"{cut.wrong[cut.worst].needs / 2:.1g}"), True))
 
     def _built_up(self, output: str, shrink: bool) -> Found:
-        """No node passes the tolerance alone. One may still add more than rounding does."""
         flow, survey = self._flow, self._survey
         crossing = first_beyond(flow, survey.carried, output, self._tolerance)
         leading = flow.made_by(flow.upstream([crossing], stop=lambda _: False))
-        errors = {name: survey.unmasked[name] for name in leading if name in survey.unmasked}
-        odd = {
-            name: error
-            for name, error in errors.items()
-            if error > self._rounding.allowed(survey.own[name])
-        }
-        attempt = self._cuts.smallest(crossing) if odd or shrink else None
-        # The smallest failing cut shows which errors it takes to pass the tolerance.
-        if attempt and (guilty := [n for n in odd if flow.makers[n] in attempt.piece.steps]):
-            name = max(guilty, key=odd.__getitem__)
-            return Found(verdicts.of_small_fault(flow, attempt, name, odd[name]), attempt)
-        own = {name: survey.own[name].needs for name in errors}
-        return Found(verdicts.of_rounding(flow, crossing, own, self._lowered), attempt)
+        own = {name: survey.own[name].needs for name in leading if name in survey.own}
+        verdict = verdicts.of_rounding(flow, crossing, own, self._lowered)
+        return Found(verdict, self._cuts.smallest(crossing) if shrink else None)
 
     def _near_the_limit(self) -> Iterator[str]:
         """The tensors of nodes that read or write more than fp16 holds."""
@@ -141,35 +186,6 @@ class Search:
         return None
 
     def _by_cutting(self) -> Found | None:
-        cuts = keen = self._cuts
-        if self._wrong and not self.obstacle:
-            # More than the rounding that the survey saw is no rounding, whatever the tolerance.
-            noise = 2 * max(found.needs for found in self._survey.carried.values())
-            if noise < max(found.needs for found in self._wrong.values()):
-                cuts = cuts.within(
-                    Tolerance(max(noise, cuts.tolerance.value), cuts.tolerance.stated)
-                )
-                keen = cuts.within(Tolerance(max(noise, self._rounding.value)))
-        if (earliest := cuts.earliest()) is None:
+        if (earliest := self._cuts.earliest()) is None:
             return None
-        attempt = cuts.smallest(earliest.worst, earliest.piece.steps) or earliest
-        head = keen.head_of(attempt)
-        if head.error or not all(map(self._tolerance.passes, head.wrong.values())):
-            attempt = head
-        slight = all(map(self._rounding.passes, head.wrong.values()))
-        if self.obstacle and head.wrong and (slight or len(head.piece.steps) > 1):
-            with contextlib.suppress(Error):
-                return self._surveyed(attempt)
-        return Found(self._found(head).divergence, attempt)
-
-    def _surveyed(self, attempt: Attempt) -> Found:
-        """A cut may be small enough to expose where the whole model wasn't."""
-        flow, piece = self._flow, attempt.piece
-        both = (Tensors(flow, each.side, piece.feeds) for each in (self._ours, self._theirs))
-        self._survey = Survey(flow, *both)
-        for _ in self._survey.suspects(piece.steps, self._tolerance):
-            pass
-        self.obstacle = None
-        if output := self._survivor(attempt.wrong):
-            return Found(self._built_up(output, shrink=False).divergence, attempt)
-        return self._found(attempt)
+        return self._found(self._cuts.smallest(earliest.worst, earliest.piece.steps) or earliest)

@@ -83,12 +83,14 @@ class Side:
     plan: Plan
     label: str
     progress: Progress
+    is_reference: bool = False
 
     @classmethod
     def reference(cls, model: Model, like: Context, progress: Progress) -> Self:
-        """In fp32 on the CPU, with only those of the other side's options that spare results."""
+        """The model as written, with only those of the other side's options that spare results."""
         context = Context(**{k: v for k, v in like.given().items() if k in _SHARED}, verify=False)
-        return cls(Plan.untuned(model, REFERENCE, context), REFERENCE, progress)
+        context = context.replace(options={REFERENCE: {"graph_optimization_level": "disable"}})
+        return cls(Plan.untuned(model, REFERENCE, context), REFERENCE, progress, True)
 
     @classmethod
     def chosen(cls, model: Model, choice: Choice, progress: Progress) -> Self:
@@ -99,14 +101,10 @@ class Side:
             spelt = "with the model's own tuning"
         label = f"{plan.backend} ({spelt})" if spelt else plan.backend
         changes: dict[str, Any] = {"verify": False}
-        if context.isolate is None and label != REFERENCE and os.name == "posix":
+        if context.isolate is None and os.name == "posix":
             changes["isolate"] = True  # So that a crash is a finding, and not the end.
         plan = dataclasses.replace(plan, context=plan.context.replace(**changes))
         return cls(plan, label, progress)
-
-    @property
-    def is_reference(self) -> bool:
-        return self.label == REFERENCE
 
     def run_whole(self, inputs: Any) -> Result:
         self.progress(f"Running the model on {self.label}")

@@ -1,7 +1,6 @@
 """Exposing every tensor, to check each node on its own in very few loads."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,24 +9,7 @@ import numpy as np
 from hal.comparing.flow import Flow
 from hal.comparing.results import Tolerance
 from hal.comparing.tensors import Tensors
-from hal.difference import SMALLEST_SCALE, Difference, difference
-
-_SAMPLED = 4096
-_USUAL_RANGE = 1000
-
-
-def _unmasked_error(actual: Any, expected: Any, found: Difference) -> float:
-    """Like the relative error, but huge values such as an attention mask's don't set the scale."""
-    if getattr(expected, "dtype", None) != np.float32 or not 0 < found.needs < math.inf:
-        return found.needs
-    sample = np.abs(expected.reshape(-1)[:: expected.size // _SAMPLED | 1])
-    sample = sample[np.isfinite(sample) & (sample > 0)]
-    if not sample.size:
-        return found.needs
-    scale = max(_USUAL_RANGE * float(np.quantile(sample, 0.1)), SMALLEST_SCALE)
-    with np.errstate(all="ignore"):
-        errors = np.abs(actual - expected) / np.maximum(np.abs(expected), scale)
-    return float(np.fmax.reduce(errors, axis=None, initial=found.needs))
+from hal.difference import Difference, difference
 
 
 def _is_a_step_off(expected: Any, found: Difference) -> bool:
@@ -42,7 +24,6 @@ class Survey:
         self._flow, self._trusted, self._suspect = flow, trusted, suspect
         self.own: dict[str, Difference] = {}
         """The error that each tensor's node adds."""
-        self.unmasked: dict[str, float] = {}
         self.carried: dict[str, Difference] = {}
         """The error of each tensor when each side runs from the model's inputs."""
 
@@ -73,7 +54,6 @@ class Survey:
             if self._flow.model.description.quantises and _is_a_step_off(alone[name], found):
                 found = dataclasses.replace(found, needs=0)
             self.own[name] = found
-            self.unmasked[name] = _unmasked_error(theirs[name], alone[name], found)
 
 
 def first_beyond(

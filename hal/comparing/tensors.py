@@ -10,9 +10,11 @@ from hal.tensors import Feeds
 
 class Tensors:
     def __init__(self, flow: flows.Flow, side: Side, start: Feeds | None = None) -> None:
+        """`start` takes the place of these tensors, so it is always kept."""
         self.side = side
         self._flow = flow
-        self._known: dict[str, Any] = flow.feeds | (start or {})
+        self._given = flow.feeds | (start or {})
+        self._known: dict[str, Any] = dict(self._given)
 
     def get(self, names: Iterable[str]) -> dict[str, Any]:
         """What is missing is computed from the nearest tensors that are known."""
@@ -31,5 +33,5 @@ class Tensors:
 
     def _make_room(self, coming: list[str], kept: set[str]) -> None:
         if sum(map(self._flow.size, (*self._known, *coming))) > flows.WINDOW_BYTES:
-            kept.update(self._flow.feeds)
+            kept.update(self._given)
             self._known = {name: value for name, value in self._known.items() if name in kept}

@@ -5,10 +5,14 @@ from collections.abc import Mapping
 from hal.comparing.cuts import Attempt
 from hal.comparing.flow import Flow
 from hal.comparing.results import Cause, Divergence, listed
+from hal.comparing.splicing import Splice
 from hal.difference import Difference
 
 FP16_MAX = 65504.0
 _WITH_A_BODY = ("If", "Loop", "Scan", "SequenceMap")
+_APPROXIMATED = ("Cos", "Erf", "Exp", "Log", "Sigmoid", "Sin", "Softplus", "Tanh")
+_NODE = "The node itself is computed differently."
+_FUSION = "These nodes go wrong only together, as when a runtime fuses them."
 
 
 def at(flow: Flow, tensor: str, cause: Cause, why: str, cut: Attempt | None = None) -> Divergence:
@@ -20,6 +24,11 @@ def at(flow: Flow, tensor: str, cause: Cause, why: str, cut: Attempt | None = No
 
 def _names(flow: Flow, attempt: Attempt) -> tuple[str, ...]:
     return tuple(flow.steps[place].name for place in attempt.piece.steps)
+
+
+def _is_one_node(flow: Flow, attempt: Attempt) -> bool:
+    """Any others only make what can't be fed to it."""
+    return not flow.made_by(attempt.piece.steps[:-1])
 
 
 def _overflows(attempt: Attempt, lowered: bool) -> bool:
@@ -46,12 +55,12 @@ def of_cut(flow: Flow, attempt: Attempt, lowered: bool, exposed: bool) -> Diverg
             why += f" Its values reach {attempt.largest:.3g}, and fp16 ends at {FP16_MAX:g}."
     elif attempt.error:
         cause, why = "failure", "The runtime fails there."
-    elif alone or all(not flow.made_by([place]) for place in attempt.piece.steps[:-1]):
-        cause, why = "node", "The node itself is computed differently."
+    elif _is_one_node(flow, attempt):
+        cause, why = "node", _NODE
         if lowered:
             why += " It may need more precision than this side has."
     elif exposed:
-        cause, why = "fusion", "These nodes go wrong only together, as when a runtime fuses them."
+        cause, why = "fusion", _FUSION
     else:
         cause, why = "nodes", "No fewer of these nodes show it. It may be a fusion, or rounding."
     return at(flow, tensor, cause, f"{why} {what}", attempt)
@@ -65,21 +74,34 @@ def of_exposure(flow: Flow, tensor: str, found: Difference) -> Divergence:
     return at(flow, tensor, "node", why)
 
 
-def of_small_fault(flow: Flow, attempt: Attempt, tensor: str, error: float) -> Divergence:
-    names = _names(flow, attempt)
+def of_small_fault(flow: Flow, splice: Splice, error: float, growth: Attempt | None) -> Divergence:
+    """`error` is the output's in all. In `growth`, this fault alone passes the tolerance."""
+    cut, tensor = splice.attempt, splice.attempt.worst
+    names, steps = _names(flow, cut), cut.piece.steps
     why = (
-        f"The node itself is computed differently. On the same inputs, its output {tensor!r} "
-        f"differs by {error:.2g}, which is small but more than rounding explains. In a cut of "
-        f"{len(names)} nodes, the error passes the tolerance at {names[-1]!r}."
+        f"On the same inputs, its output {tensor!r} {cut.wrong[tensor]}. That is small, but more "
+        f"than rounding explains, and later nodes amplify it: it puts the model's output off by "
+        f"{splice.effect:.2g}, of {error:.2g} in all."
     )
-    return at(flow, tensor, "node", why, attempt)
+    if growth:
+        why += f" It passes the tolerance at {_names(flow, growth)[-1]!r}."
+    if _is_one_node(flow, cut):
+        return at(flow, tensor, "node", f"{_NODE} {why}", growth or cut)
+    why = f"{_FUSION} The cut has {len(names)} nodes ({listed(names)}). {why}"
+    functions = [place for place in steps if flow.steps[place].op_type in _APPROXIMATED]
+    if len(functions) == 1:
+        function = flow.steps[functions[0]]
+        why += f" The fused kernel probably approximates {function.op_type} coarsely."
+        tensor = function.writes[0]
+    return at(flow, tensor, "fusion", why, cut)
 
 
 def of_rounding(flow: Flow, crossing: str, own: Mapping[str, float], lowered: bool) -> Divergence:
+    """`own` has the errors that nodes were seen to add."""
     largest = max(own, key=own.__getitem__)
     source = flow.steps[flow.makers[largest]].name
     why = (
         "No node is at fault: rounding has built up, and passes the tolerance here. On the same "
-        f"inputs, no node up to this one differs by more than {own[largest]:.2g} ({source!r})."
+        f"inputs, {source!r} adds the most, {own[largest]:.2g} of its output's scale."
     )
     return at(flow, crossing, "rounding", f"{why} fp32 would round less." if lowered else why)

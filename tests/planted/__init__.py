@@ -19,7 +19,10 @@ class PlantedOptions(BackendOptions):
     fault: str = "scale"
     amount: float = 0.5
     fused_with: str = ""
-    """It goes wrong only if this node is in the model too, and its output stays inside."""
+    """It goes wrong only if this node is in the model too, and its output stays inside.
+    Several nodes each have their own, joined by commas."""
+    overwrites: str = ""
+    """As a model's output, this node's tensor holds what its first reader makes of it."""
     fewest_nodes: int = 0
     """A model with fewer is refused."""
     most_outputs: int = 10_000
@@ -96,9 +99,21 @@ def hal_configure(request):
 def _victims(graph, settings):
     exposed = {output.name for output in graph.output}
     hidden = {node.name for node in graph.node if exposed.isdisjoint(node.output)}
-    if settings["fused_with"] and settings["fused_with"] not in hidden:
-        return set()
-    return {node.name for node in graph.node if node.name} & set(settings["node"].split(","))
+    names = settings["node"].split(",")
+    if settings["fused_with"]:
+        partners = zip(names, settings["fused_with"].split(","), strict=True)
+        names = [name for name, partner in partners if partner in hidden]
+    return {node.name for node in graph.node if node.name} & set(names)
+
+
+def _overwrite(graph, name):
+    """As a fusion does that puts its kernel in the place of its first node."""
+    tensor = next((node.output[0] for node in graph.node if name and node.name == name), None)
+    reader = next((node for node in graph.node if tensor in node.input), None)
+    for output in graph.output:
+        if reader and output.name == tensor:
+            output.name = f"{tensor} overwritten"
+            graph.node.append(make_node("Identity", reader.output[:1], [output.name]))
 
 
 @hookimpl
@@ -127,8 +142,13 @@ def hal_open(model, settings):
         nodes.append(node)
         for spoil, good, bad in zip(spoilers, names, names[1:], strict=False):
             nodes += spoil(good, bad, settings["amount"])
+    if next(o.version for o in proto.opset_import if not o.domain) < 15:  # It has no CastLike.
+        for node in nodes:
+            if node.op_type == "CastLike":
+                node.CopyFrom(make_node("Identity", node.input[:1], node.output))
     graph.ClearField("node")
     graph.node.extend(nodes)
+    _overwrite(graph, settings["overwrites"])
     return {"model": proto.SerializeToString(), "fault": settings["fault"] if victims else ""}
 
 
