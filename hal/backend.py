@@ -29,6 +29,18 @@ class Flag:
     """From the flag's text to the option's value. It raises ValueError for a bad one."""
 
 
+@dataclass(frozen=True)
+class Optimizer:
+    """How to switch a runtime's graph optimiser off, when verification finds it at fault."""
+
+    off: Mapping[str, Any]
+    """The backend's own options that switch all of it off."""
+    passes: tuple[str, ...] = ()
+    """Those that can be switched off singly, the likeliest to be at fault first."""
+    without: Callable[[Mapping[str, Any], str], Mapping[str, Any]] = lambda options, _: options
+    """The backend's own options, changed to skip these passes, which are joined by semicolons."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backend:
     name: str
@@ -55,6 +67,8 @@ class Backend:
     """What `RunOptions(options=...)` takes for it. A field's alias is its native key."""
 
     flags: tuple[Flag, ...] = ()
+
+    optimizer: Optimizer | None = None
 
     isolate: bool = False
     """Run in a worker by default, because the runtime can crash or hang."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hal import accounting, cpu, registry
 from hal.cache import Cache
@@ -53,6 +53,7 @@ def configure(
         sources=plan.sources,
         tuning_results=plan.tuning_results,
         takes_turns=takes_turns or context.fallback not in (None, plugin.name),
+        quiet=plan.quiet,
     )
     accounting.report_placing(request)
     accounting.report_process(request, location)
@@ -61,13 +62,6 @@ def configure(
     request.outcomes |= plan.outcomes
     accounting.report_what_plugins_may_leave(request)
     return Factory(plugin, runtime, request, settings, cache, recorder, model)
-
-
-def plan_of_a_copy(plan: Plan, **changes: Any) -> Plan:
-    """For a further network of the same session, which does no accounting or dumping of its own."""
-    context = plan.context.replace(streams=1, max_batch=1, dump_dir=None, run_options={}, **changes)
-    # With no sources, nothing is warned of a second time.
-    return dataclasses.replace(plan, context=context, sources={}, outcomes={})
 
 
 def plan_of_the_fallback(plan: Plan) -> Plan:

@@ -14,7 +14,14 @@ from hal import cpu, files, forking
 from hal.backend import REFERENCE
 from hal.boundary import Boundary
 from hal.cache import Build, Cache, Entry
-from hal.errors import InputError, MismatchError, ModelError, RunError, UnsupportedError
+from hal.errors import (
+    BackendUnavailableError,
+    InputError,
+    MismatchError,
+    ModelError,
+    RunError,
+    UnsupportedError,
+)
 from hal.fingerprint import code_beside, own_code
 from hal.guards import Guard, enforce
 from hal.model import Model
@@ -99,7 +106,7 @@ class Factory:
             # That format has no schema to check a node against, so plugins meet what is missing.
             raise ModelError(f"{self.model.name} has a malformed node ({error!r})") from None
         except MemoryError:
-            raise ModelError(
+            raise BackendUnavailableError(
                 f"{self.model.name} needs more memory to prepare than this process can have"
             ) from None
         self.model.check_unchanged()  # Or another model would be stored under this one's key.
@@ -278,6 +285,8 @@ class PerShape:
             self._model.check_unchanged()
             sizes = ", ".join(f"{name!r} {list(shape)}" for name, shape in shapes.items())
             raise InputError(f"the model can't take the shapes {sizes}: {error}") from error
+        except BackendUnavailableError as error:  # In a run, the machine's fault has another class.
+            raise RunError(str(error)) from error
 
     def ask(self, method: str) -> list[Any]:
         with self._lock:

@@ -6,14 +6,13 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from hal import accounting, files, registry
-from hal.backend import REFERENCE
 from hal.cache import Cache
 from hal.calls import Calls
-from hal.configuring import configure, plan_of_a_copy, plan_of_the_fallback
+from hal.configuring import configure, plan_of_the_fallback
 from hal.context import Context
 from hal.devices import kind_of
 from hal.dumps import Dumper
@@ -23,9 +22,10 @@ from hal.inputs import finite_only
 from hal.model import Description
 from hal.plan import Plan
 from hal.request import Request
+from hal.runtime.base import Compute
 from hal.scheduling.batching import Batcher
 from hal.session import Parts
-from hal.tensors import Feeds, TensorSpec
+from hal.tensors import TensorSpec
 from hal.verification import start_verifying
 
 if TYPE_CHECKING:
@@ -43,6 +43,14 @@ def open_plan(plan: Plan, recorder: Recorder | None = None) -> Parts:
 
     `recorder` is the session's, if this is a further network for it.
     """
+    parts = _open_on_a_device(plan, recorder)
+    if not (cure := parts.verifier and parts.verifier.cure):
+        return parts
+    parts.close()
+    return open_plan(plan.cured(cure), recorder)
+
+
+def _open_on_a_device(plan: Plan, recorder: Recorder | None) -> Parts:
     try:
         return _open_plan(plan, recorder)
     except _DeviceFailed as failed:
@@ -101,8 +109,10 @@ def _open_plan(plan: Plan, recorder: Recorder | None) -> Parts:
         accounting.report_cache(request, cache)
         for other in factories[1:]:
             accounting.report_fallback(request, other.request)
-        reference = functools.partial(_reference, request)
-        verifier = start_verifying(request, engine.entry, reference, plan.lossy)
+        verifier = start_verifying(plan, request, engine.entry, factory.runtime, _open_bare)
+        if verifier:
+            resources.callback(verifier.close)
+            resources.callback(factory.runtime.close)  # A check may hang in its worker too.
         batcher = Batcher(request, engine.entry, plan.lossy, plan.measured_batch)
         streams = _stream_plans(plan, request)
         accounting.report_the_rest(request)
@@ -125,7 +135,7 @@ def _open_plan(plan: Plan, recorder: Recorder | None) -> Parts:
             dumper=dumper,
             recorder=recorder,
             streams=streams,
-            isolated=plan_of_a_copy(plan, isolate=True) if can_isolate else None,
+            isolated=plan.of_a_copy(isolate=True) if can_isolate else None,
             open=functools.partial(open_plan, recorder=recorder),
             close=resources.pop_all().close,
         )
@@ -167,7 +177,7 @@ def _stream_plans(plan: Plan, request: Request) -> list[Plan]:
     for index in range(count):
         threads = len(range(index, request.threads, count)) or 1
         cores = request.cores and request.cores[index % len(request.cores) :: count]
-        plans.append(plan_of_a_copy(plan, threads=threads, cores=cores))
+        plans.append(plan.of_a_copy(threads=threads, cores=cores))
     shares = ", ".join(str(stream.context.threads) for stream in plans)
     request.emulated("streams", f"each has its own copy of the network, with {shares} threads")
     return plans
@@ -182,12 +192,6 @@ def _description(plan: Plan, engine: Engine) -> Description:
     return Description(inputs, outputs)
 
 
-def _reference(request: Request, feeds: Feeds) -> Sequence[Any]:
-    # Opened for each of the few checks, so that it holds no memory or threads between them.
-    request.model.check_unchanged()
-    context = Context(threads=request.threads, cores=request.cores, cache=False, verify=False)
-    parts = open_plan(Plan.untuned(request.model, REFERENCE, context))
-    try:
-        return parts.compute(feeds)
-    finally:
-        parts.close()
+def _open_bare(plan: Plan) -> tuple[Compute, Callable[[], None]]:
+    parts = open_plan(plan)
+    return parts.compute, parts.close

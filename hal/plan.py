@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from hal import registry
 from hal.context import Context
 from hal.model import Model
 from hal.report import Outcome
@@ -16,6 +17,18 @@ def _set_by(context: Context, source: str) -> dict[str, str]:
         f"run.{backend}.{name}" for backend, names in context.run_options.items() for name in names
     ]
     return dict.fromkeys([*context.given(), *own, *run], source)
+
+
+class Cure(NamedTuple):
+    """The part of a backend's graph optimiser that miscomputes a model."""
+
+    backend: str
+    passes: str
+    """Joined by semicolons. With none, it is the whole optimiser."""
+
+    def __str__(self) -> str:
+        passes = self.passes.replace(";", " + ")
+        return f"{self.backend}'s {f'optimiser pass {passes}' if passes else 'optimiser'}"
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,10 @@ class Plan:
     """What the runtime's own tuner found. Its source is under `BACKEND.tuning_results`."""
     outcomes: Mapping[str, Outcome] = field(default_factory=dict)
     """What became of the configuration in the model, where no option of hal's tells of it."""
+    cures: tuple[Cure, ...] = ()
+    """What verification has switched off. The context has the options for it."""
+    quiet: bool = False
+    """It is for a further network of a session, which has given its warnings already."""
 
     @classmethod
     def untuned(cls, model: Model, backend: str, context: Context) -> Self:
@@ -76,3 +93,22 @@ class Plan:
         """With no source, those that don't suit the session give no warning."""
         named = {f"{self.backend}.tuning_results": source} if results and source else {}
         return dataclasses.replace(self, tuning_results=results, sources={**self.sources, **named})
+
+    def of_a_copy(self, **changes: Any) -> Self:
+        """For a further network of the same session, which does no accounting or dumping."""
+        alone: dict[str, Any] = {"streams": 1, "max_batch": 1, "dump_dir": None, "run_options": {}}
+        context = self.context.replace(**alone | changes)
+        return dataclasses.replace(self, context=context, sources={}, outcomes={}, quiet=True)
+
+    def cured(self, cure: Cure) -> Self:
+        optimizer = registry.plugin(cure.backend).backend.optimizer
+        assert optimizer
+        old = self.context.options.get(cure.backend, {})
+        new = optimizer.without(old, cure.passes) if cure.passes else {**old, **optimizer.off}
+        changed = [f"{cure.backend}.{name}" for name in new if new[name] != old.get(name)]
+        return dataclasses.replace(
+            self,
+            context=self.context.replace(options={**self.context.options, cure.backend: new}),
+            sources={**self.sources, **dict.fromkeys(changed, "verify")},
+            cures=(*self.cures, cure),
+        )

@@ -92,6 +92,8 @@ class Request(_Account):
     """What the runtime's own tuner found earlier, in the form that the driver gave it."""
     takes_turns: bool = False
     """Another runtime computes between this one's runs, so idle threads shouldn't spin."""
+    quiet: bool = False
+    """It is for a further network of a session, which has given its warnings already."""
     loaded: bool = False
     """Set when `load` ends, after which the model's files may have changed."""
     outcomes: dict[str, Outcome] = field(default_factory=dict)
@@ -103,7 +105,8 @@ class Request(_Account):
 
     def warn(self, message: str) -> None:
         """Tell the user of something that is no option's fault."""
-        self._warn(message, BackendWarning)
+        if not self.quiet:
+            self._warn(message, BackendWarning)
 
     def _warn(self, message: str, category: type[Warning]) -> None:
         named = f"{self.context.name}: {message}" if self.context.name else message
@@ -116,6 +119,11 @@ class Request(_Account):
 
     def _asked(self, owner: Options, name: str) -> Any:
         return self.threads if name == "threads" else getattr(owner, name)
+
+    def in_effect(self, name: str) -> Any:
+        """The option's value as it is reported, if it is."""
+        outcome = self.outcomes.get(name)
+        return outcome and outcome.value
 
     def took_effect(self, name: str) -> bool:
         outcome = self.outcomes.get(name)

@@ -135,13 +135,18 @@ class Session:
         return isolated._answer(feeds, call)
 
     def _answer(self, feeds: Feeds, call: Call | None) -> Outputs:
+        verifier = self._verifier  # First, so that it is never newer than the network.
         results = self._compute(feeds, call)
         names = self._output_names
         if len(results) != len(names):
             raise RunError(f"{self.backend} gave {len(results)} outputs, not {len(names)}")
-        if self._verifier is not None:
-            self._verifier.check(feeds, results)
-        return dict(zip(names, results))  # noqa: B905 - a keyword makes zip take twice as long
+        if verifier is None or verifier.passes(feeds, results):
+            return dict(zip(names, results))  # noqa: B905 - a keyword makes zip take twice as long
+        with self._lock:  # The optimiser is at fault, so the session goes on without it.
+            self._require_open()
+            if self._verifier is verifier and verifier.cure:
+                self._adopt(self._parts.open(self._parts.plan.cured(verifier.cure)))
+        return self._answer(feeds, call)
 
     def submit(
         self,

@@ -8,7 +8,8 @@ import pytest
 
 import graphs
 import hal
-from hal import files
+import planted as planted_plugin
+from hal import files, registry
 
 # Tests also use the runtimes directly, as references.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -95,6 +96,20 @@ def fake(tmp_path_factory, monkeypatch):
 
     hal_fake.preparations.clear()
     return hal_fake
+
+
+@pytest.fixture
+def planted(tmp_path_factory, monkeypatch):
+    """Installs the backend with planted faults, for subprocesses too, and gives its module."""
+    site = tmp_path_factory.mktemp("site")
+    planted_plugin.install(site)
+    for folder in (site, ROOT / "tests"):
+        monkeypatch.syspath_prepend(folder)
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    planted_plugin.loads.clear()
+    yield planted_plugin
+    monkeypatch.undo()
+    registry.names()  # It forgets the entry point.
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ become BackendUnavailableError. Any other is a ModelError while loading and a Ru
 For a runtime that reads its log level at import, a worker has `HAL_VERBOSE` set to "0" or "1".
 """
 
-from hal.backend import API_VERSION, Backend, Flag
+from hal.backend import API_VERSION, Backend, Flag, Optimizer
 from hal.context import BindMode, Context
 from hal.cpu import features as cpu_features
 from hal.devices import first_present, kind_of
@@ -78,6 +78,7 @@ __all__ = [
     "Model",
     "ModelConfig",
     "ModelError",
+    "Optimizer",
     "Options",
     "Preparation",
     "Progress",

@@ -1,6 +1,7 @@
 """What the core asks of a driver, wherever it runs, and what a driver's exceptions mean."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -43,6 +44,9 @@ class Runtime(Protocol):
         """Call a function of the driver."""
 
     def open(self, arguments: Arguments) -> Network: ...
+
+    def lent(self) -> AbstractContextManager[None]:
+        """Within the block, networks that need just such a worker are opened in this one."""
 
     def close(self) -> None: ...
 

@@ -29,13 +29,15 @@ def connect(
 def _in_worker(
     plugin: Plugin, location: Location, context: Context, cores: tuple[int, ...] | None
 ) -> Runtime:
-    from hal.runtime.remote import RemoteRuntime
+    from hal.runtime.remote import RemoteRuntime, borrowed
     from hal.worker.process import Launch
 
     driver = plugin.backend.driver
     launch = Launch(plugin.name, location.interpreter, driver, cores, context.verbose)
     keep_memory = context.allocator != "system"
-    return RemoteRuntime(launch, context.load_timeout, context.timeout, keep_memory)
+    return borrowed(launch) or RemoteRuntime(
+        launch, context.load_timeout, context.timeout, keep_memory
+    )
 
 
 def runtime_facts(plugin: Plugin, context: Context) -> Mapping[str, Any]:

@@ -68,10 +68,20 @@ class LocalRuntime:
         self._networks = [*(other for other in self._networks if other()), weakref.ref(network)]
         return network
 
+    def lent(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _live_networks(self) -> list["LocalNetwork"]:
+        return [network for reference in self._networks if (network := reference())]
+
+    def unload(self) -> None:
+        """Free the networks. Each is opened again by its next run."""
+        for network in self._live_networks():
+            network.unload()
+
     def close(self) -> None:
-        for reference in self._networks:
-            if network := reference():
-                network.interrupt()
+        for network in self._live_networks():
+            network.interrupt()
 
 
 class _Opened:
@@ -207,6 +217,9 @@ class LocalNetwork:
 
     def close(self) -> None:
         self.interrupt()
+        self.unload()
+
+    def unload(self) -> None:
         with self._lock:
             self._opened = None
 

@@ -7,13 +7,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from hal import errors, forking
-from hal.runtime.base import WHILE_LOADING, WHILE_RUNNING, Arguments, Call, closed_error, translated
+from hal.runtime.base import (
+    WHILE_LOADING,
+    WHILE_RUNNING,
+    Arguments,
+    Call,
+    Runtime,
+    closed_error,
+    translated,
+)
 from hal.tensors import Feeds
 from hal.worker.process import DriverFailure, Launch, Worker
 
 # Some runtimes never free a closed model's threads or memory.
 _SESSIONS_PER_WORKER = 200
 _spares = contextvars.ContextVar[dict[Launch, Worker] | None]("spare workers", default=None)
+_lender = contextvars.ContextVar["RemoteRuntime | None"]("lender", default=None)
 
 
 @contextlib.contextmanager
@@ -29,6 +38,21 @@ def reuse_workers() -> Iterator[None]:
             worker.stop()
 
 
+class _Borrowed:
+    """Another session's worker, which outlasts this one."""
+
+    def __init__(self, owner: "RemoteRuntime") -> None:
+        self.call, self.open, self.lent = owner.call, owner.open, owner.lent
+
+    def close(self) -> None:
+        pass
+
+
+def borrowed(launch: Launch) -> Runtime | None:
+    lender = _lender.get()
+    return _Borrowed(lender) if lender and lender.launch == launch else None
+
+
 class RemoteRuntime:
     def __init__(
         self,
@@ -39,7 +63,7 @@ class RemoteRuntime:
     ) -> None:
         """Without `keep_memory`, the shared memory is given back after each run."""
         self.backend = launch.backend
-        self._launch = launch
+        self.launch = launch
         self._load_timeout = load_timeout
         self._timeout = timeout
         self._keep_memory = keep_memory
@@ -49,23 +73,31 @@ class RemoteRuntime:
         self._lock = forking.Lock()
         self._closed = False
 
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        token = _lender.set(self)
+        try:
+            yield
+        finally:
+            _lender.reset(token)
+
     def _live_worker(self) -> Worker:
         if self._closed:
             raise closed_error()
         if self._worker is None and (pool := _spares.get()):
-            self._worker = pool.pop(self._launch, None)
+            self._worker = pool.pop(self.launch, None)
         if self._worker is None or not self._worker.alive:
             if self._worker:
                 self._worker.stop()
             self._open.clear()
-            self._worker = Worker(self._launch)
+            self._worker = Worker(self.launch)
         return self._worker
 
     def _load_step(self, worker: Worker, *message: Any) -> Any:
         try:
             return worker.request(list(message), self._load_timeout, "load_timeout")
         except DriverFailure as failure:
-            raise translated(self._launch.backend, failure, WHILE_LOADING) from None
+            raise translated(self.launch.backend, failure, WHILE_LOADING) from None
         except errors.WorkerError:
             if self._closed:
                 raise closed_error() from None
@@ -95,7 +127,7 @@ class RemoteRuntime:
                 worker = self._worker_with(network)
                 result = worker.request(message, timeout, "timeout")
             except DriverFailure as failure:
-                raise translated(self._launch.backend, failure, WHILE_RUNNING) from None
+                raise translated(self.launch.backend, failure, WHILE_RUNNING) from None
             except errors.WorkerError:
                 if self._closed:
                     raise closed_error() from None
@@ -132,7 +164,7 @@ class RemoteRuntime:
         if pool is not None and worker.alive and worker.sessions_served < _SESSIONS_PER_WORKER:
             for key in list(self._open):
                 self.forget(key)
-            spare = pool.setdefault(self._launch, worker)
+            spare = pool.setdefault(self.launch, worker)
         if spare is not worker:
             worker.stop()
         self._worker = None

@@ -17,6 +17,7 @@ from hal.plugin import (
 from hal_onnxruntime import preparing, providers
 from hal_onnxruntime.devices import opening
 from hal_onnxruntime.model_config import hal_model_config, hal_tuning_results_format  # noqa: F401
+from hal_onnxruntime.optimizer import OPTIMIZER
 from hal_onnxruntime.options import (
     FLAGS,
     TENSORRT_OPTIONS,
@@ -83,6 +84,7 @@ def hal_describe() -> Backend:
         options=OnnxRuntimeOptions,
         run_options=OnnxRuntimeRunOptions,
         flags=FLAGS,
+        optimizer=OPTIMIZER,
         thread_safe=True,
         int8_kernels=True,
         operators=frozenset(_PROMISED.split()),

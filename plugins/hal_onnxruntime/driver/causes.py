@@ -8,6 +8,17 @@ _UNSUPPORTED = re.compile(
     "|[Nn]ot (yet |currently )?supported|[Uu]nsupported|not defined for|Provider type for "
     "|Failed to finalize QNN graph"
 )
+_NO_MEMORY = re.compile(
+    "Failed to allocate|bad_alloc|bad allocation|[Oo]ut of memory|Cannot allocate memory"
+    "|Available memory of .* is smaller|ALLOC_FAILED|E_OUTOFMEMORY|pthread_create failed"
+)
+# Each vendor's library failing, or its device lost.
+_DEVICE_FAILED = re.compile(
+    r"\b(CU[A-Z_]+|HIP[A-Z]*|ROC[A-Z]+|MIOPEN|NCCL|CANN) (failure|error)|\bcudaError|CUDNN_STATUS_"
+    r"|NPU crashed|SSR detected|QNN graph execute error|[Dd]evice (is |was )?(lost|removed)"
+    r"|DEVICE_(LOST|REMOVED|HUNG)|887A000[567]|enqueue failed|No space left on device"
+)
+_NODE_NAME = re.compile(r"Name:'.*?' ?(?=Status Message)")
 _CPP_TRAIL = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
     r"|(?<!\S)\w+\.(cc|h):\d+ \S+ "
@@ -24,17 +35,25 @@ def cause_of(error: Exception) -> str:
     return _CPP_TRAIL.sub("", _text(error)).strip()
 
 
+def _machines_fault(error: Exception) -> type[Exception] | None:
+    said = _NODE_NAME.sub("", _text(error))
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(said):
+        return MemoryError
+    return OSError if _DEVICE_FAILED.search(said) else None
+
+
 def load_error(error: Exception) -> Exception:
     kind = NotImplementedError if _UNSUPPORTED.search(_text(error)) else RuntimeError
-    return kind(cause_of(error))
+    return (_machines_fault(error) or kind)(cause_of(error))
 
 
 def run_error(error: Exception) -> Exception:
-    cause = cause_of(error)
-    if _UNSUPPORTED.search(str(error)):
+    cause, said = cause_of(error), _NODE_NAME.sub("", _text(error))
+    if _machines_fault(error) or re.search(" : (EP_FAIL|ENGINE_ERROR) : ", said):
+        return RuntimeError(cause or "out of memory")
+    if _UNSUPPORTED.search(said):
         return NotImplementedError(cause)
-    # A node of a model that loaded fails because of the values or the shapes that reach it.
-    by_input = re.search("INVALID_ARGUMENT|Non-zero status code returned while running", str(error))
-    if by_input and not re.search("Failed to allocate|bad_alloc", cause):
+    # Any other node of a model that loaded fails because of the values or shapes that reach it.
+    if re.search("INVALID_ARGUMENT|Non-zero status code returned while running", said):
         return ValueError(cause.replace("Non-zero status code returned while running", "in the"))
     return RuntimeError(cause)

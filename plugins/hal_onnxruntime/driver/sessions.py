@@ -13,7 +13,8 @@ from .causes import load_error
 
 Source = dict[str, Any]
 """`model` is a path or bytes. `folder` has the external data. Its files are either `copied` into
-memory, by location, or `mapped`. `avoided` names the optimisers to do without."""
+memory, by location, or `mapped`. `avoided` names the optimisers to do without, and `entries` are
+session entries that it needs."""
 
 CPU = "CPUExecutionProvider"
 _VERBOSE, _FATAL = 1, 4
@@ -79,6 +80,11 @@ def new_session(source: Source, options: Any, providers: Sequence[Any] | None = 
         contents = [np.memmap(path, mode="r") for path in copied.values()]
         sizes = [content.size for content in contents]
         options.add_external_initializers_from_files_in_memory(list(copied), contents, sizes)
+    for key, value in source.get("entries", {}).items():
+        try:
+            options.get_session_config_entry(key)  # The caller's own comes first.
+        except RuntimeError:
+            options.add_session_config_entry(key, value)
     avoided = source.get("avoided", [])
     with contextlib.suppress(RuntimeError):  # Ours would replace those that an entry names.
         avoided = [*avoided, *options.get_session_config_entry(_AVOIDED).split(";")]

@@ -33,7 +33,9 @@ def test_fp16_that_takes_no_effect_does_not(planted):
 
 
 def test_the_reference_is_verified_once_nodes_leave_it(planted):
-    assert run("onnxruntime") == "this is the reference itself"
+    unoptimised = {"onnxruntime": {"graph_optimization_level": "disable"}}
+    assert run("onnxruntime", options=unoptimised) == "this is the reference itself"
+    assert run("onnxruntime").startswith("1 of")
     with pytest.raises(hal.MismatchError, match="--fallback planted --force-unsupported a"):
         run("onnxruntime", fallback="planted", force_unsupported="a", **slightly_off())
 
