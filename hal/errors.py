@@ -55,6 +55,9 @@ class RunError(Error):
 class WorkerError(Error):
     """The worker process died. The next call starts a new one."""
 
+    starved = False
+    """It ran out of memory or was killed, as the system does then, and didn't crash."""
+
 
 class RunTimeoutError(Error):
     """A run or a load took longer than allowed."""

@@ -17,7 +17,7 @@ from hal.context import Context
 from hal.devices import kind_of
 from hal.dumps import Dumper
 from hal.engine import Engine, Factory, Single
-from hal.errors import BackendUnavailableError
+from hal.errors import BackendUnavailableError, WorkerError
 from hal.inputs import finite_only
 from hal.model import Description
 from hal.plan import Plan
@@ -96,23 +96,25 @@ def _open_plan(plan: Plan, recorder: Recorder | None) -> Parts:
             request.object_to_unsupported()  # Before the slow part.
         try:
             engine, factories = _open_engine(plan, factory, resources)
-        except BackendUnavailableError as error:
-            if request.device == "cpu":
+        except (BackendUnavailableError, WorkerError) as failure:
+            if isinstance(failure, WorkerError) and not failure.starved:
                 raise
+            error = BackendUnavailableError(*failure.args)
+            if request.device == "cpu":
+                raise error from failure.__cause__
             raise _DeviceFailed(request.device, error) from None
         resources.callback(engine.close)
         for each in factories:
             resources.callback(each.runtime.close)  # Again, to come first: it ends a hung run.
             each.request.loaded = True
-        if recorder:
-            resources.callback(recorder.fetch, wait=False)  # While the networks are still open.
         accounting.report_cache(request, cache)
         for other in factories[1:]:
             accounting.report_fallback(request, other.request)
         verifier = start_verifying(plan, request, engine.entry, factory.runtime, _open_bare)
         if verifier:
             resources.callback(verifier.close)
-            resources.callback(factory.runtime.close)  # A check may hang in its worker too.
+        if recorder:
+            resources.callback(recorder.fetch, wait=False)  # While the networks are still open.
         batcher = Batcher(request, engine.entry, plan.lossy, plan.measured_batch)
         streams = _stream_plans(plan, request)
         accounting.report_the_rest(request)

@@ -25,6 +25,8 @@ class Settings:
     """All that `hal_prepare` depends on. It is part of the cache key."""
     open: dict[str, Any] = field(default_factory=dict)
     """What only `hal_open` needs."""
+    reference_kernels: bool = False
+    """Its kernels are slow ones for testing, so no fallback answers while a shape is prepared."""
 
 
 class _Account:

@@ -298,7 +298,6 @@ class Verifier:
             # Whatever the plain runtime answers is answered, even if only its optimiser can.
             if isinstance(error, InputError) and not _runs_like_the_reference(self._request):
                 raise
-            self._closed |= str(error) == str(closed_error())
             if not self._closed:
                 self._failures.append(str(error) or type(error).__name__)
         return None
@@ -361,6 +360,7 @@ class Verifier:
     def close(self) -> None:
         """A check under way is given up, and a later session makes it."""
         self._closed = True
+        self._runtime.close()  # The check may be hung in the session's own worker.
         checker, thread = self._checker, self._thread
         if checker:
             checker.close()

@@ -168,7 +168,7 @@ class Worker:
         try:
             self._channel.send(message)
         except BrokenPipeError as error:
-            raise WorkerError(self._obituary(error)) from None
+            raise self._obituary(error) from None
         except (OSError, TypeError, ValueError) as error:
             raise WorkerError(f"can't send to the {self.launch.backend} worker: {error}") from None
         if timeout is not None and not self._replies.poll(min(timeout * 1000, _LONGEST_POLL)):
@@ -179,19 +179,22 @@ class Worker:
         try:
             return _parts_of(self._channel.receive(copy=True))
         except (EOFError, RecursionError) as error:
-            raise WorkerError(self._obituary(error)) from None
+            raise self._obituary(error) from None
 
     def free_memory(self) -> None:
         self._channel.free_memory()
 
-    def _obituary(self, error: Exception) -> str:
+    def _obituary(self, error: Exception) -> WorkerError:
         ending = f"stopped answering properly ({printable(repr(error))})"
         with contextlib.suppress(subprocess.TimeoutExpired):
             code = self._process.wait(0 if isinstance(error, Garbled) else 1)
             ending = f"exited with status {code}"
             if code < 0:
                 ending = f"was ended by signal {-code} ({signal.strsignal(-code)})"
-        return f"the {self.launch.backend} worker {ending}{self._last_words()}"
+        words = self._last_words()
+        obituary = WorkerError(f"the {self.launch.backend} worker {ending}{words}")
+        obituary.starved = self._process.returncode == -signal.SIGKILL or "bad_alloc" in words
+        return obituary
 
     def _read_log(self, most: int) -> str:
         size = os.fstat(self._log).st_size

@@ -51,7 +51,7 @@ def test_streams_run_at_the_same_time(monkeypatch):
         return run(network, feeds)
 
     monkeypatch.setattr(LocalNetwork, "run", meeting)
-    with hal.load(graphs.mlp(), context=hal.Context(streams=3)) as session:
+    with hal.load(graphs.mlp(), context=hal.Context(streams=3, verify=False)) as session:
         assert_right(list(session.map(REQUESTS[:6])), REQUESTS[:6])
 
 

@@ -121,7 +121,7 @@ def test_workers_are_reused_on_request(load_fake, workers):
     with reuse_workers():
         load_fake(isolate=True).close()
         first = workers()
-        with load_fake(isolate=True) as session:
+        with load_fake(isolate=True, verify=False) as session:
             assert session.run([2])["y"] == 4
             assert workers() == first != []
     assert not workers()
@@ -203,3 +203,12 @@ def test_the_system_allocator_gives_the_shared_memory_back(load_fake, workers):
     for number in (1, 2):  # The second is sent as a repeat.
         assert (session.run(np.full(10_000_000, number, np.float32))["y"] == 2 * number).all()
         assert sum(part.rss for part in workers()[0].memory_maps() if "memfd" in part.path) == 0
+
+
+@pytest.mark.parametrize("fault", ["killed", "no memory"])
+def test_a_machine_that_fails_a_load_is_blamed_and_the_next_device_tried(load_fake, fault):
+    with pytest.raises(hal.BackendUnavailableError):
+        load_fake(f"{fault} on cpu", isolate=True)
+    session = load_fake(f"{fault} on npu:0", isolate=True, devices=["npu", "cpu"])
+    assert session.report["devices"].value == ["cpu"]
+    assert session.run([2])["y"] == 4

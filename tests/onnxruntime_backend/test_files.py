@@ -132,7 +132,8 @@ def test_a_copy_that_cannot_be_saved_is_done_without(tmp_path):
 @pytest.mark.parametrize("opset", [21, onnx.defs.onnx_opset_version()])
 def test_a_warm_load_imports_no_graph_library(opset, tmp_path):
     path = save(tmp_path, opset)
-    hal.load(path).close()
+    with hal.load(path) as session:
+        session.run([[2.0] * 64])
     script = (
         "import sys, hal; hal.load(sys.argv[1]).run([[1.0] * 64]);"
         "print([name for name in ('onnx', 'onnx_ir') if name in sys.modules])"

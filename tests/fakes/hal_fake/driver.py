@@ -83,6 +83,10 @@ class SlowToStart(Network):
 def open_network(factor_file, fault, device, **options):
     if fault == f"no {device}":
         raise ImportError("its firmware is missing")
+    if fault == f"killed on {device}":
+        os.kill(os.getpid(), 9)
+    if fault == f"no memory on {device}":
+        raise MemoryError
     if fault == "hang at load":
         hang(None)
     with open(factor_file) as file:
