@@ -6,8 +6,9 @@ import numpy as np
 import psutil
 
 import hal
+from hal import InputError
 from hal_conformance import layers, plain
-from hal_conformance.case import CLEAN_ERRORS, expect, raises
+from hal_conformance.case import expect, raises
 from hal_conformance.network import Network
 from hal_conformance.plain import REDUCED, expect_right
 from hal_conformance.trial import Trial, option
@@ -28,7 +29,7 @@ def overflow_is_never_hidden(trial: Trial) -> None:
             small = layers.binary(net, "Mul", y, net.constant(np.full(8, 1e-4)))
             y = layers.clip(net, small, 0, 6000)
         sample = net.sample(y)
-        with trial.load(sample.model, gpu_fp16=True) as session, contextlib.suppress(*CLEAN_ERRORS):
+        with trial.load(sample.model, gpu_fp16=True) as session, contextlib.suppress(InputError):
             expect_right(session, sample, "for a sum beyond fp16's range", REDUCED)
 
 
@@ -37,7 +38,7 @@ def weights_are_never_clamped(trial: Trial) -> None:
     net = Network(batch=2)
     x = layers.matmul(net, net.input(64), 64)
     sample = net.sample(layers.binary(net, "MatMul", x, net.weight(64, 8, scale=1e6)))
-    with trial.load(sample.model, gpu_fp16=True) as session, contextlib.suppress(*CLEAN_ERRORS):
+    with trial.load(sample.model, gpu_fp16=True) as session, contextlib.suppress(InputError):
         expect_right(session, sample, "for weights beyond fp16's range", REDUCED)
 
 

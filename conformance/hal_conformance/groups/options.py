@@ -9,8 +9,9 @@ import numpy as np
 
 import hal
 from hal.backend import Backend
+from hal import InputError
 from hal_conformance import layers, plain
-from hal_conformance.case import CLEAN_ERRORS, Case, Target, expect, raises
+from hal_conformance.case import Case, Target, expect, raises
 from hal_conformance.groups import devices, processors, scheduling, services, tuning  # noqa: F401
 from hal_conformance.network import Network
 from hal_conformance.plain import REDUCED, expect_right
@@ -39,7 +40,7 @@ def overflow(trial: Trial) -> None:
     net = Network()
     x = net.feed(np.full((2, 64), 300, np.float32))
     sample = net.sample(layers.binary(net, "MatMul", x, net.constant(np.full((64, 8), 300))))
-    with trial.load(sample.model, cpu_fp16=True) as session, contextlib.suppress(*CLEAN_ERRORS):
+    with trial.load(sample.model, cpu_fp16=True) as session, contextlib.suppress(InputError):
         expect_right(session, sample, "for a sum beyond fp16's range", REDUCED)
 
 

@@ -1,17 +1,18 @@
-"""The contract on values: dtypes, precision, and those that runtimes mishandle."""
+"""The contract on values: dtypes, precision, integers that overflow and indices out of range."""
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+import hal
 from hal_conformance import layers, plain
-from hal_conformance.case import CLEAN_ERRORS, Cases, Permitted, Target, Wrong, expect, raises
+from hal_conformance.case import Cases, Target, raises
 from hal_conformance.comparison import Tolerance
-from hal_conformance.network import Network, Sample, Tensor
+from hal_conformance.network import Network, Sample
 from hal_conformance.plain import expect_right
+from hal_conformance.written import written
 
 CASES = Cases("contract")
 
@@ -38,7 +39,7 @@ def _dtype(dtype: str, target: Target) -> None:
     with target.load(easy.model) as session:
         expect_right(session, easy, tolerance=_EXACT)
         # A backend may narrow the type, if it says so when a value doesn't survive.
-        with contextlib.suppress(*CLEAN_ERRORS):
+        with contextlib.suppress(hal.InputError):
             expect_right(session, hard, "for values that need the whole type", _EXACT)
 
 
@@ -82,132 +83,31 @@ def fp32_range(target: Target) -> None:
         expect_right(session, sample, tolerance=Tolerance(rtol=1e-6, atol=0))
 
 
-def _nan_is_not_hidden(target: Target, sample: Sample) -> None:
-    """Every output of the first item depends on the NaN, so none may look like an answer."""
-    x = sample.feeds["x"].copy()
-    x[0] = np.nan
-    with target.load(sample.model) as session:
-        expect_right(session, sample)
-        with contextlib.suppress(*CLEAN_ERRORS):
-            (y,) = session.run({"x": x}).values()
-            plausible = y[0][np.isfinite(y[0])]
-            expect(not plausible.size, f"a NaN came out as {plausible[:1].tolist()}")
-        expect_right(session, sample, "after a NaN")
+def _overflowing(body: str, target: Target) -> None:
+    """Each body multiplies by 31 six times. The small inputs use up any verification."""
+    text = f"(int64[2] x) => (int64[2] y) {{ {body} }}"
+    model = written(text, factor=np.int64(31), six=np.int64(6), yes=np.True_)
+    with target.load(model) as session:
+        for x in np.int64([[0, 1], [1, 0], [1, 1], [-2, 2], [101, 7], [-101, 7], [1, 2]]):
+            narrow = abs(x * 31**6).max() >= 2**24  # Some runtimes compute integers in fp32.
+            with contextlib.suppress(*[hal.InputError] * narrow):
+                sample = Sample(model, {"x": x}, {"y": x * 31**6})
+                expect_right(session, sample, f"for {x.tolist()}", _EXACT)
 
 
-@CASES.case(quick=True)
-def nan_through_relu(target: Target) -> None:
-    net = Network()
-    _nan_is_not_hidden(target, net.sample(layers.unary(net, "Relu", net.input(37))))
-
-
-@CASES.case()
-def nan_through_matmul_and_relu(target: Target) -> None:
-    _nan_is_not_hidden(target, plain.mlp())
-
-
-@CASES.case()
-def nan_through_conv_and_relu(target: Target) -> None:
-    net = Network()
-    features = layers.conv(net, net.input(3, 6, 6), 16)
-    _nan_is_not_hidden(target, net.sample(layers.unary(net, "Relu", features)))
-
-
-_Layer = Callable[[Network, Tensor], Tensor]
-
-
-def _difference_of_squares(net: Network, x: Tensor) -> Tensor:
-    square = layers.binary(net, "Mul", x, x)
-    return layers.binary(net, "Sub", square, layers.binary(net, "Mul", square, net.constant(0.5)))
-
-
-# Each makes NaN of a number that is finite.
-_MAKERS: dict[str, tuple[_Layer, float]] = {
-    "log": (lambda net, x: net.node("Log", [x], np.log(x.value)), -1),
-    "sqrt": (lambda net, x: net.node("Sqrt", [x], np.sqrt(x.value)), -1),
-    "division": (lambda net, x: layers.binary(net, "Div", layers.unary(net, "Tanh", x), x), 0),
-    "overflow": (_difference_of_squares, 1e30),
+_TIMES_31 = "a = Mul(x, factor) b = Mul(a, factor) c = Mul(b, factor) d = Mul(c, factor)"
+_OVERFLOWING = {
+    "products": f"{_TIMES_31} e = Mul(d, factor) y = Mul(e, factor)",
+    "a_loop": """y = Loop(six, yes, x) <body = step (int64 i, bool go, int64[2] was) =>
+        (bool on, int64[2] now) { on = Identity(go) now = Mul(was, factor) }>""",
+    "a_loop_that_decides_its_end": """y = Loop(, yes, x) <body =
+        step (int64 i, bool go, int64[2] was) => (bool on, int64[2] now) {
+            five = Constant <value = int64 {5}> () on = Less(i, five) now = Mul(was, factor) }>""",
 }
-_HIDERS: dict[str, _Layer] = {
-    "relu": lambda net, x: layers.unary(net, "Relu", x),
-    "clip": lambda net, x: layers.clip(net, x, 0, 6),
-    "max": lambda net, x: layers.binary(net, "Max", x, net.constant(0.5)),
-    "softmax": layers.softmax,
-    "conv_and_relu": lambda net, x: layers.unary(net, "Relu", layers.conv(net, x, 4)),
-    "max_pool": lambda net, x: layers.pool(net, "MaxPool", x, 2, 2),
-    "reduce_max": lambda net, x: layers.reduce(net, "ReduceMax", x, 3, keep=False),
-    "arg_max": lambda net, x: net.node("ArgMax", [x], x.value.argmax(3), axis=3, keepdims=0),
-}
-_LEFT_OPEN_BY_ONNX = ("max_pool", "reduce_max", "arg_max")
-
-
-def _arising_nan(name: str, maker: str, hider: str, target: Target) -> None:
-    """The result depends on a NaN that no input holds."""
-    net, (make, trigger) = Network(), _MAKERS[maker]
-    x = net.feed(net.random.uniform(0.5, 2, (1, 4, 4, 18)).astype(np.float32))
-    sample, bad = net.sample(_HIDERS[hider](net, make(net, x))), x.value.astype(np.float32)
-    bad[0, 0, 0, 1] = trigger
-    with target.load(sample.model) as session:
-        expect_right(session, sample)
-        try:
-            (y,) = session.run({"x": bad}).values()
-        except CLEAN_ERRORS:
-            y = None
-        expect_right(session, sample, "after a NaN")
-    # To point at the NaN, as NumPy does, doesn't hide it.
-    if y is None or (y.flat[0] == 1 if hider == "arg_max" else np.isnan(y).any()):
-        return
-    excuse = target.backend.known_differences.get(name)
-    if hider in _LEFT_OPEN_BY_ONNX and excuse:
-        raise Permitted(excuse)
-    raise Wrong("a NaN inside the network left no trace in its result")
-
-
-for _maker, _hider in (
-    *(("log", hider) for hider in _HIDERS),
-    *((maker, hider) for maker in list(_MAKERS)[1:] for hider in ("relu", "conv_and_relu")),
-):
-    _name = f"nan_from_{_maker}_into_{_hider}"
-    CASES.case(_name, refusable=True, quick=_name == "nan_from_log_into_relu")(
-        functools.partial(_arising_nan, f"contract.{_name}", _maker, _hider)
+for _name, _body in _OVERFLOWING.items():
+    CASES.case(f"integer_overflow_in_{_name}", refusable=True)(
+        functools.partial(_overflowing, _body)
     )
-
-
-@CASES.case()
-def overflow_in_a_layer(target: Target) -> None:
-    """The sum is 0, or NaN if the terms are rounded first. With a bias of 1, Relu never gives 0."""
-    net = Network()
-    x = net.feed(np.ones((2, 2), np.float32))
-    product = layers.binary(net, "MatMul", x, net.constant([[4] * 8, [-4] * 8]))
-    biased = layers.binary(net, "Add", product, net.constant([1] * 8))
-    sample = net.sample(layers.unary(net, "Relu", biased))
-    with target.load(sample.model) as session:
-        expect_right(session, sample)
-        with contextlib.suppress(*CLEAN_ERRORS):
-            (y,) = session.run({"x": np.full((2, 2), 3e38, np.float32)}).values()
-            expect(y.all(), "infinity minus infinity came out as 0")
-
-
-@CASES.case(refusable=True)
-def nan_in_comparisons(target: Target) -> None:
-    """Each is false for NaN. Models count on that to choose around one, so it is no error."""
-    net = Network()
-    x, zero = net.feed(np.array([[-1, 0, 1, 2] * 5], np.float32)), net.constant(0)
-    tests = {"Equal": np.equal, "Greater": np.greater, "GreaterOrEqual": np.greater_equal}
-    tests |= {"Less": np.less, "LessOrEqual": np.less_equal}
-    with np.errstate(all="ignore"):
-        logarithm = net.node("Log", [x], np.log(x.value))
-    results = {
-        name: net.node(name, [logarithm, zero], test(logarithm.value, 0))
-        for name, test in tests.items()
-    }
-    chosen = np.where(results["Greater"].value, logarithm.value, 0)
-    safe = layers.unary(
-        net, "Relu", net.node("Where", [results["Greater"], logarithm, zero], chosen)
-    )
-    sample = net.sample(*results.values(), safe)
-    with target.load(sample.model) as session:
-        expect_right(session, sample)
 
 
 def _embedding(ids: list[int]) -> Sample:
@@ -221,7 +121,7 @@ def index_out_of_range(target: Target) -> None:
     with target.load(sample.model) as session:
         for index in (10, -11, 2**32):
             expect_right(session, sample)
-            with raises(CLEAN_ERRORS, f"the index {index} into 10 rows"):
+            with raises(hal.InputError, f"the index {index} into 10 rows"):
                 session.run(np.array([[0, index, 3]], np.int64))
         expect_right(session, sample, "after an index out of range")
 
@@ -235,12 +135,12 @@ def computed_index_out_of_range(target: Target) -> None:
     with target.load(sample.model) as session:
         for index in (8, -13, 2**23):
             expect_right(session, sample)
-            with raises(CLEAN_ERRORS, f"the index {index} + 2 into 10 rows"):
+            with raises(hal.InputError, f"the index {index} + 2 into 10 rows"):
                 session.run(np.array([[0, index, 3]], np.int64))
 
 
 @CASES.case(refusable=True)
 def negative_index(target: Target) -> None:
     sample = _embedding([-1, -10, 3])
-    with target.load(sample.model) as session, contextlib.suppress(*CLEAN_ERRORS):
+    with target.load(sample.model) as session, contextlib.suppress(hal.InputError):
         expect_right(session, sample)

@@ -1,0 +1,304 @@
+"""The contract on NaN: it comes out as NaN or is an InputError, unless the model masks it."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import hal
+from hal.tensors import Array
+from hal_conformance import layers, plain
+from hal_conformance.case import Cases, Permitted, Target, Wrong, expect
+from hal_conformance.network import Network, Sample, Tensor
+from hal_conformance.plain import expect_right
+from hal_conformance.written import written
+
+CASES = Cases("contract")
+
+
+def _nan_is_not_hidden(target: Target, sample: Sample) -> None:
+    """Every output of the first item depends on the NaN, so none may look like an answer."""
+    x = sample.feeds["x"].copy()
+    x[0] = np.nan
+    with target.load(sample.model) as session:
+        expect_right(session, sample)
+        with contextlib.suppress(hal.InputError):
+            (y,) = session.run({"x": x}).values()
+            plausible = y[0][np.isfinite(y[0])]
+            expect(not plausible.size, f"a NaN came out as {plausible[:1].tolist()}")
+        expect_right(session, sample, "after a NaN")
+
+
+@CASES.case(quick=True)
+def nan_through_relu(target: Target) -> None:
+    net = Network()
+    _nan_is_not_hidden(target, net.sample(layers.unary(net, "Relu", net.input(37))))
+
+
+@CASES.case()
+def nan_through_matmul_and_relu(target: Target) -> None:
+    _nan_is_not_hidden(target, plain.mlp())
+
+
+@CASES.case()
+def nan_through_conv_and_relu(target: Target) -> None:
+    net = Network()
+    features = layers.conv(net, net.input(3, 6, 6), 16)
+    _nan_is_not_hidden(target, net.sample(layers.unary(net, "Relu", features)))
+
+
+_Layer = Callable[[Network, Tensor], Tensor]
+
+
+def _difference_of_squares(net: Network, x: Tensor) -> Tensor:
+    square = layers.binary(net, "Mul", x, x)
+    return layers.binary(net, "Sub", square, layers.binary(net, "Mul", square, net.constant(0.5)))
+
+
+# Each makes NaN of a number that is finite.
+_MAKERS: dict[str, tuple[_Layer, float]] = {
+    "log": (lambda net, x: net.node("Log", [x], np.log(x.value)), -1),
+    "sqrt": (lambda net, x: net.node("Sqrt", [x], np.sqrt(x.value)), -1),
+    "division": (lambda net, x: layers.binary(net, "Div", layers.unary(net, "Tanh", x), x), 0),
+    "overflow": (_difference_of_squares, 1e30),
+}
+_HIDERS: dict[str, _Layer] = {
+    "relu": lambda net, x: layers.unary(net, "Relu", x),
+    "clip": lambda net, x: layers.clip(net, x, 0, 6),
+    "max": lambda net, x: layers.binary(net, "Max", x, net.constant(0.5)),
+    "softmax": layers.softmax,
+    "conv_and_relu": lambda net, x: layers.unary(net, "Relu", layers.conv(net, x, 4)),
+    "max_pool": lambda net, x: layers.pool(net, "MaxPool", x, 2, 2),
+    "reduce_max": lambda net, x: layers.reduce(net, "ReduceMax", x, 3, keep=False),
+    "arg_max": lambda net, x: net.node("ArgMax", [x], x.value.argmax(3), axis=3, keepdims=0),
+}
+_LEFT_OPEN_BY_ONNX = ("max_pool", "reduce_max", "arg_max")
+
+
+def _left_open(name: str, target: Target, complaint: str) -> Exception:
+    """Where ONNX doesn't say what becomes of NaN, a plugin may own up to hiding it."""
+    excuse = target.backend.known_differences.get(name)
+    return Permitted(excuse) if excuse else Wrong(complaint)
+
+
+def _arising_nan(name: str, maker: str, hider: str, target: Target) -> None:
+    """The result depends on a NaN that no input holds."""
+    net, (make, trigger) = Network(), _MAKERS[maker]
+    x = net.feed(net.random.uniform(0.5, 2, (1, 4, 4, 18)).astype(np.float32))
+    sample, bad = net.sample(_HIDERS[hider](net, make(net, x))), x.value.astype(np.float32)
+    bad[0, 0, 0, 1] = trigger
+    with target.load(sample.model) as session:
+        expect_right(session, sample)
+        try:
+            (y,) = session.run({"x": bad}).values()
+        except hal.InputError:
+            y = None
+        expect_right(session, sample, "after a NaN")
+    # To point at the NaN, as NumPy does, doesn't hide it.
+    if y is None or (y.flat[0] == 1 if hider == "arg_max" else np.isnan(y).any()):
+        return
+    complaint = "a NaN inside the network left no trace in its result"
+    raise _left_open(name, target, complaint) if hider in _LEFT_OPEN_BY_ONNX else Wrong(complaint)
+
+
+for _maker, _hider in (
+    *(("log", hider) for hider in _HIDERS),
+    *((maker, hider) for maker in list(_MAKERS)[1:] for hider in ("relu", "conv_and_relu")),
+):
+    _name = f"nan_from_{_maker}_into_{_hider}"
+    CASES.case(_name, refusable=True, quick=_name == "nan_from_log_into_relu")(
+        functools.partial(_arising_nan, f"contract.{_name}", _maker, _hider)
+    )
+
+
+@CASES.case()
+def overflow_in_a_layer(target: Target) -> None:
+    """The sum is 0, or NaN if the terms are rounded first. With a bias of 1, Relu never gives 0."""
+    net = Network()
+    x = net.feed(np.ones((2, 2), np.float32))
+    product = layers.binary(net, "MatMul", x, net.constant([[4] * 8, [-4] * 8]))
+    biased = layers.binary(net, "Add", product, net.constant([1] * 8))
+    sample = net.sample(layers.unary(net, "Relu", biased))
+    with target.load(sample.model) as session:
+        expect_right(session, sample)
+        with contextlib.suppress(hal.InputError):
+            (y,) = session.run({"x": np.full((2, 2), 3e38, np.float32)}).values()
+            expect(y.all(), "infinity minus infinity came out as 0")
+
+
+def _huge_weights(factors: list[float], target: Target) -> None:
+    """As above, but no input is huge by itself."""
+    net = Network()
+    x = net.feed(np.full((2, 2), 1e-20, np.float32))
+    for factor in factors[:-1]:
+        x = layers.unary(net, "Relu", layers.binary(net, "MatMul", x, net.constant(_EYE * factor)))
+    product = layers.binary(net, "MatMul", x, net.constant([[factors[-1]] * 8, [-factors[-1]] * 8]))
+    y = layers.unary(net, "Relu", layers.binary(net, "Add", product, net.constant([1] * 8)))
+    sample = net.sample(y)
+    with target.load(sample.model) as session:
+        expect_right(session, sample)
+        with contextlib.suppress(hal.InputError):
+            (result,) = session.run({"x": np.full((2, 2), 2.0**50, np.float32)}).values()
+            expect(result.all(), "infinity minus infinity came out as 0")
+
+
+_EYE = np.eye(2)
+for _name, _factors in {"one": [2.0**100], "two": [2.0**40] * 2, "many": [2.0**10] * 8}.items():
+    CASES.case(f"overflow_by_the_weights_of_{_name}")(functools.partial(_huge_weights, _factors))
+
+
+_POOL = "MaxPool <kernel_shape = [2, 2], strides = [2, 2]>"
+_WEIGHTS = {
+    "eye": np.eye(4, dtype=np.float32).reshape(4, 4, 1, 1),
+    "step": np.float32(0.25),
+    "zero": np.uint8(0),
+    "two": np.int64([2]),
+    "yes": np.True_,
+}
+
+
+def _pooled(x: Array) -> Array:
+    return x.reshape(1, 4, 2, 2, 9, 2).max((3, 5))
+
+
+# The nodes from x to y, the opset, and what they compute of whole numbers from 0 to 255.
+_GIVEN: dict[str, tuple[str, int, Callable[[Array], Array]]] = {
+    "conv_relu_and_max_pool": (f"c = Conv(x, eye) r = Relu(c) y = {_POOL} (r)", 21, _pooled),
+    "max_pool_of_opset_8": (f"y = {_POOL} (x)", 8, _pooled),
+    "reduce_min_of_opset_7": ("y = ReduceMin <axes = [3]> (x)", 7, lambda x: x.min(3)[..., None]),
+    "quantisation": (
+        "q = QuantizeLinear(x, step, zero) y = DequantizeLinear(q, step, zero)",
+        21,
+        lambda x: x.clip(0, 63.75),
+    ),
+    "dynamic_quantisation": (
+        "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)",
+        21,
+        np.copy,
+    ),
+    "a_cast_to_integers": ("i = Cast <to = 6> (x) y = Cast <to = 1> (i)", 21, np.copy),
+    "top_k": ("y, i = TopK <largest = 0> (x, two)", 21, lambda x: np.sort(x)[..., :2]),
+    "a_cast_in_a_loop": (
+        """n = Squeeze(two) y = Loop(n, yes, x) <body = each (int64 i, bool go, float[1, 4, 4, 18] a)
+            => (bool on, float[1, 4, 4, 18] b) {
+                on = Less(i, n) whole = Cast <to = 6> (a) b = Cast <to = 1> (whole) }>""",
+        21,
+        np.copy,
+    ),
+}
+
+
+def _given_nan(name: str, kind: str, target: Target) -> None:
+    """One NaN among ordinary numbers, wherever it lies in a window or a vector register."""
+    nodes, opset, function = _GIVEN[kind]
+    x = np.random.default_rng(0).integers(0, 256, (1, 4, 4, 18)).astype(np.float32)
+    x.flat[5:7] = 0, 255
+    weights = {key: array for key, array in _WEIGHTS.items() if key in nodes}
+    text = f"(float{list(x.shape)} x) => (float{list(function(x).shape)} y) {{ {nodes} }}"
+    sample = Sample(written(text, opset, **weights), {"x": x}, {"y": function(x)})
+    with target.load(sample.model) as session:
+        expect_right(session, sample)
+        for place in (0, 1, 18, 19, 100, x.size - 1):
+            bad = x.copy()
+            bad.flat[place] = np.nan
+            with contextlib.suppress(hal.InputError):
+                if not np.isnan(session.run(bad)["y"]).any():
+                    raise _left_open(name, target, f"a NaN at item {place} left no trace")
+        expect_right(session, sample, "after a NaN")
+
+
+for _kind in _GIVEN:
+    _name = f"nan_into_{_kind}"
+    CASES.case(_name, refusable=True, quick=_kind == "quantisation")(
+        functools.partial(_given_nan, f"contract.{_name}", _kind)
+    )
+
+
+_LABEL = "label = ArgMax <axis = 1, keepdims = 0> (p)"
+_WHERE = "y = Where(real, label, none)"
+# From each row's shares to y, and y where the last of three rows is padding.
+_MASKED: dict[str, tuple[str, list[Any]]] = {
+    "where": (f"{_LABEL} {_WHERE}", [3, 1, -1]),
+    "a_product": (f"{_LABEL} m = Cast <to = 7> (real) y = Mul(label, m)", [3, 1, 0]),
+    "a_slice": (f"{_LABEL} y = Slice(label, zero, two)", [3, 1]),
+    "a_gather": (f"{_LABEL} y = Gather(label, rows)", [1, 3]),
+    "where_after_casts": (
+        """a = ArgMin <axis = 1> (p) b = Cast <to = 6> (a) c = Squeeze(b, one)
+        d = Cast <to = 7> (c) label = Add(d, one) y = Where(real, label, none)""",
+        [1, 3, -1],
+    ),
+    "where_after_layers": (
+        f"""a = MatMul(p, eye) b = Relu(a) c = MatMul(b, eye) d = Softmax(c)
+        label = ArgMax <axis = 1, keepdims = 0> (d) {_WHERE}""",
+        [3, 1, -1],
+    ),
+    "where_after_a_lookup": (
+        f"a = ArgMax <axis = 1, keepdims = 0> (p) label = Gather(table, a) {_WHERE}",
+        [40, 20, -1],
+    ),
+    "where_after_top_k": (f"v, i = TopK(p, one) label = Squeeze(i, one) {_WHERE}", [3, 1, -1]),
+    "where_after_a_cast_to_integers": (
+        f"a = Mul(p, ten) b = Cast <to = 7> (a) label = Gather <axis = 1> (b, last) {_WHERE}",
+        [6, 2, -1],
+    ),
+    "where_after_hardmax": (
+        f"a = Hardmax(p) b = Cast <to = 7> (a) label = Gather <axis = 1> (b, last) {_WHERE}",
+        [1, 0, -1],
+    ),
+}
+_CONSTANTS = {"zero": [0], "one": [1], "two": [2], "rows": [1, 0], "none": -1, "last": 3}
+_CONSTANTS |= {"table": [10, 20, 30, 40]}
+
+
+def _padded_row(name: str, kind: str, target: Target) -> None:
+    """A row of zeros has no shares. That is harmless in padding, and an error in a real row."""
+    nodes, expected = _MASKED[kind]
+    constants = {key: np.int64(value) for key, value in _CONSTANTS.items()}
+    model = written(
+        f"""(float[3, 4] x, bool[3] real) => (int64[{len(expected)}] y) {{
+            total = ReduceSum(x, one) p = Div(x, total) {nodes} }}""",
+        eye=np.eye(4, dtype=np.float32),
+        ten=np.float32(10),
+        **constants,
+    )
+    x, real = np.float32([[0, 1, 2, 5], [1, 5, 0, 2], [0] * 4]), np.array([True, True, False])
+    sample = Sample(model, {"x": x, "real": real}, {"y": np.int64(expected)})
+    with target.load(model) as session:
+        expect_right(session, sample)
+        try:
+            session.run({"x": x[[0, 2, 2]], "real": real})
+        except hal.InputError:
+            expect_right(session, sample, "after a NaN")
+        else:
+            raise _left_open(name, target, "a NaN in a row that is kept came out as an index")
+
+
+for _kind in _MASKED:
+    _name = f"nan_in_padding_masked_by_{_kind}"
+    CASES.case(_name, refusable=True, quick=_kind == "where")(
+        functools.partial(_padded_row, f"contract.{_name}", _kind)
+    )
+
+
+@CASES.case(refusable=True)
+def nan_in_comparisons(target: Target) -> None:
+    """Each is false for NaN. Models count on that to choose around one, so it is no error."""
+    net = Network()
+    x, zero = net.feed(np.array([[-1, 0, 1, 2] * 5], np.float32)), net.constant(0)
+    tests = {"Equal": np.equal, "Greater": np.greater, "GreaterOrEqual": np.greater_equal}
+    tests |= {"Less": np.less, "LessOrEqual": np.less_equal}
+    with np.errstate(all="ignore"):
+        logarithm = net.node("Log", [x], np.log(x.value))
+    results = {
+        name: net.node(name, [logarithm, zero], test(logarithm.value, 0))
+        for name, test in tests.items()
+    }
+    chosen = np.where(results["Greater"].value, logarithm.value, 0)
+    safe = layers.unary(
+        net, "Relu", net.node("Where", [results["Greater"], logarithm, zero], chosen)
+    )
+    sample = net.sample(*results.values(), safe)
+    with target.load(sample.model) as session:
+        expect_right(session, sample)
