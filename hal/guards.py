@@ -27,6 +27,8 @@ class Guard(NamedTuple):
     """What to tell the caller. `{value}` in it stands for the offending number."""
 
     def check(self, array: Array) -> None:
+        if array.size == 1 and self.low <= array.item() <= self.high:
+            return
         # The norm bounds every item, and takes one quick pass where min and max take two.
         if array.dtype == _FLOAT32 and self.low == -self.high:
             squares = float(np.vdot(array, array))

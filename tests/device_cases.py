@@ -161,7 +161,7 @@ class OnAGpu(OnAnyDevice):
         model = _product(tail, small=np.float32(1e-4), mixed=graphs.random(64, 64) / 8)
         mild = np.full((2, 64), 0.01, np.float32)
         with lane.load(model, gpu_fp16=True, verify=False) as session, hal.load(model) as exact:
-            with pytest.raises(hal.RunError, match="overflowed fp16"):
+            with pytest.raises(hal.InputError, match="overflowed fp16"):
                 session.run(np.full((2, 64), 300, np.float32))
             expected = exact.run(mild)["y"]
             assert_allclose(session.run(mild)["y"], expected, atol=abs(expected).max() / 100)

@@ -13,11 +13,10 @@ import onnx_ir as ir
 from hal.graph.builder import Builder
 from hal.graph.draft import Draft, Names
 from hal.graph.folding import RESHAPES
-from hal.graph.nodes import SHAPES, attribute, dimensions, named, origin, reads
+from hal.graph.nodes import SHAPES, Origin, attribute, dimensions, named, origin, reads, subgraphs
 from hal.graph.spans import is_float
 from hal.guards import Guard
 
-_OUTPUT = "hal:unmasked_nan"
 _FLOAT = ir.DataType.FLOAT
 _ZERO = np.array(0, np.float32)
 _SELECTING = {"Compress", "Gather", "GatherElements", "GatherND", "Slice", "Split"}
@@ -32,15 +31,6 @@ class NodeMaker(Protocol):
     def op(self, op_type: str, /, *inputs: Any, **attrs: Any) -> ir.Value: ...
 
     def again(self, node: ir.Node, /, *inputs: Any) -> list[ir.Value]: ...
-
-
-def makes_indices(node: ir.Node) -> bool:
-    """Whether it makes indices or integers of floats, in which a NaN can't show."""
-    if node.domain or not node.inputs or not is_float(node.inputs[0]):
-        return False
-    if node.op_type in ("Cast", "CastLike"):
-        return (dtype := node.outputs[0].dtype) is not None and dtype.is_integer()
-    return node.op_type in ("ArgMax", "ArgMin", "Hardmax", "TopK")
 
 
 def _looks_up(node: ir.Node) -> bool:
@@ -70,6 +60,9 @@ def _readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
 
 
 class Marks:
+    OUTPUT = "hal:unmasked_nan"
+    """How the name of an output starts that holds marks, which `Hazards` goes by."""
+
     def __init__(self, nodes: Sequence[ir.Node], outputs: Collection[ir.Value]) -> None:
         """`nodes` are those of one graph, in order."""
         self._nodes = list(nodes)
@@ -84,25 +77,40 @@ class Marks:
                 for user, place in _readers(value)
             ):
                 self._maskable.add(value)
+        self._sizes: set[ir.Value] = set()
+        for node in self._nodes:
+            given = (value for value in reads(node) if value.const_value is None)
+            if node.op_type in SHAPES or (node.inputs and self._sizes.issuperset(given)):
+                self._sizes.update(node.outputs)
+
+    def makes_indices(self, node: ir.Node) -> bool:
+        """Whether it makes indices or integers, in which a NaN can't show, of data in floats."""
+        x = node.inputs[0] if node.inputs and not node.domain else None
+        if not is_float(x) or x in self._sizes or "refusal" in node.meta:
+            return False
+        if node.op_type in ("Cast", "CastLike"):
+            return (dtype := node.outputs[0].dtype) is not None and dtype.is_integer()
+        return node.op_type in ("ArgMax", "ArgMin", "Hardmax", "TopK")
 
     def is_masked(self, node: ir.Node) -> bool:
-        """Whether it makes indices that the model masks. TopK's values may be read meanwhile."""
-        return makes_indices(node) and any(
+        """Whether it makes indices that the model masks."""
+        return self.makes_indices(node) and any(
             _readers(value) and value in self._maskable for value in node.outputs
         )
 
     def carry(
         self, maker: Callable[[ir.Node], NodeMaker], found: dict[ir.Node, ir.Value]
-    ) -> list[tuple[ir.Value, ir.Node]]:
-        """Give the marks that must be zero, each with the node that it started from.
+    ) -> list[tuple[ir.Value, str]]:
+        """Give the marks that must be zero, each with what to tell the caller if not.
 
         `found` has, for each node that `is_masked`, whether each item of its operand is NaN.
         """
-        left, causes = [], dict[ir.Value | None, ir.Node]()
+        left, causes = [], dict[ir.Value | None, str]()
         for node in self._nodes:
             marked = [value for value in node.inputs if value in self._marks]
             if node in found:
-                cause, marks = node, self._started(maker(node), node, found[node])
+                cause = f"{named(node)} got NaN, which it would hide and the model doesn't mask"
+                marks = self._started(maker(node), node, found[node])
             elif marked and node.op_type not in SHAPES:
                 cause, marks = causes[marked[0]], self._carried(maker(node), node)
             else:
@@ -153,7 +161,8 @@ class Marks:
         mark, more = self._marks[node.inputs[1]], len(dimensions(node.inputs[0]) or ()) - 1
         if node.op_type != "Gather" or not more:
             return mark
-        return b.op("Unsqueeze", mark, np.arange(-more, 0))
+        shape = b.op("Concat", b.op("Shape", mark), np.ones(more, np.int64), axis=0)
+        return b.op("Reshape", mark, shape)
 
     def _keeps(self, b: NodeMaker, factor: ir.Value) -> ir.Value:
         """Zero only where the factor is truly zero."""
@@ -171,21 +180,15 @@ class Marks:
         return b.op("Expand", total, b.op("Shape", node.outputs[0]))
 
 
-def problem_of(cause: ir.Node) -> str:
-    return f"{named(cause)} got NaN, which it would hide, in a place that the model doesn't mask"
-
-
 def add_marks(draft: Draft) -> list[Guard]:
     """Keep NaN from the nodes whose indices are masked, and guard an output of the marks left."""
     marks = Marks(draft.nodes, set(draft.outputs.values()))
-    b, found, cleaned, data = Builder(), {}, {}, set(draft.inputs)
+    b, found, cleaned = Builder(), {}, {}
     for node in draft.nodes:
         b.origin = origin(node)
-        if node.op_type not in SHAPES and not data.isdisjoint(reads(node)):
-            data.update(node.outputs)
-            if "refusal" not in node.meta and marks.is_masked(node):
-                found[node] = b.IsNaN(node.inputs[0])
-                cleaned[node] = b.Where(found[node], 0, node.inputs[0])
+        if marks.is_masked(node):
+            found[node] = b.IsNaN(node.inputs[0])
+            cleaned[node] = b.Where(found[node], 0, node.inputs[0])
         b.add(node)
 
     def maker(node: ir.Node) -> Builder:
@@ -193,27 +196,24 @@ def add_marks(draft: Draft) -> list[Guard]:
         return b
 
     names, guards = Names(draft.outputs), []
-    for mark, cause in marks.carry(maker, found):
-        name = names.fresh(_OUTPUT)
+    for mark, problem in marks.carry(maker, found):
+        name = names.fresh(Marks.OUTPUT)
         draft.outputs[name] = b.ReduceSum(b.Reshape(mark, [-1]), [0])
-        draft.origins[name] = origin(cause)
-        guards.append(Guard(name, 0, 0, problem_of(cause)))
+        draft.origins[name] = b.origin or Origin(-1, name, "ReduceSum")
+        guards.append(Guard(name, 0, 0, problem))
     for node, operand in cleaned.items():
         node.replace_input_with(0, operand)
     draft.nodes = b.nodes
     return guards
 
 
-def ancestors(values: Sequence[ir.Value]) -> set[ir.Value]:
-    """These values, and all that they are computed from."""
-    found, pending = set(), list(values)
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += filter(None, node.inputs) if (node := value.producer()) else ()
-    return found
-
-
 def leading_to_marks(graph: ir.Graph) -> set[ir.Value]:
-    """In a graph that went through `add_marks`."""
-    return ancestors([x for x in graph.outputs if (x.name or "").startswith(_OUTPUT)])
+    """All that the outputs which hold marks are computed from."""
+    found: set[ir.Value] = set()
+    pending = [value for value in graph.outputs if (value.name or "").startswith(Marks.OUTPUT)]
+    while pending:
+        if (value := pending.pop()) not in found and (node := value.producer()):
+            found.add(value)
+            pending += filter(None, node.inputs)
+            pending += [result for body in subgraphs(node) for result in body.outputs]
+    return found

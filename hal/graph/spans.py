@@ -259,8 +259,8 @@ def of_source(value: ir.Value, read: Callable[[ir.Value], Array | None]) -> Span
 
 
 def operator_of(node: ir.Node) -> str:
-    """For a node of another domain, a plugin may name an operator that is alike in meta["like"]."""
-    return str(node.meta.get("like", "")) if node.domain else node.op_type
+    """For a runtime's own operator, a plugin may name one that is alike in meta["like"]."""
+    return str(node.meta.get("like", "" if node.domain else node.op_type))
 
 
 def of_result(node: ir.Node, span_of: Callable[[ir.Value], Span]) -> Span:

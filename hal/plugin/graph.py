@@ -6,8 +6,10 @@ Importing this imports onnx, so do it inside the hooks that need it.
 from hal.graph.alarms import Alarms, guard_inner_indices
 from hal.graph.builder import Builder, Rewrite
 from hal.graph.editing import Editor, all_nodes
+from hal.graph.fp16 import overflow_witnesses
 from hal.graph.hazards import Hazards
 from hal.graph.int8 import avoid_saturation, exact_integer_product, qlinear_as_qdq
+from hal.graph.masking import Marks
 from hal.graph.narrowing import narrow
 from hal.graph.nodes import (
     Origin,
@@ -16,6 +18,7 @@ from hal.graph.nodes import (
     constant,
     dimensions,
     integers,
+    named,
     non_negative,
     operand,
     origin,
@@ -23,12 +26,14 @@ from hal.graph.nodes import (
     subgraphs,
 )
 from hal.graph.overflow import guard_integers
+from hal.graph.spans import is_float
 
 __all__ = [
     "Alarms",
     "Builder",
     "Editor",
     "Hazards",
+    "Marks",
     "Origin",
     "Rewrite",
     "all_nodes",
@@ -41,10 +46,13 @@ __all__ = [
     "guard_inner_indices",
     "guard_integers",
     "integers",
+    "is_float",
+    "named",
     "narrow",
     "non_negative",
     "operand",
     "origin",
+    "overflow_witnesses",
     "qlinear_as_qdq",
     "static_shape",
     "subgraphs",

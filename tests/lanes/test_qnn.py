@@ -75,7 +75,7 @@ class TestOnQnn(cases.OnAnyDevice):
             lane.load(cases.fixed_mlp(), CHIP).close()
         with lane.load(cases.fixed_mlp(), CHIP, fast_math=True, verify=False) as session:
             assert 5e-5 < cases.error_of(session) < 1e-2
-            with pytest.raises(hal.RunError, match="overflowed fp16"):
+            with pytest.raises(hal.InputError, match="overflowed fp16"):
                 session.run(graphs.random(32, cases.WIDTH) * 1e4)
 
     def test_a_backend_library_that_fails_is_no_reason_to_use_the_cpu(self, lane, tmp_path):

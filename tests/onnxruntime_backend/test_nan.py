@@ -1,4 +1,8 @@
-"""The CPU's maxima and minima would skip a NaN."""
+"""Many of the CPU's kernels would make an ordinary number of NaN."""
+
+import contextlib
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -6,6 +10,8 @@ import pytest
 
 import graphs
 import hal
+import published
+import resnet
 
 X = graphs.random(2, 3, 4, 18)
 PLACES = [(0, 0, 0, 0), (0, 1, 2, 7), (1, 2, 3, 17)]
@@ -48,7 +54,7 @@ def test_choosers_refuse_it_and_take_infinities(node, kind):
         y = session.run(infinite)["y"][0, 0, 0]
         assert (y.argmax() if node == "Hardmax" else y.item()) == (4 if node == "ArgMin" else 3)
         for place in PLACES:
-            with pytest.raises(hal.InputError, match="pick got NaN"):
+            with pytest.raises(hal.InputError, match="NaN, which node 'pick'"):
                 session.run(with_nan(place))
 
 
@@ -74,3 +80,126 @@ def test_beside_an_output_of_maps():
         assert session.run([[0, 0]])["chances"] == [{3: 0.5, 4: 0.5}]
         with pytest.raises(hal.InputError, match="NaN"):
             session.run([[0, np.nan]])
+
+
+WEIGHTS = {
+    "w": graphs.random(3, 3, 1, 1),
+    "half": np.float32(0.5),
+    "two": np.int64([2]),
+    "steps": np.int64([-1, 3, 18]),
+    "image": graphs.random(2, 1, 5, 5),
+    "grid": np.int64([2, 3, 36, 2]),
+    "whole": np.float32([[0, 0, 18, 4]] * 2),
+    "both": np.int64([0, 1]),
+    "bytes": np.ones((18, 4), np.int8),
+    "nibbles": np.full((4, 1, 16), 0x9A, np.uint8),
+    "scales": np.ones(4, np.float32),
+    "zero": np.uint8(0),
+    "places": np.zeros(X.shape, np.int64),
+    "blank": np.zeros_like(X),
+    "boxes": np.tile(np.float32([0, 0, 1, 1]), (8, 18, 1)),
+    "into": graphs.random(1, 16, 18),
+    "again": graphs.random(1, 16, 4),
+    "yes": np.True_,
+}
+CONV = "c = Conv(x, w)"
+TO_FLOATS = "y = Cast <to = 1> (i)"
+POOL = "MaxPool <kernel_shape = [2, 2], strides = [2, 2]>"
+INTEGERS = "n = Cast <to = 6> (a) b = Cast <to = 1> (n)"
+BODY = f"s (float[] a) => (float[] b) {{ {INTEGERS} }}"
+# The first ones pass it on by themselves, fused or not, which nothing but this test watches over.
+KERNELS = [
+    *(f"{CONV} y = {name}(c)" for name in ("Relu", "HardSigmoid", "Sigmoid", "Tanh", "Softmax")),
+    f"{CONV} y = Clip(c, half)",
+    "y = Max(half, x)",
+    "y = Min(x, half)",
+    "y = Sign(x)",
+    "s = Reshape(x, steps) y = LSTM <hidden_size = 4> (s, into, again)",
+    "y = Shrink(x)",
+    f"{CONV} y = ThresholdedRelu(c)",
+    f"{CONV} r = Relu(c) y = {POOL} (r)",
+    f"{CONV} y = GlobalMaxPool(c)",
+    f"p, i = {POOL} (x) {TO_FLOATS}",
+    f"h = Cast <to = 10> (x) i = Sign(h) {TO_FLOATS}",
+    f"h = Cast <to = 11> (x) i = Cast <to = 7> (h) {TO_FLOATS}",
+    f"i = CastLike(x, two) {TO_FLOATS}",
+    f"v, i = TopK(x, two) {TO_FLOATS}",
+    f"s = Reshape(x, steps) i = NonMaxSuppression(boxes, s, two) {TO_FLOATS}",
+    "g = Reshape(x, grid) y = GridSample(image, g)",
+    'y = RoiAlign <mode = "max"> (x, whole, both)',
+    'y = ScatterElements <reduction = "max"> (blank, places, x)',
+    f"i = com.microsoft.QuantizeLinear(x, half, zero) {TO_FLOATS}",
+    "y = com.microsoft.DynamicQuantizeMatMul(x, bytes, half)",
+    "y = com.microsoft.MatMulNBits <K = 18, N = 4, bits = 4, block_size = 32, accuracy_level = 4> "
+    "(x, nibbles, scales)",
+    f"g = com.microsoft.Gelu(x) r = Neg(g) y = {POOL} (r)",
+    f"g = com.microsoft.Gelu(x) r = Neg(g) i = Cast <to = 6> (r) {TO_FLOATS}",
+    f"y = If(yes) <then_branch = t () => (float[] b) {{ a = Neg(x) {INTEGERS} }}, "
+    "else_branch = e () => (float[] same) { same = Neg(x) }>",
+    f"y = Scan <num_scan_inputs = 1, scan_output_axes = [1], body = {BODY}> (x)",
+    f"l = SplitToSequence(x) m = SequenceMap <body = {BODY}> (l) "
+    "y = ConcatFromSequence <axis = 0> (m)",
+]
+
+
+def with_own_operators(nodes, shape=X.shape):
+    weights = {name: array for name, array in WEIGHTS.items() if name in nodes}
+    sizes = ", ".join(map(str, shape))
+    model = graphs.model(f"(float[{sizes}] x) => (float[] y) {{ {nodes} }}", **weights)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    return model
+
+
+@pytest.mark.parametrize("nodes", KERNELS)
+def test_no_kernel_hides_it(nodes):
+    with hal.load(with_own_operators(nodes)) as session:
+        assert np.isfinite(session.run(X)["y"]).all()
+        for place in PLACES:
+            with contextlib.suppress(hal.InputError):
+                assert np.isnan(session.run(with_nan(place))["y"]).any()
+
+
+def test_infinity_saturates_at_a_fixed_scale_and_is_refused_for_a_computed_one():
+    x = np.float32([1, np.inf])
+    fixed = "q = QuantizeLinear(x, half, zero) y = DequantizeLinear(q, half, zero)"
+    with hal.load(with_own_operators(fixed, [2])) as session:
+        assert session.run(x)["y"].tolist() == [1, 127.5]
+    computed = "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)"
+    with hal.load(with_own_operators(computed, [2])) as session, pytest.raises(hal.InputError):
+        session.run(x)
+
+
+def test_checks_take_an_empty_batch_and_a_loop_that_never_runs():
+    nodes = f"""count = Size(x) y = Loop(count, yes, x) <body = each (int64 i, bool go, float[] a)
+        => (bool on, float[] b) {{ on = Identity(go) {INTEGERS} }}>"""
+    for body in (nodes, f"a = Neg(x) {INTEGERS} y = Neg(b)"):
+        with hal.load(with_own_operators(body, ["n", 2])) as session:
+            assert session.run(np.zeros((0, 2), np.float32))["y"].shape == (0, 2)
+            assert session.run([[1.5, 2]])["y"].tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("opset", [7, 8, 11])
+def test_a_padded_row_in_an_old_opset(opset):
+    model = graphs.model(
+        """(float[2, 2] x, int64[2] real) => (int64[2] y) {
+            l = Sqrt(x) i = ArgMax <axis = 1, keepdims = 0> (l) y = Mul(i, real) }""",
+        opset,
+    )
+    with hal.load(model) as session:
+        assert session.run({"x": [[1, 4], [1, -1]], "real": [1, 0]})["y"].tolist() == [1, 0]
+        with pytest.raises(hal.InputError, match="NaN"):
+            session.run({"x": [[1, 4], [1, -1]], "real": [0, 1]})
+
+
+def test_a_cnn_has_only_its_image_checked():
+    with hal.load(resnet.resnet18(width=8, side=32)) as session:
+        image = graphs.random(1, 3, 32, 32)
+        image[0, 1, 9, 9] = np.nan
+        with pytest.raises(hal.InputError, match="'pixels' holds NaN"):
+            session.run(image)
+
+
+def test_a_model_with_no_such_kernel_is_not_analysed():
+    code = "import sys, hal; hal.load(sys.argv[1]).close(); "
+    code += "sys.exit('hal_onnxruntime.nan_flow' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, published.path("minilm")], check=True)

@@ -131,7 +131,7 @@ def overflow_in_a_layer(target: Target) -> None:
 def _huge_weights(factors: list[float], target: Target) -> None:
     """As above, but no input is huge by itself."""
     net = Network()
-    x = net.feed(np.full((2, 2), 1e-20, np.float32))
+    x = net.feed(np.zeros((2, 2), np.float32))
     for factor in factors[:-1]:
         x = layers.unary(net, "Relu", layers.binary(net, "MatMul", x, net.constant(_EYE * factor)))
     product = layers.binary(net, "MatMul", x, net.constant([[factors[-1]] * 8, [-factors[-1]] * 8]))
@@ -181,8 +181,8 @@ _GIVEN: dict[str, tuple[str, int, Callable[[Array], Array]]] = {
     "a_cast_to_integers": ("i = Cast <to = 6> (x) y = Cast <to = 1> (i)", 21, np.copy),
     "top_k": ("y, i = TopK <largest = 0> (x, two)", 21, lambda x: np.sort(x)[..., :2]),
     "a_cast_in_a_loop": (
-        """n = Squeeze(two) y = Loop(n, yes, x) <body = each (int64 i, bool go, float[1, 4, 4, 18] a)
-            => (bool on, float[1, 4, 4, 18] b) {
+        """n = Squeeze(two) y = Loop(n, yes, x) <body =
+            each (int64 i, bool go, float[1, 4, 4, 18] a) => (bool on, float[1, 4, 4, 18] b) {
                 on = Less(i, n) whole = Cast <to = 6> (a) b = Cast <to = 1> (whole) }>""",
         21,
         np.copy,

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import hal
-from hal.backend import Backend
 from hal import InputError
+from hal.backend import Backend
 from hal_conformance import layers, plain
 from hal_conformance.case import Case, Target, expect, raises
 from hal_conformance.groups import devices, processors, scheduling, services, tuning  # noqa: F401

@@ -7,7 +7,7 @@ from typing import Any
 from hal.plugin import Request
 from hal_onnxruntime.providers import Choice, choose
 
-GRAPH, EXACT = "device.onnx", "exact.onnx"
+GRAPH = "device.onnx"
 _CPU = "CPUExecutionProvider"
 
 
@@ -30,8 +30,6 @@ def arguments(
         "chain": [[name, native], *others],
         "folders": sorted(set(folders.values())),
         "capture": device["capture"] and not prepared["unrepeatable"],
-        "exact": source(folder / prepared["exact"]),
-        "guards": prepared["guards"],
         "names": prepared["names"],
     }
     return {**settings, "source": source(folder / GRAPH), "device": device}

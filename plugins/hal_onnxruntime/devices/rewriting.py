@@ -9,10 +9,11 @@ import xxhash
 from hal.plugin import Preparation, UnsupportedError
 from hal_onnxruntime.adapt import editing, infer_types
 from hal_onnxruntime.devices import half
-from hal_onnxruntime.devices.guards import Guards
-from hal_onnxruntime.devices.opening import EXACT, GRAPH
+from hal_onnxruntime.devices.guards import guards_for
+from hal_onnxruntime.devices.opening import GRAPH
 from hal_onnxruntime.devices.weights import LARGEST_HALF, Weights
 from hal_onnxruntime.naming import name_nodes
+from hal_onnxruntime.nan_flow import NanFlow
 
 # What these do, or the shape that they give, depends on values, and a replay repeats both.
 _UNREPEATABLE = {"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Scan", "Unique"}
@@ -42,7 +43,7 @@ def _refuse_empty_tensors(graph: ir.Graph) -> None:
 
 
 def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
-    """Write the graph to open and, if that computes in fp16, one to tell an overflow by."""
+    """Write the graph to open, and declare its guards."""
     description, fp16 = job.model.description, job.settings["device"]["fp16"]
     provider, weights = job.settings["device"]["provider"], Weights(job.model.external_files)
     with editing(job, adapted) as (model, serialise):
@@ -57,27 +58,15 @@ def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
             _refuse_empty_tensors(graph)
         beyond = _beyond_fp16(graph, weights) if fp16 == "provider" else None
         halved = half.choose_nodes(graph, weights) if fp16 == "graph" else []
-        guards = Guards(graph, weights, names, provider)
-        (guards.against_bad_operands if provider == "qnn" else guards.against_nan)()
-        guards.against_overflow(set(halved))
-        guards.against_bad_indices()
-        if provider in ("qnn", "webgpu"):
-            guards.against_wide_integers()
-        plan = guards.finish()
-        if halved:
-            (job.folder / EXACT).write_bytes(serialise())
-            half.halve(graph, halved)
+        flow = NanFlow(model, job.model, weights.array)
+        guards = guards_for(flow, graph, weights, job.settings["device"], set(halved))
+        half.halve(graph, halved)
         (job.folder / GRAPH).write_bytes(serialise())
+    job.guard(*guards)
     unrepeatable = sorted(_UNREPEATABLE.intersection(description.operators))
     identity = json.dumps([job.model.digest, job.settings, names], sort_keys=True)
     return {
         "form": GRAPH,
-        "exact": EXACT if halved else GRAPH,
-        "guards": {
-            **plan,
-            "fp16": bool(halved) or fp16 == "provider",
-            "saturates": provider == "qnn",
-        },
         "names": names,
         "successors": successors,
         "halved": len(halved) if fp16 == "graph" else None,

@@ -20,7 +20,8 @@ class Weights:
         if not isinstance(tensor, ir.ExternalTensor):
             return None if tensor is None else tensor.numpy()
         path = self._files[str(tensor.location)]
-        return np.fromfile(path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0)
+        flat = np.fromfile(path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0)
+        return flat.reshape(tensor.shape.numpy())
 
     def largest(self, value: ir.Value | None) -> float | None:
         """The largest size among a float32 constant's numbers."""

@@ -16,7 +16,7 @@ import onnxruntime as ort
 
 from .capture import GRAPH_ID, Replayer
 from .causes import run_error
-from .checks import Compute, Guards, watching_files
+from .checks import Compute, watching_files
 from .narrow import has_plain_tensors, runner
 from .profiler import Recording
 
@@ -180,14 +180,12 @@ class DeviceNetwork(Network):
         self,
         session: Any,
         replayer: Replayer | None,
-        guards: Guards,
         turn: AbstractContextManager[Any],
         *common: Any,
     ) -> None:
         super().__init__(session, *common)
         self._replayer = replayer
         self._replay = replayer and self._unless_changed(replayer.run)
-        self._guards = guards
         self._turn = turn
         self._unwaited = self._unless_changed(functools.partial(_bound, session))
         self._always_waits = replayer is not None or not has_plain_tensors(session)
@@ -195,7 +193,7 @@ class DeviceNetwork(Network):
     def _run_with(self, feeds: dict[str, Any], settings: Settings) -> list[Any]:
         if self._always_waits and _NO_WAIT in (entries := settings.get("entries", {})):
             settings = {**settings, "entries": {**entries, _NO_WAIT: "0"}}
-        return self._guards.run(functools.partial(super()._run_with, settings=settings), feeds)
+        return super()._run_with(feeds, settings)
 
     def _compute(self, feeds: dict[str, Any], options: Any, group: str, no_wait: bool) -> list[Any]:
         with self._turn:

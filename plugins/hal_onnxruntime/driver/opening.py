@@ -13,7 +13,6 @@ import onnxruntime as ort
 
 from . import capture, providers
 from .causes import cause_of
-from .checks import Guards
 from .hardware import CUDA, WEBGPU
 from .network import DeviceNetwork, Network, ProfiledNetwork, Settings
 from .profiler import model_name
@@ -101,11 +100,6 @@ def _load_results(session: Any, results: Sequence[Mapping[str, Any]]) -> list[st
     return reasons
 
 
-def _on_cpu(source: Source) -> Callable[[dict[str, Any]], list[Any]]:
-    """It is seldom needed, so it is opened each time."""
-    return lambda feeds: open_network(source, 1, {}).run(feeds)
-
-
 def _on_device(make: Make, device: Mapping[str, Any], verbose: bool, *common: Any) -> Network:
     chain, index, folders = device["chain"], device["index"], device["folders"]
     for folder in folders:
@@ -121,8 +115,7 @@ def _on_device(make: Make, device: Mapping[str, Any], verbose: bool, *common: An
         replayer = capture.Replayer(session, index) if session else None
         session = session or _despite_caches(make, chain, folders)
         skipped = _load_results(session, device["tuning_results"])
-    guards = Guards(**device["guards"], on_cpu=_on_cpu(device["exact"]))
-    network = DeviceNetwork(session, replayer, guards, turn, *common)
+    network = DeviceNetwork(session, replayer, turn, *common)
     assigned = _assigned(session, device["names"])
     network.info |= {**facts, "obstacle": obstacle, "skipped": skipped, "assigned": assigned}
     return network

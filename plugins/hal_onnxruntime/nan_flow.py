@@ -1,0 +1,206 @@
+"""Putting hal's value analysis to work on a model in its own opset, for the CPU or a device."""
+
+import contextlib
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+import onnx_ir as ir
+
+from hal.plugin import Array, Guard, Model, Preparation
+from hal.plugin.graph import Hazards, Marks, Origin, attribute, dimensions, is_float, subgraphs
+from hal_onnxruntime.adapt import ORIGIN, editing, infer_types
+from hal_onnxruntime.checks import FLOAT, Checks
+from hal_onnxruntime.devices.weights import Weights
+from hal_onnxruntime.nan import EXTREMES, REFUSING, SCALING, SCATTERS, STEPS
+from hal_onnxruntime.source import LARGEST_COPIED
+
+_SMALL_WEIGHT = 1 << 16
+# The runtime's own operators, by one of ONNX's that makes NaN no sooner than they do.
+_ALIKE = dict.fromkeys(("FusedConv", "FusedGemm", "FusedMatMul", "NhwcConv"), "MatMul")
+_ALIKE |= dict.fromkeys(
+    """Attention BiasGelu DynamicQuantizeLSTM DynamicQuantizeMatMul EmbedLayerNormalization FastGelu
+    Gelu MatMulIntegerToFloat MatMulNBits MultiHeadAttention QAttention QEmbedLayerNormalization
+    QuickGelu RotaryEmbedding SimplifiedLayerNormalization SkipLayerNormalization
+    SkipSimplifiedLayerNormalization""".split(),  # noqa: SIM905
+    "Gelu",
+)
+_ALIKE["DequantizeLinear"] = "DequantizeLinear"
+_GIVES_NO_FLOATS = re.compile(
+    "Arg.*|Equal|Greater.*|Is.*|Less.*|Non.*|Shape|Size|.*Integer|QLinear.*|QuantizeLinear"
+)
+
+
+def _likely_type(node: Any, place: int) -> ir.DataType:
+    kind = node.op_type
+    if kind == "Cast":
+        return ir.DataType(attribute(node, "to"))
+    if _GIVES_NO_FLOATS.fullmatch(kind) or (kind == "TopK" and place):
+        return ir.DataType.INT64
+    if kind == "DynamicQuantizeLinear":
+        return FLOAT if place == 1 else ir.DataType.UINT8
+    if node.domain or subgraphs(node) or not node.inputs or kind in ("ConstantOfShape", *_ALIKE):
+        return FLOAT
+    like = node.inputs[-1 if kind in ("CastLike", "OneHot", "Where") else 0]
+    return (like and like.dtype) or FLOAT
+
+
+def _quantises(node: Any) -> bool:
+    """Most of the small floats keep NaN."""
+    dtype = node.outputs[0].dtype
+    return node.op_type == "QuantizeLinear" and (dtype.is_integer() or dtype.bitwidth < 8)
+
+
+def _scales(node: ir.Node) -> bool:
+    rounds = node.op_type == "MatMulNBits" and attribute(node, "accuracy_level") == 4
+    return rounds or node.op_type in SCALING
+
+
+def _ranks(node: ir.Node) -> bool:
+    """Whether a NaN in its operands can't be put back into its results."""
+    if node.op_type == "MaxPool":
+        return any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
+    scatters = node.op_type in SCATTERS and attribute(node, "reduction") in ("max", "min")
+    return scatters or node.op_type in REFUSING
+
+
+def _shows_anyway(node: Any, on_device: bool) -> bool:
+    x, y = node.inputs[0], node.outputs[0]
+    if node.op_type == "Sign" and x.dtype == FLOAT:
+        return not on_device
+    # As in a Softmax that is spelt out, where the maximum is only taken from its own operand.
+    users = [(user.op_type, *user.inputs) for user in y.consumers()]
+    return not y.is_graph_output() and set(users) == {("Sub", x, y)}
+
+
+class NanFlow:
+    """For a model whose types are inferred. Call `protect`, add any other checks, and `finish`."""
+
+    def __init__(self, model: ir.Model, source: Model, read: Callable[[Any], Array | None]) -> None:
+        self._model = model
+        self.nodes = list(model.graph.all_nodes())
+        self.checks = Checks(model)
+        self._guessed: list[ir.Value] = []
+        self._marked: set[ir.Node] = set()
+        self._indexing: set[ir.Node] = set()
+        self._passed_on: list[tuple[Any, ir.Value]] = []
+        for node in self.nodes:
+            self._describe(node, source)
+        for graph in (model.graph, *model.graph.subgraphs()):
+            self._mark(graph)
+        self.hazards = Hazards(model.graph, read=read)
+
+    def _describe(self, node: ir.Node, source: Model) -> None:
+        """Give the analysis what a simplified graph would have."""
+        index = int(node.metadata_props[ORIGIN])
+        node.meta["origin"] = Origin(index, source.description.nodes[index][0], node.op_type)
+        if node.op_type in _ALIKE and (node.domain or node.op_type.startswith("Simplified")):
+            node.meta["like"] = _ALIKE[node.op_type]
+        for place, value in enumerate(node.outputs):
+            if node.op_type == "Constant":
+                with contextlib.suppress(ValueError):  # It is sparse.
+                    value.const_value = ir.convenience.get_const_tensor(value)
+            if value.type is None:  # ONNX's inference ends at the runtime's own operators.
+                value.dtype, value.meta["guessed"] = _likely_type(node, place), True
+                self._guessed.append(value)
+
+    def _mark(self, graph: ir.Graph) -> None:
+        checks, marks, found = self.checks, Marks(list(graph), set(graph.outputs)), {}
+        for node in filter(marks.makes_indices, list(graph)):
+            self._indexing.add(node)
+            rank = len(dimensions(node.inputs[0]) or ())
+            flattens = node.op_type == "Hardmax" and checks.opset < 13 and rank != 2
+            if checks.is_reachable(node) and not flattens and marks.is_masked(node):
+                found[node] = checks.at(node).op("IsNaN", node.inputs[0])
+        self._marked.update(found)
+        for mark, problem in marks.carry(checks.at, found):
+            output = checks.guard_sum(mark, 0, 0, problem)
+            output.name = f"{Marks.OUTPUT}_{output.name}"
+
+    def protect(self, also: Collection[str] = ()) -> None:
+        """Keep NaN from the CPU's kernels that hide it, and from a device's, which `also` names.
+
+        Each check costs a device a copy, so there all of them are made as early as may be.
+        """
+        for node in self.nodes:
+            if node not in self._marked and self.checks.is_reachable(node):
+                self._protect(node, also)
+            if node.op_type != "Constant":
+                self.hazards.note(node)
+
+    def _protect(self, node: Any, also: Collection[str]) -> None:
+        hazards, kind = self.hazards, node.op_type
+        operands = list(filter(is_float, node.inputs))
+        if not operands:
+            return
+        if _scales(node) or _quantises(node):
+            limit = Hazards.ORDINARY if _scales(node) else Hazards.NOT_NAN
+            for value in operands:
+                if value.const_value is None:
+                    hazards.require(value, node, limit)
+        elif _ranks(node) or node in self._indexing:
+            for value in filter(self._may_be_nan, operands):
+                hazards.watch(value, node)
+        elif kind in (*EXTREMES, *STEPS, *also) and not _shows_anyway(node, bool(also)):
+            doubtful = list(filter(self._may_be_nan, operands))
+            if not doubtful:
+                return
+            if hazards.is_masked(node.outputs[0]) or not (also or self._needs_only_inputs(node)):
+                self._pass_on(node, doubtful)
+            else:
+                for value in doubtful:
+                    hazards.require(value, node)
+
+    def _may_be_nan(self, value: ir.Value) -> bool:
+        return self.hazards.span(value).nan or bool(self.hazards.assumptions(value))
+
+    def _needs_only_inputs(self, node: Any) -> bool:
+        """A second MaxPool would slow a network by far more than a check of its image does."""
+        x = node.inputs[0]
+        usual = node.op_type == "MaxPool" and x.dtype == FLOAT and not self.hazards.span(x).nan
+        return usual and all(value.is_graph_input() for value in self.hazards.assumptions(x))
+
+    def _pass_on(self, node: Any, operands: list[ir.Value]) -> None:
+        """Add minus zero to the result, or NaN wherever the node met one."""
+        old, b = node.outputs[0], self.checks.at(node)
+        if old.meta.get("guessed") or node.op_type.endswith("Softmax"):
+            for value in operands:
+                self.hazards.watch(value, node)
+            return
+        met, *others = (b.op("Cast", b.op("IsNaN", x), to=FLOAT) for x in operands)
+        met = b.op("Sum", met, *others) if others else met
+        if node.op_type in EXTREMES:
+            largest = node.op_type.replace("Min", "Max")
+            met = b.op("Relu", *b.again(node, met, *node.inputs[1:], op_type=largest))
+        nan = b.op("Cast", b.op("Sqrt", b.op("Neg", met)), to=old.dtype)
+        self._passed_on.append((old, nan))
+
+    def finish(self) -> list[Guard]:
+        for watch in self.hazards.watches:
+            self.checks.bound(watch.value, watch.limit, watch.problem)
+        for old, nan in self._passed_on:
+            new: Any = self.checks.at(old.producer()).op("Add", None, nan)
+            new.name, old.name, new.type, new.shape = old.name, new.name, old.type, old.shape
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            new.producer().replace_input_with(0, old)
+        for value in self._guessed:
+            value.type = None
+        if self._passed_on:
+            self._model.graph.sort()
+        return self.checks.guards
+
+
+def for_cpu(job: Preparation, adapted: bytes | None) -> tuple[bytes | None, list[Guard]]:
+    weights = Weights(job.model.external_files)
+
+    def read(value: ir.Value) -> Array | None:
+        """A check in front of the kernel costs a huge model less than reading it would."""
+        large = value.const_value is not None and value.const_value.size > _SMALL_WEIGHT
+        return None if large and job.model.size > LARGEST_COPIED else weights.array(value)
+
+    with editing(job, adapted) as (model, serialise):
+        infer_types(model)
+        flow = NanFlow(model, job.model, read)
+        flow.protect()
+        guards = flow.finish()
+        return serialise() if flow.checks.changed else adapted, guards
