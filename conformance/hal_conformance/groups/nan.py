@@ -211,9 +211,7 @@ def _given_nan(name: str, kind: str, target: Target) -> None:
 
 for _kind in _GIVEN:
     _name = f"nan_into_{_kind}"
-    CASES.case(_name, refusable=True, quick=_kind == "quantisation")(
-        functools.partial(_given_nan, f"contract.{_name}", _kind)
-    )
+    CASES.case(_name, refusable=True)(functools.partial(_given_nan, f"contract.{_name}", _kind))
 
 
 _LABEL = "label = ArgMax <axis = 1, keepdims = 0> (p)"
@@ -252,34 +250,54 @@ _CONSTANTS = {"zero": [0], "one": [1], "two": [2], "rows": [1, 0], "none": -1, "
 _CONSTANTS |= {"table": [10, 20, 30, 40]}
 
 
-def _padded_row(name: str, kind: str, target: Target) -> None:
-    """A row of zeros has no shares. That is harmless in padding, and an error in a real row."""
+def _padded(kind: str) -> Sample:
+    """A row of zeros has no shares."""
     nodes, expected = _MASKED[kind]
     constants = {key: np.int64(value) for key, value in _CONSTANTS.items()}
     model = written(
         f"""(float[3, 4] x, bool[3] real) => (int64[{len(expected)}] y) {{
             total = ReduceSum(x, one) p = Div(x, total) {nodes} }}""",
+        21,
         eye=np.eye(4, dtype=np.float32),
         ten=np.float32(10),
         **constants,
     )
     x, real = np.float32([[0, 1, 2, 5], [1, 5, 0, 2], [0] * 4]), np.array([True, True, False])
-    sample = Sample(model, {"x": x, "real": real}, {"y": np.int64(expected)})
-    with target.load(model) as session:
+    return Sample(model, {"x": x, "real": real}, {"y": np.int64(expected)})
+
+
+def _padding_is_harmless(kind: str, target: Target) -> None:
+    sample = _padded(kind)
+    with target.load(sample.model) as session:
         expect_right(session, sample)
-        try:
-            session.run({"x": x[[0, 2, 2]], "real": real})
-        except hal.InputError:
-            expect_right(session, sample, "after a NaN")
-        else:
-            raise _left_open(name, target, "a NaN in a row that is kept came out as an index")
 
 
 for _kind in _MASKED:
-    _name = f"nan_in_padding_masked_by_{_kind}"
-    CASES.case(_name, refusable=True, quick=_kind == "where")(
-        functools.partial(_padded_row, f"contract.{_name}", _kind)
+    CASES.case(f"nan_in_padding_masked_by_{_kind}", refusable=True, quick=_kind == "where")(
+        functools.partial(_padding_is_harmless, _kind)
     )
+
+
+@CASES.case(refusable=True)
+def nan_beside_padding(target: Target) -> None:
+    """In a row that the mask keeps, it is an error still."""
+    refusals = []
+    for kind in _MASKED:
+        sample = _padded(kind)
+        feeds = sample.feeds | {"x": sample.feeds["x"][[0, 2, 2]]}
+        try:
+            session = target.load(sample.model)
+        except hal.UnsupportedError as refusal:
+            refusals.append(refusal)
+            continue
+        with session:
+            with contextlib.suppress(hal.InputError):
+                session.run(feeds)
+                complaint = f"a NaN in a row that is kept by {kind} came out as an index"
+                raise _left_open("contract.nan_beside_padding", target, complaint)
+            expect_right(session, sample, "after a NaN")
+    if len(refusals) == len(_MASKED):
+        raise refusals[0]
 
 
 @CASES.case(refusable=True)

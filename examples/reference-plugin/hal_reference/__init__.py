@@ -7,6 +7,9 @@ from hal.plugin import Backend, Model, Request, UnsupportedError, hookimpl
 
 # The conformance suite shows that the evaluator gets these wrong in some of their forms.
 UNTRUSTED = {"Loop", "Optional", "Scan"}
+# ONNX doesn't say what maxima and integers make of NaN, and here it leaves no trace.
+HIDES_NAN = """from_log_into_max_pool into_conv_relu_and_max_pool into_max_pool_of_opset_8
+into_quantisation into_a_cast_to_integers into_top_k beside_padding"""
 
 
 @hookimpl
@@ -22,7 +25,7 @@ def hal_describe() -> Backend:
             for kind in ("", "_double", "_seed")
             for body in ("", "_expanded")
         }
-        | {"contract.nan_from_log_into_max_pool": "it skips NaN, which ONNX leaves open"},
+        | {f"contract.nan_{name}": "it hides NaN" for name in HIDES_NAN.split()},
     )
 
 

@@ -25,8 +25,11 @@ class Network:
         self._evaluator = ReferenceEvaluator(model)
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
-        with np.errstate(all="ignore"):
-            results = self._evaluator.run(None, feeds)
+        try:
+            with np.errstate(all="ignore"):
+                results = self._evaluator.run(None, feeds)
+        except IndexError as error:
+            raise ValueError(error) from None  # That tells hal that the input is to blame.
         return [owned(result) for result in results]
 
 
