@@ -20,6 +20,8 @@ class Description:
     """The weights, and all that can be seen to be computed from them alone."""
     declares_shapes: bool = False
     """It declares shapes that may be stale, and that a runtime could compute with."""
+    divides_integers: bool = False
+    """It may divide an integer by -1, which traps on x86 if that is the lowest one."""
     random: bool = False
     control_codes: bool = False
     """Some name in it would act on a terminal, if a runtime's own log quoted it."""

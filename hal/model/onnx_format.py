@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from hal.errors import ModelError
 from hal.model import embedded
+from hal.model.attributes import check_attributes
 from hal.model.description import Description
 from hal.model.extent import TOO_DEEP, checked_extent
 from hal.tensors import TensorSpec
@@ -23,6 +24,7 @@ _RANDOM = {
     "RandomUniformLike",
 }
 _RESHAPERS = {"Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_NEVER_MINUS_ONE = {"Exp", "ReduceL2", "Sigmoid", "Softplus", "Sqrt"}
 # Exporters write these for "any size", without meaning that two such dimensions are equal.
 _NOT_NAMES = {"", "?", "*", "-1", "None"}
 
@@ -173,12 +175,34 @@ def _declares_shapes(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> boo
     )
 
 
+def _may_be_minus_one(tensor: onnx.TensorProto) -> bool:
+    if tensor.data_type not in (onnx.TensorProto.INT32, onnx.TensorProto.INT64):
+        return False
+    return bool(tensor.data_location) or -1 in onnx.numpy_helper.to_array(tensor)
+
+
+def _divides_integers(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> bool:
+    """Whether some divisor may be the integer -1, as far as the node that makes it shows."""
+    divisors = {name for node in nodes if node.op_type == "Div" for name in node.input[1:]}
+    weights = [tensor for tensor in model.graph.initializer if tensor.name in divisors]
+    verdicts = [(tensor.name, _may_be_minus_one(tensor)) for tensor in weights]
+    for node in nodes:
+        for name in divisors.intersection(node.output):
+            tensors = [
+                a.t for a in node.attribute if node.op_type == "Constant" and a.HasField("t")
+            ]
+            suspect = any(map(_may_be_minus_one, tensors)) if tensors else True
+            verdicts.append((name, suspect and node.op_type not in _NEVER_MINUS_ONE))
+    return any(suspect for _, suspect in verdicts) or divisors != dict(verdicts).keys()
+
+
 def describe(content: bytes, name: str) -> Description:
     model = parse(content, name)
     _check_unambiguous(model, name)
+    nodes = list(all_nodes(model))
+    check_attributes(nodes, name)  # First, as measuring the model infers shapes.
     extent, graph = checked_extent(model, name), model.graph
     weights = {tensor.name for tensor in graph.initializer}
-    nodes = list(all_nodes(model))
     tuning = next((e.value for e in model.metadata_props if e.key == embedded.KEY), None)
     return Description(
         inputs=tuple(_spec(value) for value in graph.input if value.name not in weights),
@@ -188,6 +212,7 @@ def describe(content: bytes, name: str) -> Description:
         external_data=_external_data(model),
         constant_bytes=extent.constant_bytes,
         declares_shapes=_declares_shapes(model, nodes),
+        divides_integers=_divides_integers(model, nodes),
         random=any(map(is_random, nodes)),
         control_codes=not all(
             isinstance(text, str) and text.isprintable() for text in _names(model, nodes)

@@ -113,7 +113,7 @@ def _read(proto: onnx.ModelProto, nodes: list[tuple[str, str]], refused: bool) -
     return InlinePass()(model).model if model.functions else model
 
 
-def _call(model: ir.Model, node: ir.Node, body: onnx.FunctionProto) -> None:
+def make_call(model: ir.Model, node: ir.Node, body: onnx.FunctionProto) -> None:
     """Make the node a call of this function, for the next inlining to replace."""
     made = {name for inner in body.node for name in inner.output}
     del body.output[len(node.outputs) :]
@@ -148,7 +148,7 @@ def _rewrite(model: ir.Model, target: int, trials: _Trials) -> Problems:
             if body := repair(node, model.opset_imports.get(node.domain, 0)):
                 if repair is not definition:  # It may use the very operator that it repairs.
                     node.metadata_props[_REPAIRED] = "1"
-                _call(model, node, body)
+                make_call(model, node, body)
         if not model.functions:
             return problems
         InlinePass()(model)

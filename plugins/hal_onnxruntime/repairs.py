@@ -16,13 +16,13 @@ from hal.plugin.graph import attribute, attributes, operand
 Replacement = onnx.FunctionProto | None
 
 
-def _function(node: ir.Node, inputs: str, body: str) -> onnx.FunctionProto:
+def function(node: ir.Node, inputs: str, body: str) -> onnx.FunctionProto:
     return onnx.parser.parse_function(
         f'<domain: "hal"> {node.op_type} ({inputs}) => (y) {{{body}}}'
     )
 
 
-def _integers(values: Sequence[int]) -> str:
+def integers(values: Sequence[int]) -> str:
     return f"Constant <value = int64[{len(values)}] {{{', '.join(map(str, values))}}}> ()"
 
 
@@ -54,10 +54,10 @@ def definition(node: ir.Node, opset: int) -> Replacement:
         body = schema.get_function_with_opset_version(max(versions))
     else:
         return None
-    function = onnx.FunctionProto.FromString(body)
-    del function.attribute[:], function.attribute_proto[:]
-    function.attribute_proto.extend(proto.attribute)
-    return function if function.node else None
+    defined = onnx.FunctionProto.FromString(body)
+    del defined.attribute[:], defined.attribute_proto[:]
+    defined.attribute_proto.extend(proto.attribute)
+    return defined if defined.node else None
 
 
 def _spans(node: Any) -> list[int]:
@@ -93,10 +93,10 @@ def _padded_first(node: Any, opset: int) -> Replacement:
             share = {window} (inside)
             mean = {window} (padded)
             y = Div (mean, share)"""
-    body = f"""one = {_integers([1])}
-        two = {_integers([2])}
-        strides = {_integers([1, 1, *strides])}
-        reach = {_integers([0, 0, *(span - 1 for span in spans)])}
+    body = f"""one = {integers([1])}
+        two = {integers([2])}
+        strides = {integers([1, 1, *strides])}
+        reach = {integers([0, 0, *(span - 1 for span in spans)])}
         sizes = Shape (x)
         last = Sub (sizes, one)
         spare = Mod (last, strides)
@@ -110,7 +110,7 @@ def _padded_first(node: Any, opset: int) -> Replacement:
         {_number("fill", -math.inf if node.op_type == "MaxPool" else 0.0, dtype)}
         padded = Pad (x, pads, fill)
         {result}"""
-    return _function(node, f"x{others}", body)
+    return function(node, f"x{others}", body)
 
 
 def _overhangs(node: ir.Node) -> bool:
@@ -126,10 +126,10 @@ def _whole_windows(node: ir.Node, opset: int) -> Replacement:
     # Enough to round the number of windows up, and too little for one to start in the padding.
     axes = zip(pads[len(spans) :], strides, spans, strict=False)
     ends = [min(pad + stride - 1, span - 1) for pad, stride, span in axes]
-    body = f"""pads = {_integers([0, 0, *pads[: len(spans)], 0, 0, *ends])}
+    body = f"""pads = {integers([0, 0, *pads[: len(spans)], 0, 0, *ends])}
         padded = Pad (x, pads)
         y = {_same_operator(node, auto_pad="VALID", pads=None, ceil_mode=None)} (padded)"""
-    return _function(node, "x", body)
+    return function(node, "x", body)
 
 
 def _attends_unusually(node: ir.Node) -> bool:
@@ -156,7 +156,7 @@ def _exact_log_softmax(node: Any, opset: int) -> Replacement:
     body = f"""{_number("zero", 0, dtype)}
         {_number("half", 0.5, dtype)}
         {_number("one", 1, dtype)}
-        axes = {_integers([axis])}
+        axes = {integers([axis])}
         rough = LogSoftmax <axis = {axis}> (x)
         chances = Exp (rough)
         likely = Greater (chances, half)
@@ -169,7 +169,7 @@ def _exact_log_softmax(node: Any, opset: int) -> Replacement:
         correction = Div (rounding, kept)
         exact = Sub (logarithm, correction)
         y = Where (likely, exact, rough)"""
-    return _function(node, "x", body)
+    return function(node, "x", body)
 
 
 def _has_short_axes(node: ir.Node) -> bool:
@@ -180,42 +180,7 @@ def _has_short_axes(node: ir.Node) -> bool:
 def _long_axes(node: ir.Node, opset: int) -> Replacement:
     body = f"""long = Cast <to = {int(ir.DataType.INT64)}> (axes)
         y = Pad <mode = "{attribute(node, "mode", "constant")}"> (x, pads, fill, long)"""
-    return _function(node, "x, pads, fill, axes", body)
-
-
-_NEVER_EMPTY = {"GRU": (0, 1), "LSTM": (1, 1)}
-
-
-def _may_be_empty(node: Any) -> bool:
-    """It aborts the process if one of those two axes is."""
-    shape = node.inputs[0].shape
-    sizes = [shape[axis] for axis in _NEVER_EMPTY[node.op_type]] if shape else [None]
-    return not all(isinstance(size, int) and size for size in sizes)
-
-
-def _refusing_empty(node: ir.Node, opset: int) -> Replacement:
-    """An empty input pushes an index out of range, which is an error like any other."""
-    first, second = (_integers([axis]) for axis in _NEVER_EMPTY[node.op_type])
-    others = "".join(f", w{index}" for index in range(len(node.inputs) - 1))
-    body = f"""zero = {_integers([0])}
-        first = {first}
-        second = {second}
-        axes = {_integers([0, 1, 2])}
-        sizes = Shape (x)
-        rows = Gather (sizes, first)
-        columns = Gather (sizes, second)
-        count = Mul (rows, columns)
-        empty = Equal (count, zero)
-        shift = Cast <to = {int(ir.DataType.INT64)}> (empty)
-        places = Add (axes, shift)
-        ["{node.op_type} takes no empty input"] same = Gather (sizes, places)
-        checked = Reshape (x, same)
-        y = {node.op_type} (checked{others})"""
-    function = _function(node, f"x{others}", body)
-    function.node[-1].attribute.extend(ir.serde.serialize_node(node).attribute)
-    for outputs in (function.output, function.node[-1].output):
-        outputs.extend(f"state{index}" for index in range(1, len(node.outputs)))
-    return function
+    return function(node, "x, pads, fill, axes", body)
 
 
 Repair = Callable[[ir.Node, int], Replacement]
@@ -227,7 +192,6 @@ _FAULTS: list[tuple[Sequence[str], int, Callable[[ir.Node], bool], Repair]] = [
     (["Attention"], 23, _attends_unusually, definition),
     (["SoftmaxCrossEntropyLoss"], 13, lambda node: True, definition),
     (["LogSoftmax"], 13, _feeds_a_loss, _exact_log_softmax),
-    (list(_NEVER_EMPTY), 7, _may_be_empty, _refusing_empty),
     (["Pad"], 18, _has_short_axes, _long_axes),
 ]
 

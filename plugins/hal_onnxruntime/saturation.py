@@ -5,37 +5,21 @@ it was, and the runtime's uint8 x uint8 kernels don't saturate.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from hal.plugin import Preparation
 from hal.plugin.graph import attribute, operand
-from hal_onnxruntime.adapt import ORIGIN, editing, infer_types
+from hal_onnxruntime.adapt import ORIGIN
 from hal_onnxruntime.integers import FLOAT_PRODUCTS, SIGNED_OPERANDS, Operand
+from hal_onnxruntime.qdq import Files, dequantiser, rearranged, stored
 
 _INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
 _LARGEST_SAFE = 64  # 2 * 255 * 64 fits in 16 bits.
 _FIRST_WITH_UINT8_ADD = 14
 _DEQUANTISED = Operand(0, 1, 2)
-# The optimiser removes these, or moves a DequantizeLinear past them.
-_TRANSPARENT = {"Cast", "Dropout", "Expand", "Flatten", "Identity", "MaxPool", "Reshape", "Slice"}
-_TRANSPARENT |= {"Squeeze", "Transpose", "Unsqueeze"}
-
-
-def _source(value: ir.Value | None) -> ir.Value | None:
-    """The value that this one only rearranges."""
-    while value and (node := value.producer()) and node.op_type in _TRANSPARENT:
-        value = operand(node, 0)
-    return value
-
-
-def _dequantiser(value: ir.Value | None) -> ir.Node | None:
-    node = (source := _source(value)) and source.producer()
-    return node if node and node.op_type == "DequantizeLinear" else None
 
 
 def _has_type(dtype: ir.DataType, node: ir.Node, *positions: int) -> bool:
@@ -56,15 +40,15 @@ def _products(graph: ir.Graph, fused: bool) -> Iterator[tuple[ir.Node, list[Oper
             both_signed = _has_type(_INT8, node, 0 if signed else 1)  # That kernel is exact.
             if not both_signed and not _is_depthwise(node, operand(node, signed)):
                 yield node, operands
-        elif fused and node.op_type in FLOAT_PRODUCTS and _dequantiser(operand(node, 0)):
+        elif fused and node.op_type in FLOAT_PRODUCTS and dequantiser(operand(node, 0)):
             # Whatever the first operand's type, as the optimiser moves int8 activations to uint8.
-            second = _dequantiser(operand(node, 1))
+            second = dequantiser(operand(node, 1))
             if second and not _is_depthwise(node, operand(node, 1)):
                 yield second, [_DEQUANTISED]
 
 
 class _Shifter:
-    def __init__(self, model: ir.Model, files: Mapping[str, Path]) -> None:
+    def __init__(self, model: ir.Model, files: Files) -> None:
         self._model, self._files = model, files
         self._names = (f"hal:uint8_{number}" for number in itertools.count())
         self._constants: dict[ir.Value, ir.Value] = {}
@@ -72,15 +56,10 @@ class _Shifter:
     def can_saturate(self, node: ir.Node, place: Operand) -> bool:
         if not _has_type(_INT8, node, place.values, place.zero_point):
             return False
-        source = _source(operand(node, place.values))
-        tensor = source and ir.convenience.get_const_tensor(source)
-        if tensor is None or tensor.dtype != _INT8:
+        source = rearranged(operand(node, place.values))
+        array = stored(source, self._files) if source and source.dtype == _INT8 else None
+        if array is None:
             return True
-        if isinstance(tensor, ir.ExternalTensor):
-            path = self._files[str(tensor.location)]
-            array = np.fromfile(path, np.int8, tensor.size, offset=tensor.offset or 0)
-        else:
-            array = tensor.numpy()
         return bool(array.min(initial=0) < -_LARGEST_SAFE or array.max(initial=0) > _LARGEST_SAFE)
 
     def shift(self, node: Any, place: Operand) -> None:
@@ -141,15 +120,12 @@ class _Shifter:
             del graph.initializers[value.name]
 
 
-def keep_sums_exact(job: Preparation, adapted: bytes | None) -> bytes | None:
-    """The model with no product that can saturate, or `adapted` if it has none."""
-    with editing(job, adapted) as (model, serialise):
-        infer_types(model)
-        shifter, changed = _Shifter(model, job.model.external_files), False
-        # A device takes QDQ nodes as they are, and TensorRT only with int8.
-        for node, operands in dict(_products(model.graph, not job.settings["device"])).items():
-            if any(shifter.can_saturate(node, place) for place in operands):
-                changed = True
-                for place in operands:
-                    shifter.shift(node, place)
-        return serialise() if changed else adapted
+def keep_sums_exact(model: ir.Model, files: Files, fused: bool) -> bool:
+    """Says whether it changed the model. `fused`: also the products that the optimiser makes."""
+    shifter, changed = _Shifter(model, files), False
+    for node, operands in dict(_products(model.graph, fused)).items():
+        if any(shifter.can_saturate(node, place) for place in operands):
+            changed = True
+            for place in operands:
+                shifter.shift(node, place)
+    return changed

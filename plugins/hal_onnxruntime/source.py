@@ -1,5 +1,6 @@
 """Telling the driver where a model and its weights are."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,23 @@ LARGEST_COPIED = 1 << 30
 _ACCURACY_LEVEL = "session.qdq_matmulnbits_accuracy_level"
 # Passes that change what a model computes.
 _UNFAITHFUL = (
+    "DivMulFusion",  # It takes 1 / x * y for y / x, even of integers.
     "DoubleQDQPairsRemover",  # It merges two roundings into one of another step.
+    "GatherToSliceFusion",  # A range of indices that starts or ends below 0 is no slice.
     "WeightBiasQuantization",  # It rounds float weights and biases that lie between QDQ nodes.
 )
 
 
 def source_of(
-    model: Model, adapted: bytes | Path | None, fuse_norms: bool = True, fast_math: bool = False
+    model: Model, adapted: bytes | Path | None, avoided: Sequence[str] = (), fast_math: bool = False
 ) -> dict[str, Any]:
     """The driver's `Source` for the model, or for a changed copy that shares its external data."""
     specs = (*model.description.inputs, *model.description.outputs)
     empty = any(0 in (spec.shape or ()) for spec in specs)
     # It takes an Expand from a size of one to a size of zero for one that does nothing.
-    avoided = ["ExpandElimination"] * empty + ["SkipLayerNormFusion"] * (not fuse_norms)
+    avoided = [*avoided, *_UNFAITHFUL, *["ExpandElimination"] * empty]
     entries = {_ACCURACY_LEVEL: "1"} if may_round_activations(model) and not fast_math else {}
-    return _files(model, adapted) | {"avoided": [*avoided, *_UNFAITHFUL], "entries": entries}
+    return _files(model, adapted) | {"avoided": avoided, "entries": entries}
 
 
 def _files(model: Model, adapted: bytes | Path | None) -> dict[str, Any]:

@@ -176,3 +176,16 @@ def test_a_small_loss_is_not_rounded_to_zero():
     with hal.load(model) as session:
         y = session.run({"x": np.stack([gaps, 0 * gaps], 1), "labels": [0] * len(gaps)})["y"]
     np.testing.assert_allclose(y, np.log1p(np.exp(-gaps.astype(float))), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("inverse = Div(one, start) \n y = Mul(inverse, x)", [0, 0, 0]),
+        ("indices = Range(start, one, one) \n y = Gather(x, indices)", [6, 8, 4]),
+    ],
+)
+def test_passes_that_change_values_are_left_out(body, expected):
+    model = graphs.model(f"(int64[3] x, int64 start) => (int64[3] y) {{ {body} }}", one=1)
+    with hal.load(model, context=hal.Context(verify=False)) as session:
+        assert session.run({"x": [4, 6, 8], "start": -2})["y"].tolist() == expected

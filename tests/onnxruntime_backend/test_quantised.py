@@ -193,3 +193,38 @@ def test_activations_are_not_rounded_for_quantised_weights(
     x = np.float32([[1000] + [1] * 31])
     for cache_dir in (None, tmp_path):
         assert run(model, x, cache_dir=cache_dir).tolist() == [[31, 62]]
+
+
+BETWEEN_PAIRS = {
+    "float weights": "r = Conv(a, floats)",
+    "an overhanging average": """r = AveragePool <
+        kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1, count_include_pad = 1> (a)""",
+    "a scale for each input channel": "b = DequantizeLinear(w, steps) \n r = Conv(a, b)",
+    "a bias of its own scale": """flat = Reshape(q, rows) \n m = DequantizeLinear(flat, one, zero)
+        b = DequantizeLinear(square, one) \n c = DequantizeLinear(bias, ten)
+        r = Gemm(m, b, c)""",
+}
+
+
+@pytest.mark.parametrize("kind", BETWEEN_PAIRS)
+def test_a_node_that_would_be_fused_wrongly(kind):
+    model = graphs.model(
+        f"""(float[1, 2, 4, 4] x) => (float[] y) {{
+            q = QuantizeLinear(x, one, zero) \n a = DequantizeLinear(q, one, zero)
+            {BETWEEN_PAIRS[kind]}
+            u = QuantizeLinear(r, one, zero) \n y = DequantizeLinear(u, one, zero) }}""",
+        **{"one": ONE, "ten": 10 * ONE, "zero": np.uint8(0), "steps": np.float32([1, 3])},
+        floats=np.float32([[-1000, -1000], [1, 2]]).reshape(2, 2, 1, 1),
+        **{"w": np.ones((2, 2, 1, 1), np.int8), "square": np.ones((2, 2), np.int8)},
+        **{"bias": np.int32([1, 2]), "rows": [16, 2]},
+    )
+    x = np.arange(32, dtype=np.float32).reshape(1, 2, 4, 4) + 9
+    np.testing.assert_array_equal(run(model, x), run(model, x, "disable"))
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+@pytest.mark.parametrize("dtype", ["int8", "int32"])
+def test_negative_values_without_a_zero_point_survive_a_reshape(dtype, opset):
+    text = "{ d = DequantizeLinear(x, one) \n y = Reshape(d, column) }"
+    model = graphs.model(f"({dtype}[2] x) => (float[2, 1] y) {text}", opset, one=ONE, column=[2, 1])
+    assert_gives(model, [[-30], [5]], x=np.array([-30, 5], dtype))

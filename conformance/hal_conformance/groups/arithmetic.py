@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 import hal
-from hal_conformance.case import Cases, Target
+from hal_conformance.case import Cases, Target, raises
 from hal_conformance.network import Sample
 from hal_conformance.plain import expect_right
 from hal_conformance.written import written
@@ -138,3 +138,16 @@ def integers_grow_in_a_loop(target: Target) -> None:
         expect_right(session, few)
         with contextlib.suppress(hal.InputError):  # A backend may have only int32, if it says so.
             expect_right(session, many, "past the range of int32")
+
+
+@CASES.case(refusable=True)
+def integer_division_never_traps(target: Target) -> None:
+    model = written("(int32[2] a, int32[2] b) => (int32[2] y) { y = Div(a, b) }")
+    sample = Sample(
+        model, {"a": np.int32([7, -7]), "b": np.int32([-1, 2])}, {"y": np.int32([-7, -3])}
+    )
+    with target.load(model) as session:
+        for a, b in ((7, 0), (-(2**31), -1)):
+            expect_right(session, sample)
+            with raises(hal.InputError, f"{a} divided by {b}"):
+                session.run({"a": [a, 1], "b": [b, 1]})

@@ -2,9 +2,18 @@
 
 from hal.backend import Backend
 from hal_conformance.case import Case
-from hal_conformance.groups import arithmetic, lifecycle, models, nan, scheduling, tensors, values
+from hal_conformance.groups import (
+    arithmetic,
+    empty,
+    lifecycle,
+    models,
+    nan,
+    scheduling,
+    tensors,
+    values,
+)
 
 
 def cases(backend: Backend) -> list[Case]:
-    modules = (tensors, models, values, nan, arithmetic, lifecycle, scheduling)
+    modules = (tensors, models, values, nan, arithmetic, empty, lifecycle, scheduling)
     return [case for module in modules for case in module.CASES]

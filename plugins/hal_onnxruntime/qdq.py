@@ -1,0 +1,92 @@
+"""Reading QDQ graphs, and finding those that one of the runtime's QDQ passes would change."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from hal.plugin import Array
+from hal.plugin.graph import attribute, operand
+from hal_onnxruntime.integers import FLOAT_PRODUCTS
+
+Files = Mapping[str, Path]
+
+# The optimiser removes these, or moves a DequantizeLinear past them.
+_TRANSPARENT = {"Cast", "Dropout", "Expand", "Flatten", "Identity", "MaxPool", "Reshape", "Slice"}
+_TRANSPARENT |= {"Squeeze", "Transpose", "Unsqueeze"}
+
+
+def stored(value: ir.Value | None, files: Files) -> Array | None:
+    """A constant's numbers. An input with a default is one, as hal never feeds it."""
+    tensor = value and ir.convenience.get_const_tensor(value)
+    if not isinstance(tensor, ir.ExternalTensor):
+        return None if tensor is None else tensor.numpy()
+    path = files[str(tensor.location)]
+    return np.fromfile(path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0)
+
+
+def rearranged(value: ir.Value | None) -> ir.Value | None:
+    """The earliest value that this one only rearranges."""
+    while value and (node := value.producer()) and node.op_type in _TRANSPARENT:
+        value = operand(node, 0)
+    return value
+
+
+def dequantiser(value: ir.Value | None) -> ir.Node | None:
+    node = (source := rearranged(value)) and source.producer()
+    return node if node and node.op_type == "DequantizeLinear" else None
+
+
+def _is_requantised_as_uint8(node: Any) -> bool:
+    """The QDQ pair that is put after the next node has no zero point to take its type from."""
+    dtype = node.inputs[0].dtype
+    untyped = dtype == ir.DataType.INT32 or (
+        operand(node, 2) is None and dtype != ir.DataType.UINT8
+    )
+    return untyped and any(user.op_type in _TRANSPARENT for user in node.successors())
+
+
+def _scales_summed_axis(node: Any) -> bool:
+    """The fused kernels take a vector of scales to have one for each output channel."""
+    weights = dequantiser(operand(node, 1))
+    if node.op_type == "MatMul" or weights is None or weights.outputs[0] is not node.inputs[1]:
+        return False
+    scales, shape = (value and value.shape for value in (operand(weights, 1), node.inputs[1]))
+    if not scales or not shape or scales == [1]:
+        return False
+    channels = int(node.op_type == "Gemm" and not attribute(node, "transB"))
+    return bool(attribute(weights, "axis", 1) % len(shape) != channels)
+
+
+def _has_unusual_bias(node: ir.Node, files: Files) -> bool:
+    """The fused kernels take a bias to have the scale of the sums, and no zero point."""
+    parts = [dequantiser(operand(node, index)) for index in range(3)]
+    first, second, own = (part and stored(operand(part, 1), files) for part in parts)
+    if parts[2] is None or first is None or second is None or own is None:
+        return False
+    if first.size != 1 or (second.size != own.size and 1 not in (second.size, own.size)):
+        return False  # It isn't fused.
+    sums = first.ravel() * second.ravel()
+    shifted = np.any(stored(operand(parts[2], 2), files))
+    return bool(shifted or not np.allclose(own.ravel(), sums, rtol=1e-5, atol=0))
+
+
+def _is_fused_wrongly(node: ir.Node, files: Files) -> bool:
+    if node.op_type == "AveragePool":  # Its quantised kernel counts what overhangs the padding.
+        return bool(attribute(node, "ceil_mode") and attribute(node, "count_include_pad"))
+    return node.op_type in FLOAT_PRODUCTS and (
+        _scales_summed_axis(node) or _has_unusual_bias(node, files)
+    )
+
+
+def unfaithful_passes(graph: ir.Graph, files: Files) -> list[str]:
+    """Those that would change what this graph computes."""
+    found = set()
+    for node in graph.all_nodes():
+        if node.op_type == "DequantizeLinear" and _is_requantised_as_uint8(node):
+            found.add("QDQPropagationTransformer")
+        if dequantiser(operand(node, 0)) and _is_fused_wrongly(node, files):
+            found.add("QDQSelectorActionTransformer")
+    return sorted(found)
