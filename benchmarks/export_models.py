@@ -53,6 +53,32 @@ def whisper_encoder():
     return FirstOutput(model), {"features": torch.randn(2, 80, 3000)}, [{0: BATCH}], "states"
 
 
+class NextToken(torch.nn.Module):
+    """One step of generation. `past` has each layer's keys and values in turn."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        ids, *past = inputs
+        cache = transformers.DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        logits = self.model(ids, past_key_values=cache, use_cache=True).logits
+        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+
+def distilgpt2():
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        "distilbert/distilgpt2", attn_implementation="eager"
+    )
+    past = {f"past_{number}": torch.randn(1, 12, 5, 64) for number in range(12)}
+    inputs = {"input_ids": torch.ones(1, 1, dtype=torch.int64), **past}
+    outputs = " ".join(["logits", *(name.replace("past", "present") for name in past)])
+    return NextToken(model), inputs, [None] + [{2: TOKENS}] * len(past), outputs
+
+
 MODELS = {
     "resnet18": from_timm("resnet18.a1_in1k"),
     "resnet50": from_timm("resnet50.a1_in1k"),
@@ -60,19 +86,21 @@ MODELS = {
     "vit-base": vit,
     "distilbert-sst2": distilbert,
     "whisper-tiny-encoder": whisper_encoder,
+    "distilgpt2": distilgpt2,
 }
 
 
 def export(name, folder):
-    model, inputs, dynamic, output = MODELS[name]()
+    model, inputs, dynamic, outputs = MODELS[name]()
+    takes_a_tuple = isinstance(model, FirstOutput | NextToken)
     with tempfile.TemporaryDirectory(dir=folder) as staging:
         torch.onnx.export(
             model.eval(),
             tuple(inputs.values()),
             Path(staging, f"{name}.onnx"),
             input_names=list(inputs),
-            output_names=[output],
-            dynamic_shapes=(tuple(dynamic),) if isinstance(model, FirstOutput) else tuple(dynamic),
+            output_names=outputs.split(),
+            dynamic_shapes=(tuple(dynamic),) if takes_a_tuple else tuple(dynamic),
             verbose=False,
         )
         # The weights move first, so that a model which is there is whole.
