@@ -146,7 +146,7 @@ class Checker:
             raise UnsupportedError(f"it can't be probed: {error}") from error
 
     def _beyond(self, actual: Tensors, expected: Tensors) -> str:
-        return excess(actual, expected, self._precision, {})
+        return excess(actual, expected, self._precision)
 
     def _mismatch(
         self, plan: Plan, feeds: Feeds, actual: dict[str, Any], expected: dict[str, Any]

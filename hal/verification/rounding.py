@@ -17,8 +17,8 @@ from hal.verification.tolerance import (
     Precision,
     Tensors,
     Tolerance,
+    beyond,
     distance,
-    excess,
     is_continuous,
     widened,
 )
@@ -84,14 +84,25 @@ class _Evidence:
         self._exact = exact
         self._precision = precision
         self._slack = {name: np.zeros(array.shape, np.float32) for name, array in exact.items()}
+        self._outputs = {name: x for name, x in exact.items() if not name.startswith("hal:")}
         self._reshaped: set[str] = set()
+        self._surprises = dict.fromkeys(self._outputs, 0)
+
+    def _beyond(self, name: str, array: Array) -> int:
+        return beyond(array, self._exact[name], self._precision, self._slack[name])[0]
 
     @np.errstate(over="ignore")
-    def add(self, noisy: Tensors) -> None:
+    def add(self, noisy: Tensors, late: bool) -> None:
+        """Among many ties, each sample picks some that no earlier one did, and so may the backend.
+
+        The `late` samples show how many such surprises to expect.
+        """
         for name, exact in self._exact.items():
             if name not in noisy or noisy[name].shape != exact.shape:
                 self._reshaped.add(name)
                 continue
+            if late and name in self._outputs:
+                self._surprises[name] = max(self._surprises[name], self._beyond(name, noisy[name]))
             moved = distance(noisy[name], exact)
             slack = _SAFETY * moved if is_continuous(exact.dtype) else np.where(moved, np.inf, 0)
             np.maximum(self._slack[name], slack, out=self._slack[name])
@@ -112,15 +123,18 @@ class _Evidence:
             operands += [x, np.asarray(Tolerance(x, self._precision).at(x) + self._slack[name])]
         return bool(np.all(_JUDGES[decision.op_type](decision, made, right, *operands)))
 
+    def _allows_output(self, name: str, actual: Array) -> bool:
+        expected = self._exact[name]
+        if actual.dtype != expected.dtype:
+            return False
+        if actual.shape != expected.shape:  # Where noise changes a shape, so may rounding.
+            return name in self._reshaped
+        return self._beyond(name, actual) <= 2 * self._surprises[name]
+
     def allows_outputs(self, actual: Tensors) -> bool:
-        expected = {name: x for name, x in self._exact.items() if not name.startswith("hal:")}
-        # Where noise changes a shape, so may rounding, and the values then can't be paired.
-        free = {n for n in self._reshaped if n in actual and actual[n].shape != expected[n].shape}
-        actual, expected = (
-            {name: array for name, array in side.items() if name not in free}
-            for side in (actual, expected)
+        return actual.keys() == self._outputs.keys() and all(
+            self._allows_output(name, array) for name, array in actual.items()
         )
-        return not excess(actual, expected, self._precision, self._slack)
 
 
 def rounding_explains(
@@ -145,7 +159,7 @@ def rounding_explains(
     for sample in range(_SAMPLES + 1):
         try:
             if sample:
-                evidence.add(run(feeds, precision.noise))
+                evidence.add(run(feeds, precision.noise), late=sample > _SAMPLES // 2)
         except InputError:  # Noise took a value out of its operator's domain.
             continue
         if evidence.allows_outputs(outputs) and all(

@@ -98,6 +98,13 @@ def _octaves(magnitudes: Array) -> Array:
     return np.asarray(np.frexp(magnitudes)[1] - _LOWEST_OCTAVE)
 
 
+def _share(expected: Array, precision: Precision) -> float:
+    if is_continuous(expected.dtype):
+        return max(precision.tolerance, FP16_TOLERANCE if expected.itemsize < 4 else 0)
+    in_steps = dtype_kind(expected.dtype) == "int" and expected.itemsize <= 2
+    return precision.tolerance if in_steps and precision is QUANTISED else 0
+
+
 class Tolerance:
     """For the values of one tensor. Their scale is its largest value, outliers aside.
 
@@ -105,11 +112,8 @@ class Tolerance:
     """
 
     def __init__(self, expected: Array, precision: Precision) -> None:
-        dtype, self.share = expected.dtype, precision.tolerance
-        if is_continuous(dtype):
-            self.share = max(self.share, FP16_TOLERANCE if dtype.itemsize < 4 else 0)
-        elif not (precision is QUANTISED and dtype_kind(dtype) == "int" and dtype.itemsize <= 2):
-            self.share = 0
+        self.share = _share(expected, precision)
+        if not self.share:
             return
         counts, largest = np.zeros(_OCTAVES), np.zeros(_OCTAVES)
         for (part,) in _parts(expected):
@@ -132,38 +136,40 @@ class Tolerance:
         return np.asarray(self.share * np.maximum(sizes, self._scales[_octaves(sizes)]))
 
 
-def _excess(actual: Array, expected: Array, precision: Precision, slack: Array | None) -> str:
+def beyond(
+    actual: Array, expected: Array, precision: Precision, slack: Array | None = None
+) -> tuple[int, float]:
+    """How many values are beyond their tolerance plus `slack`, and by how much of its scale."""
+    if np.array_equal(actual, expected):
+        return 0, 0.0
+    tolerance, count, worst = Tolerance(expected, precision), 0, 0.0
+    for a, e, *more in _parts(actual, expected, *([] if slack is None else [slack])):
+        apart, allowed = distance(a, e), tolerance.at(e)
+        outside = apart > allowed + sum(more)
+        count += int(np.count_nonzero(outside))
+        if tolerance.share:
+            worst = (apart[outside] / allowed[outside]).max(initial=worst)
+    return count, worst * tolerance.share
+
+
+def _excess(actual: Array, expected: Array, precision: Precision) -> str:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
-    if np.array_equal(actual, expected):
-        return ""
-    tolerance, count, worst = Tolerance(expected, precision), 0, 0.0
-    more = [slack] if slack is not None else []
-    for a, e, *extra in _parts(actual, expected, *more):
-        apart, allowed = distance(a, e), tolerance.at(e)
-        beyond = apart > allowed + sum(extra)
-        count += int(np.count_nonzero(beyond))
-        if tolerance.share:
-            worst = (apart[beyond] / allowed[beyond]).max(initial=worst)
+    count, worst = beyond(actual, expected, precision)
     if not count:
         return ""
     if not is_continuous(expected.dtype):
         return f"differs in {count} of {expected.size} values"
     if math.isinf(worst):
         return "has NaNs or infinities in other places"
-    return (
-        f"differs by {worst * tolerance.share:.2g} of its scale, and {tolerance.share:g} is allowed"
-    )
+    return f"differs by {worst:.2g} of its scale, and {_share(expected, precision):g} is allowed"
 
 
-def excess(actual: Tensors, expected: Tensors, precision: Precision, slack: Tensors) -> str:
-    """How the first output that is beyond its tolerance differs, or nothing.
-
-    `slack` adds to the tolerance of each value.
-    """
+def excess(actual: Tensors, expected: Tensors, precision: Precision) -> str:
+    """How the first output that is beyond its tolerance differs, or nothing."""
     if odd := actual.keys() ^ expected.keys():
         return f"output {min(odd)!r} is on one side only"
     for name, wanted in expected.items():
-        if how := _excess(actual[name], wanted, precision, slack.get(name)):
+        if how := _excess(actual[name], wanted, precision):
             return f"output {name!r} {how}"
     return ""

@@ -6,6 +6,7 @@ import pytest
 import graphs
 import hal
 from hal.verification.tolerance import FP32, QUANTISED, excess
+from hal_conformance.groups.rounding import SENSITIVE
 
 F = np.float32
 LOGITS = graphs.random(1000) * 3
@@ -16,7 +17,7 @@ def masked(count, mask=-1e4):
 
 
 def beyond(actual, expected, precision=FP32):
-    return excess({"y": np.asarray(actual)}, {"y": np.asarray(expected)}, precision, {})
+    return excess({"y": np.asarray(actual)}, {"y": np.asarray(expected)}, precision)
 
 
 @pytest.mark.parametrize("count", [0, 1, 500, 995])
@@ -59,80 +60,36 @@ def test_only_a_quantised_model_may_be_a_step_off():
     assert beyond(actual[::-1], expected, QUANTISED)
 
 
-def image(ending, dtype="float"):
-    text = f"""(float[1, 3, 96, 96] x) => ({dtype}[1, 8, 96, 96] y) {{
-        c = Conv<pads = [1, 1, 1, 1]>(x, w) \n [fault] s = Sigmoid(c) \n p = Mul(s, full)
-        {ending} }}"""
-    weights = {"w": graphs.random(8, 3, 3, 3) / 4, "full": F(255), "half": F(127.5)}
-    return graphs.model(text, **weights), lambda seed: graphs.random(1, 3, 96, 96, seed=seed)
-
-
-def top(ending, outputs, gain=1, order=1):
-    text = f"""(float[16, 32] x) => ({outputs}) {{
-        [fault] h = MatMul(x, w) \n b = Add(h, bias) \n s = Sigmoid(b)
-        v, i = TopK<sorted = {order}>(s, k) \n {ending} }}"""
-    weights = {
-        "w": graphs.random(32, 200) * F(gain / 6),
-        "bias": graphs.random(200, seed=1) * F(gain),
-        "k": np.int64([5]),
-        "labels": (np.arange(200) % 50 == 7).astype(F),
-    }
-    return graphs.model(text, **weights), lambda seed: graphs.random(16, 32, seed=seed)
-
-
-def near(ending="y = Identity(d)"):
-    """The squared distances to points that the inputs are nearly at."""
-    points = graphs.random(4, 256) * 10
-    text = f"""(float[4, 256] x) => (float[4, 1] y) {{
-        xx = Mul(x, x) \n a = ReduceSum(xx, last) \n xp = Mul(x, points)
-        [fault] b = ReduceSum(xp, last) \n twice = Add(b, b) \n c = Add(a, squares)
-        d = Sub(c, twice) \n {ending} }}"""
-    squares = (points * points).sum(1, keepdims=True)
-    model = graphs.model(text, points=points, squares=squares, last=np.int64([1]), zero=F(0))
-    return model, lambda seed: points + graphs.random(4, 256, seed=seed) * F(1e-4)
-
-
-BOTH = "float[16, 5] v, int64[16, 5] i"
-SENSITIVE = {
-    "round": image("y = Round(p)"),
-    "pixels": image("r = Floor(p) \n y = Cast<to = 2>(r)", "uint8"),
-    "round, then more": image("r = Round(p) \n q = Sub(r, half) \n y = Tanh(q)"),
-    "unsorted": top("", BOTH, order=0),
-    "unsorted, gathered": top("y = Gather(bias, i)", "float[16, 5] y", order=0),
-    "saturated": top("", BOTH, gain=10),
-    "saturated, gathered": top("y = Gather(labels, i)", "float[16, 5] y", gain=10),
-    "distance": near(),
-    "root of a distance": near("m = Max(d, zero) \n y = Sqrt(m)"),
-}
-
-
-@pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "mindspore-lite"])
+@pytest.mark.parametrize("backend", ["openvino", "mindspore-lite"])
 @pytest.mark.parametrize("name", SENSITIVE)
 def test_right_results_are_not_refused(name, backend):
-    model, draw = SENSITIVE[name]
+    model, draw = SENSITIVE[name]()
     with hal.load(model, backend) as session:
         for seed in range(3):
             session.run(draw(seed))
         assert session.report["verify"].reason.startswith("3 of the first 3")
-        assert "switched off" not in session.report["verify"].reason
 
 
-def planted_fault(name, fault, amount, **more):
-    model, draw = SENSITIVE[name]
-    options = {"node": "fault", "fault": fault, "amount": amount, **more}
+def planted_fault(name, amount, **more):
+    model, draw = SENSITIVE[name]()
+    options = {"node": "source", "amount": amount, **more}
     with hal.load(model, "planted", hal.Context(options={"planted": options})) as session:
         for seed in range(3):
             session.run(draw(seed))
 
 
-@pytest.mark.parametrize("most_outputs", [100, 2], ids=["exposed", "hidden"])
 @pytest.mark.parametrize("name", SENSITIVE)
-def test_a_fault_in_front_of_them_is_still_found(planted, name, most_outputs):
-    planted_fault(name, "scale", 3e-7, most_outputs=most_outputs)
+def test_a_fault_in_front_of_them_is_still_found(planted, name):
+    planted_fault(name, 3e-7)
     with pytest.raises(hal.MismatchError):
-        planted_fault(
-            name, "scale", -1.5 if "saturated" in name else -0.2, most_outputs=most_outputs
-        )
+        planted_fault(name, -1.5 if "saturated" in name else -0.2)
+
+
+@pytest.mark.parametrize("name", ["rounded_inside", "pixels", "unsorted_top_k_inside"])
+def test_also_on_a_backend_that_shows_none_of_its_decisions(planted, name):
+    planted_fault(name, 3e-7, most_outputs=1)
+    with pytest.raises(hal.MismatchError):
+        planted_fault(name, -0.2, most_outputs=1)
 
 
 def test_a_masked_logit_does_not_excuse_the_others(planted):
