@@ -9,6 +9,7 @@ from typing import Any
 from hal.backend import REFERENCE
 from hal.comparing.results import Comparison, Tolerance, listed
 from hal.comparing.sides import Choice, Result, Side, choice_of, read_for
+from hal.comparing.verifying import is_verified
 from hal.context import Context
 from hal.errors import ContextError, Error, UnsupportedError
 from hal.inputs import InputChecker
@@ -18,6 +19,10 @@ from hal.runtime.remote import reuse_workers
 from hal.tensors import Feeds
 
 SideSource = str | Context | tuple[str | None, Context] | None
+_CLOSE_CALL = (
+    "Beyond that, the outputs differ only as rounding explains: at a tie or a threshold, in an "
+    "order that ONNX leaves open, or by cancellation."
+)
 
 
 def compare(
@@ -53,9 +58,7 @@ def compare(
         expected, actual = (side.run_whole(inputs) for side in _sides(source, choices, progress))
         if expected.error and actual.error:
             raise expected.error
-        allowed = Tolerance(max(expected.tolerance, actual.tolerance))
-        if tolerance is not None:
-            allowed = Tolerance(float(tolerance), stated=True)
+        allowed = _tolerance(tolerance, inputs, expected, actual)
         comparison = _judged(source, inputs, expected, actual, allowed)
         random = source.description.random
         if search or (search is None and (random or not comparison.matches)):
@@ -64,6 +67,9 @@ def compare(
             raise UnsupportedError(
                 "every output is random, so only a search can compare this model"
             )
+        if tolerance is None and _is_a_close_call(comparison, inputs, expected, actual):
+            agreed = dataclasses.replace(comparison, mismatched=(), divergence=None)
+            comparison = _noted(agreed, _CLOSE_CALL)
     if folder and not comparison.saved:
         why = "there is no mismatch" if comparison.matches else "it takes a cut that fails"
         comparison = _noted(comparison, f"No model was saved: {why}.")
@@ -97,6 +103,39 @@ def _sides(model: Model, choices: list[Choice], progress: Progress) -> list[Side
     return [reference, *sides]
 
 
+def _tolerance(stated: float | None, feeds: Feeds, expected: Result, actual: Result) -> Tolerance:
+    """It is sharp where verification finds an error that huge values hide."""
+    if stated is not None:
+        return Tolerance(float(stated), stated=True)
+    precision = max(expected.precision, actual.precision)
+    plain, sharp = Tolerance(precision.tolerance), Tolerance(precision.tolerance, sharp=precision)
+
+    def passes(tolerance: Tolerance) -> bool:
+        return all(map(tolerance.passes, actual.differences(expected, tolerance.measure).values()))
+
+    if passes(plain) and not passes(sharp):
+        for result in (actual, expected):
+            if not result.side.is_reference and _is_verified(result, feeds) is False:
+                return sharp
+    return plain
+
+
+def _is_verified(result: Result, feeds: Feeds) -> bool | None:
+    return is_verified(result.side.plan, result.precision, feeds, result.outputs)
+
+
+def _is_a_close_call(comparison: Comparison, feeds: Feeds, *results: Result) -> bool:
+    """Whether both sides are right, though they differ. What fp16 loses is still reported."""
+    if not comparison.mismatched or any(result.lowers_precision for result in results):
+        return False
+    from hal.verification.probes import COMPARISONS, SELECTIONS, STEPS
+
+    found, deciding = comparison.divergence, (*COMPARISONS, *SELECTIONS, *STEPS)
+    if found and found.cause != "rounding" and found.op_type not in deciding:
+        return False
+    return all(result.side.is_reference or _is_verified(result, feeds) for result in results)
+
+
 def _noted(comparison: Comparison, *notes: str) -> Comparison:
     return dataclasses.replace(comparison, notes=(*comparison.notes, *notes))
 
@@ -104,7 +143,7 @@ def _noted(comparison: Comparison, *notes: str) -> Comparison:
 def _judged(
     model: Model, feeds: Feeds, expected: Result, actual: Result, tolerance: Tolerance
 ) -> Comparison:
-    outputs, notes, failure = actual.differences(expected), [], ""
+    outputs, notes, failure = actual.differences(expected, tolerance.measure), [], ""
     if model.description.random:
         from hal.comparing.flow import Flow
 

@@ -10,7 +10,7 @@ from hal.comparing.flow import Flow, Piece
 from hal.comparing.results import Tolerance
 from hal.comparing.sides import Side
 from hal.comparing.tensors import Tensors
-from hal.difference import Difference, difference
+from hal.difference import Difference
 from hal.errors import Error, RunTimeoutError, WorkerError
 from hal.tensors import Feeds
 
@@ -94,7 +94,7 @@ class Cuts:
             actual = self.suspect.run(piece)
         except Error as error:
             return Attempt(piece, largest, error=error) if type(error) is type(self.error) else None
-        found = {name: difference(actual[name], expected[name]) for name in outputs}
+        found = {name: self.tolerance.measure(actual[name], expected[name]) for name in outputs}
         wrong = {name: each for name, each in found.items() if self._is_wrong(each)}
         return Attempt(piece, largest, wrong, expected=expected, actual=actual)
 

@@ -35,7 +35,11 @@ class Locator:
         """`wrong` has the outputs that differ. With none and no error, each node is checked."""
         if expected.error or (not actual.error and _has_more_non_finite(expected, actual)):
             expected, actual = actual, expected
-            wrong = {k: v for k, v in actual.differences(expected).items() if k in wrong}
+            wrong = {
+                k: v
+                for k, v in actual.differences(expected, self.tolerance.measure).items()
+                if k in wrong
+            }
         if expected.side.plan.runs.digest == actual.side.plan.runs.digest:
             self._search(expected, actual, wrong)
         else:

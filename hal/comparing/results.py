@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from hal.difference import FP16_TOLERANCE, Difference
+from hal.comparing.verifying import sharp_difference
+from hal.difference import FP16_TOLERANCE, Difference, difference
 from hal.errors import printable
+from hal.verification.tolerance import Precision
 
 Cause = Literal["node", "fusion", "nodes", "overflow", "failure", "rounding", "tuning"]
 
@@ -20,6 +22,15 @@ class Tolerance:
     value: float
     stated: bool = False
     """The caller chose it, so it holds for fp16 tensors too."""
+    sharp: Precision | None = None
+    """With this, a tensor's huge values don't set the scale of the rest, as in verification."""
+
+    def measure(self, actual: Any, expected: Any) -> Difference:
+        return (
+            sharp_difference(actual, expected, self.sharp)
+            if self.sharp
+            else difference(actual, expected)
+        )
 
     def allowed(self, difference: Difference) -> float:
         return (

@@ -15,11 +15,13 @@ from hal.comparing.sides import Result
 from hal.comparing.splicing import Splice, Splicer
 from hal.comparing.survey import Survey, first_beyond
 from hal.comparing.tensors import Tensors
-from hal.difference import FP16_TOLERANCE, FP32_TOLERANCE, QUANTISED_TOLERANCE, Difference
+from hal.comparing.verifying import sharp_difference
+from hal.difference import Difference
 from hal.errors import Error
+from hal.verification.tolerance import FP16, FP32, QUANTISED
 
-# The most that rounding adds in one node, by the tolerance that a whole model has.
-_ONE_NODE = {FP32_TOLERANCE: 5e-5, FP16_TOLERANCE: 1e-2, QUANTISED_TOLERANCE: 2e-2}
+# The most that rounding adds in one node, as a share of its output's scale.
+_ONE_NODE = {FP32: 5e-5, FP16: 1e-2, QUANTISED: 2e-2}
 # An error has survived exposure if this much of it is left, since rounding falls differently.
 _SURVIVING_SHARE = 0.25
 # An output that is off by this many times what a change of the last bit does isn't just rounded.
@@ -49,10 +51,10 @@ class Search:
         self._flow, self._tolerance, self._error = flow, tolerance, suspect.error
         self._wrong = {name: found for name, found in wrong.items() if name in flow.makers}
         self._lowered = trusted.lowers_precision or suspect.lowers_precision
-        usual = max(trusted.tolerance, suspect.tolerance)
-        self._rounding, self._fp32 = Tolerance(_ONE_NODE[usual]), usual == FP32_TOLERANCE
+        self._precision = max(trusted.precision, suspect.precision)
+        self._rounding = Tolerance(_ONE_NODE[self._precision])
         self._ours, self._theirs = Tensors(flow, trusted.side), Tensors(flow, suspect.side)
-        self._survey = Survey(flow, self._ours, self._theirs)
+        self._survey = Survey(flow, self._ours, self._theirs, tolerance, self._precision)
         non_finite = any(found.adds_non_finite for found in wrong.values())
         self._cuts = Cuts(
             flow, trusted.side, suspect.side, self._ours, tolerance, suspect.error, non_finite
@@ -102,7 +104,9 @@ class Search:
         return exposed is not None and not exposed.fails
 
     def _faulty_node(self, steps: Sequence[int]) -> Found | None:
-        limit = Tolerance(max(self._tolerance.value, self._rounding.value))
+        limit = Tolerance(
+            max(self._tolerance.value, self._rounding.value), sharp=self._tolerance.sharp
+        )
         cuts = dataclasses.replace(
             self._cuts, inputs=self._theirs, tolerance=limit, non_finite=False
         )
@@ -125,20 +129,27 @@ class Search:
     def _is_only_rounding(self, splicer: Splicer, output: str) -> bool:
         """Given that no node errs by more than rounding can. In fp32, most round far less."""
         found = self._wrong[output]
-        if not self._fp32 or found.half or found.needs == math.inf:
+        if self._precision is not FP32 or found.half or found.needs == math.inf:
             return True
         return found.needs <= _BEYOND_ROUNDING * splicer.rounding_effect()
 
     def _by_splicing(self, output: str, survives: bool, shrink: bool) -> Found | None:
         splicer, error = Splicer(self._cuts, output), self._wrong[output].needs
         rounding = self._is_only_rounding(splicer, output)
-        if survives and rounding and all(map(self._rounding.passes, self._survey.own.values())):
+        if (
+            survives
+            and rounding
+            and all(map(self._rounding.passes, self._survey.unmasked.values()))
+        ):
             return None
         splice = splicer.culprit(error)
         if splice is None or (survives and len(splice.attempt.piece.steps) > OVERLAP):
             return None
         cut = splice.attempt
-        slight = all(map(self._rounding.passes, cut.wrong.values()))
+        unmasked = (
+            sharp_difference(cut.actual[n], cut.expected[n], self._precision) for n in cut.wrong
+        )
+        slight = all(map(self._rounding.passes, unmasked))
         if not (slight or all(map(self._tolerance.passes, cut.wrong.values()))):
             return self._found(cut)
         crossing = first_beyond(self._flow, splicer.carried(splice), output, self._tolerance)

@@ -8,7 +8,7 @@ import os
 import shlex
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -18,7 +18,7 @@ from hal.backend import REFERENCE
 from hal.cache import Cache
 from hal.comparing.command import NO_BEARING_ON_RESULTS, flags
 from hal.context import Context
-from hal.difference import FP32_TOLERANCE, Difference, difference
+from hal.difference import Difference, difference
 from hal.errors import (
     ContextError,
     Error,
@@ -33,7 +33,8 @@ from hal.plan import Plan
 from hal.progress import Progress
 from hal.request import Request
 from hal.session import Parts, Session
-from hal.verification import lowers_precision, tolerance_for
+from hal.verification import reference_context
+from hal.verification.tolerance import FP32, Precision, lowers_precision, precision_of
 
 if TYPE_CHECKING:
     from hal.comparing.flow import Piece
@@ -70,12 +71,14 @@ class Result:
     side: Side
     outputs: dict[str, Any]
     error: Error | None
-    tolerance: float
+    precision: Precision
     lowers_precision: bool
 
-    def differences(self, expected: Result) -> dict[str, Difference]:
+    def differences(
+        self, expected: Result, measure: Callable[[Any, Any], Difference] = difference
+    ) -> dict[str, Difference]:
         names = [name for name in expected.outputs if name in self.outputs]
-        return {name: difference(self.outputs[name], expected.outputs[name]) for name in names}
+        return {name: measure(self.outputs[name], expected.outputs[name]) for name in names}
 
 
 @dataclass(frozen=True)
@@ -87,10 +90,9 @@ class Side:
 
     @classmethod
     def reference(cls, model: Model, like: Context, progress: Progress) -> Self:
-        """The model as written, with only those of the other side's options that spare results."""
-        context = Context(**{k: v for k, v in like.given().items() if k in _SHARED}, verify=False)
-        context = context.replace(options={REFERENCE: {"graph_optimization_level": "disable"}})
-        return cls(Plan.untuned(model, REFERENCE, context), REFERENCE, progress, True)
+        return cls(
+            Plan.untuned(model, REFERENCE, reference_context(like)), REFERENCE, progress, True
+        )
 
     @classmethod
     def chosen(cls, model: Model, choice: Choice, progress: Progress) -> Self:
@@ -117,8 +119,8 @@ class Side:
         except _FAILURES as failure:
             outputs, error = {}, failure
         if request is None:
-            return Result(self, outputs, error, FP32_TOLERANCE, False)
-        return Result(self, outputs, error, tolerance_for(request), lowers_precision(request))
+            return Result(self, outputs, error, FP32, False)
+        return Result(self, outputs, error, precision_of(request), lowers_precision(request))
 
     def context_for(self, nodes: Sequence[tuple[str, str]]) -> Context:
         """For a piece with these nodes, in which the model's own indices mean nothing."""

@@ -14,7 +14,7 @@ import numpy as np
 from hal.comparing.cuts import OVERLAP, Attempt, Cuts, fewest
 from hal.comparing.results import Tolerance
 from hal.comparing.tensors import Tensors
-from hal.difference import Difference, difference
+from hal.difference import Difference
 from hal.errors import Error
 from hal.tensors import Array, Feeds
 
@@ -42,7 +42,8 @@ def _nudged(value: Array, rng: np.random.Generator) -> Array:
 
 class Splicer:
     def __init__(self, cuts: Cuts, output: str) -> None:
-        self._cuts = cuts.within(Tolerance(0, stated=True))
+        self._cuts = cuts.within(Tolerance(0, True, cuts.tolerance.sharp))
+        self._measure = cuts.tolerance.measure
         self._flow, self._ours, self._output = cuts.flow, cuts.inputs, output
         # Not only those that lead to the output: a fusion with a reader can spoil what it reads.
         steps, random = enumerate(cuts.flow.steps), cuts.flow.left_to_chance
@@ -69,7 +70,7 @@ class Splicer:
                         nudged[name] = _nudged(value, rng)
                     inexact.add(name)
         try:
-            return difference(self._finish(nudged), self._right()).needs
+            return self._measure(self._finish(nudged), self._right()).needs
         except Error:
             return 0
 
@@ -81,7 +82,7 @@ class Splicer:
         for window in flow.windows(at for at in self._steps if at >= steps[-1]):
             names = flow.made_by(window)
             ours, theirs = self._ours.get(names), spliced.get(names)
-            errors |= {name: difference(theirs[name], ours[name]) for name in names}
+            errors |= {name: self._measure(theirs[name], ours[name]) for name in names}
         return errors
 
     def _splice(self, span: Sequence[int], least: float = 0, closed: bool = False) -> Splice | None:
@@ -105,7 +106,7 @@ class Splicer:
         except Error:
             return None
         try:
-            effect = difference(self._finish(attempt.actual), right).needs
+            effect = self._measure(self._finish(attempt.actual), right).needs
         except Error:
             effect = math.inf
         return Splice(attempt, effect) if effect > least or effect == math.inf else None

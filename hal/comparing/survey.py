@@ -9,7 +9,9 @@ import numpy as np
 from hal.comparing.flow import Flow
 from hal.comparing.results import Tolerance
 from hal.comparing.tensors import Tensors
-from hal.difference import Difference, difference
+from hal.comparing.verifying import sharp_difference
+from hal.difference import Difference
+from hal.verification.tolerance import FP32, Precision
 
 
 def _is_a_step_off(expected: Any, found: Difference) -> bool:
@@ -20,10 +22,20 @@ class Survey:
     """The suspect side runs with every tensor as an output. The trusted side then computes each
     node from the suspect's own inputs to it, so no error is carried from one node to the next."""
 
-    def __init__(self, flow: Flow, trusted: Tensors, suspect: Tensors) -> None:
+    def __init__(
+        self,
+        flow: Flow,
+        trusted: Tensors,
+        suspect: Tensors,
+        tolerance: Tolerance,
+        precision: Precision,
+    ) -> None:
+        self._measure, self._precision = tolerance.measure, precision
         self._flow, self._trusted, self._suspect = flow, trusted, suspect
         self.own: dict[str, Difference] = {}
         """The error that each tensor's node adds."""
+        self.unmasked: dict[str, Difference] = {}
+        """The same, where huge values such as an attention mask's don't set the scale."""
         self.carried: dict[str, Difference] = {}
         """The error of each tensor when each side runs from the model's inputs."""
 
@@ -43,17 +55,19 @@ class Survey:
 
     def _measure_carried(self, names: Sequence[str]) -> None:
         ours, theirs = self._trusted.get(names), self._suspect.get(names)
-        self.carried |= {name: difference(theirs[name], ours[name]) for name in names}
+        self.carried |= {name: self._measure(theirs[name], ours[name]) for name in names}
 
     def _check_alone(self, window: Sequence[int], names: Sequence[str]) -> None:
         steps = self._flow.needed(names, within=self._flow.repeatable.intersection(window))
         theirs = self._suspect.get([*self._flow.read_by(steps), *names])
         alone = self._trusted.side.run(self._flow.apart(steps, names, theirs))
         for name in names:
-            found = difference(theirs[name], alone[name])
+            found = self._measure(theirs[name], alone[name])
             if self._flow.model.description.quantises and _is_a_step_off(alone[name], found):
                 found = dataclasses.replace(found, needs=0)
-            self.own[name] = found
+            self.own[name] = self.unmasked[name] = found
+            if found.needs and self._precision is not FP32:  # In fp32 the output's error tells.
+                self.unmasked[name] = sharp_difference(theirs[name], alone[name], self._precision)
 
 
 def first_beyond(

@@ -124,3 +124,34 @@ def test_an_attention_mask_does_not_hide_a_fault(planted):
     )
     comparison = hal.compare(model, X, planted.side(node="mask", fault="shift", amount=0.1))
     assert named(comparison) == ("mask", "node")
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+@pytest.mark.parametrize("masked", [1, 15])
+def test_what_verification_finds_beside_a_masked_logit_is_found(planted, masked, fp16):
+    model = graphs.model(
+        "(float[4, 16] x) => (float[4, 16] y) { g = Neg(x) \n [b] h = Tanh(g) \n y = Add(h, m) }",
+        m=np.float32([-1e4] * masked + [0] * (16 - masked)),
+    )
+    side = planted.side(fp16, node="b")
+    with hal.load(model, *side) as session, pytest.raises(hal.MismatchError):
+        session.run(X)
+    comparison = hal.compare(model, X, side)
+    assert (comparison.mismatched, named(comparison)) == (("y",), ("b", "node"))
+
+
+def test_a_fault_in_the_masking_node_is_found_in_fp16(planted):
+    model = graphs.model(
+        "(float[4, 16] x) => (float[4, 16] y) { [mask] s = Add(x, m) \n y = Sigmoid(s) }",
+        m=np.float32([0] * 6 + [-1e4] * 10),
+    )
+    side = planted.side(fp16=True, node="mask", fault="shift", amount=0.5)
+    assert named(hal.compare(model, X, side)) == ("mask", "node")
+
+
+def test_a_value_on_a_threshold_is_no_mismatch(planted):
+    model = graphs.model("(float[4] x) => (float[4] y) { [a] h = Abs(x) \n y = Round(h) }")
+    x = np.float32([0.5, 2.5, 1, 3])
+    close = hal.compare(model, x, planted.side(node="a", amount=1.2e-7))
+    assert (close.matches, close.outputs["y"].absolute) == (True, 1)
+    assert named(hal.compare(model, x, planted.side(node="a", amount=0.01))) == ("a", "node")
