@@ -136,7 +136,7 @@ class Context(Options):
     """Nodes to send to the fallback, by index, name or operator type."""
 
     verify: bool = True
-    """Check the early runs of a converted model against the reference."""
+    """Check the first runs, and a few later ones, against the reference."""
 
     streams: Annotated[Integer, Field(ge=1, le=MAX_STREAMS)] = 1
     """Requests that `submit` and `map` run at once, sharing the threads."""
