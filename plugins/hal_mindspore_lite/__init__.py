@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import errno
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hal.plugin import (
     Backend,
-    BackendUnavailableError,
     Context,
     Interpreter,
     Model,
@@ -125,11 +122,6 @@ def _convert(job: Preparation, wired: Wired, run: bool) -> dict[str, Any]:
         source.write_bytes(wired.content)
         files = {"folder": str(job.folder), "source": source.name, "target": target}
         job.call("convert", **files, device=device, run=run)
-    except BackendUnavailableError:
-        if shutil.disk_usage(job.folder).free < 2 * len(wired.content) + (1 << 20):
-            # On this, hal prepares the model again outside its cache.
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
-        raise
     finally:
         source.unlink(missing_ok=True)
     return {"file": target, "wiring": wired.wiring}

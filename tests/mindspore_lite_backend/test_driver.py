@@ -106,6 +106,7 @@ def test_the_converter_stays_out_of_the_worker(load):
     [
         ("n, 40, h, v", "y = Conv(x, w)"),
         ("?, 40, ?, ?", "r = Relu(x)  y = Conv(r, w)"),
+        ("?, 40, ?, ?", "s = Shape(x)  r = Reshape(x, s)  y = Conv(r, w)"),
         ("?, 40, ?, ?", "t = Concat<axis=0>(x, x, x)  y = Conv(t, w)"),
     ],
 )

@@ -58,6 +58,11 @@ def _divisor(w: Writer, node: ir.Node) -> Operand:
     return w.op("Add", divisor, w.cast(zero, INT32))
 
 
+def _remainder(w: Writer, x: ir.Value, divisor: Operand) -> str:
+    """It has the sign of x, whatever `fmod` says. The least int32 by -1 would end the process."""
+    return w.op("Mod", x, divisor if is_float(x) else w.op("Abs", divisor), fmod=1)
+
+
 @operator("Div", NUMBERS)
 def _div(w: Writer, node: ir.Node) -> str:
     x = operand(node)
@@ -71,7 +76,7 @@ def _div(w: Writer, node: ir.Node) -> str:
         return w.op("Div", x, divisors[0])
     # The integer kernel takes only one divisor. An exact multiple divides exactly as a float.
     divisor = _divisor(w, node)
-    multiple = w.cast(w.op("Sub", x, w.op("Mod", x, divisor, fmod=1)), FLOAT)
+    multiple = w.cast(w.op("Sub", x, _remainder(w, x, divisor)), FLOAT)
     inexact = w.op("LessOrEqual", _EXACT_IN_FLOAT, w.op("Abs", multiple))
     w.integer_alarm(inexact, f"node {node.name!r} divides an integer of over 24 bits")
     quotient = w.cast(w.op("Round", w.op("Div", multiple, w.cast(divisor, FLOAT))), INT32)
@@ -86,7 +91,7 @@ def _mod_has_kernel(node: ir.Node) -> bool:
 def _mod(w: Writer, node: ir.Node) -> str:
     x = operand(node)
     divisor = operand(node, 1) if is_float(x) else _divisor(w, node)
-    remainder = w.op("Mod", x, divisor, fmod=1)  # Whatever `fmod` says, it has the sign of x.
+    remainder = _remainder(w, x, divisor)
     if attribute(node, "fmod", 0):
         return remainder
     signs = w.op("Mul", w.cast(remainder, FLOAT), w.cast(divisor, FLOAT))
