@@ -12,6 +12,7 @@ from hal.cache import Entry
 from hal.engine import Engine, Factory, PerShape
 from hal.errors import ModelError, UnsupportedError
 from hal.fallback.chain import Chain, Link
+from hal.fallback.deferring import Deferred
 from hal.fallback.layout import Layout, Part
 from hal.model import Model, read_model
 from hal.report import Placement
@@ -21,6 +22,7 @@ _NOTE = "refused"
 # After this many, a piece that is refused falls back whole, rather than node by node.
 _PATIENT_ATTEMPTS = 3
 _FOLDED = "it is folded away when the model loads"
+_NEEDS_FIXED_SHAPES = "its piece would have to be prepared again for each new shape"
 _ALONGSIDE = "it only serves nodes that fall back"
 
 
@@ -39,6 +41,7 @@ class Splitter:
         self._forced = forced
         self._model = native.model
         self._warned = False
+        self._can_wait = native.settings.reference_kernels
 
     def engine(self, shapes: Shapes | None = None) -> Engine:
         with contextlib.ExitStack() as held:
@@ -71,14 +74,14 @@ class Splitter:
             self._model.check_unchanged()
             return layout.to_json()
 
-        return self._native.fetch(["split", shapes, sorted(known.items())], build)
+        return self._native.fetch(["split", shapes, sorted(known.items()), self._can_wait], build)
 
     def _open(self, entry: Entry, shapes: Shapes | None, patient: bool) -> Engine:
         layout = Layout.from_json(entry.record)
         if layout.per_shape:
-            self._report(layout)
-            return PerShape(self._model, entry, self.engine, lambda: self._placement(layout, ()))
+            return self._per_shape(entry, layout)
         links, reasons, for_good = [], dict[int, str](), True
+        rigid: list[Part] = []
         with contextlib.ExitStack() as opened:
             for number, part in enumerate(layout.parts, 1):
                 label = f"piece {number}" if part.file else self._native.label
@@ -86,22 +89,52 @@ class Splitter:
                 if part.file:
                     model = read_model(entry.folder / part.file, self._native.cache)
                 try:
-                    links.append(self._link(part, model, label, shapes))
+                    links.append(link := self._link(part, model, label, shapes))
+                    opened.callback(link.close)
+                    if part.native and isinstance(link.engine, PerShape) and not self._can_wait:
+                        self._refuse_nodes_that_need_fixed_shapes(part, model)
+                        rigid.append(part)
                 except (ModelError, UnsupportedError) as error:
                     blamed = self._blamed(part, error, patient)
                     if not part.native or blamed.keys() <= layout.reasons.keys():
                         raise
                     reasons |= blamed
                     for_good = for_good and isinstance(error, UnsupportedError)
-                else:
-                    opened.callback(links[-1].close)
-            if reasons:
+            if rigid and not reasons and shapes is None and self._all_need_fixing(layout, links):
+                opened.close()
+                return self._per_shape(entry, layout)
+            needed = {i for part in rigid for i in part.nodes} - layout.reasons.keys()
+            if reasons := dict.fromkeys(sorted(needed), _NEEDS_FIXED_SHAPES) | reasons:
                 raise _Refused(reasons, for_good)
             self._report(layout)
             opened.pop_all()
         place = functools.partial(self._placement, layout)
         timeout = self._native.request.context.timeout
         return Chain(self._model.description, links, entry, timeout, place)
+
+    def _refuse_nodes_that_need_fixed_shapes(self, part: Part, piece: Model) -> None:
+        """A size that was plain in the whole model can be data to a piece."""
+        if part.file and not self._native.plugin.backend.static_shapes:
+            from hal.graph import lower
+
+            lower(piece, self._native.plugin, None)
+
+    def _all_need_fixing(self, layout: Layout, links: Sequence[Link]) -> bool:
+        """Whether the model has free shapes, and the backend takes no piece that has them."""
+        return self._model.description.has_free_shapes and all(
+            isinstance(link.engine, PerShape)
+            for part, link in zip(layout.parts, links, strict=True)
+            if part.native and link.description.has_free_shapes
+        )
+
+    def _per_shape(self, entry: Entry, layout: Layout) -> Engine:
+        self._report(layout)
+        expected = functools.partial(self._placement, layout, ())
+        if not self._can_wait:
+            with contextlib.suppress(UnsupportedError):  # The fallback may lack some nodes too.
+                whole = self._fallback.engine()
+                return Deferred(self._model, entry, self.engine, expected, whole)
+        return PerShape(self._model, entry, self.engine, expected)
 
     def _link(self, part: Part, model: Model, label: str, shapes: Shapes | None) -> Link:
         native = dataclasses.replace(self._native, model=model, label=label)

@@ -1,6 +1,7 @@
 """Grouping steps into as few pieces as there can be, each for one of two backends."""
 
 import collections
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,10 @@ from hal.graph.cutting import Step
 
 MAX_PIECES = 200
 """Each costs a conversion, open files and a crossing on every run."""
+CROWDED = 16
+"""With free shapes each also costs a resize, so past this many a piece must be worth its place."""
+_LAYERS = re.compile("Attention|Conv|GRU|If|Loop|LSTM|RNN|Scan")
+_PRODUCTS = re.compile("Einsum|Gemm|MatMul")
 
 
 @dataclass(frozen=True)
@@ -24,15 +29,20 @@ class _Graph:
         self.makers = {name: step for step in steps for name in step.writes}
         # These cost nothing, or dequantise weights, so each piece that needs one has its own.
         self.portable: set[int] = set()
-        of_weights: set[str] = set()
+        self.of_weights: set[str] = set()
         for step in steps:
             if step.index in refused:
                 continue
-            if not step.random and of_weights.issuperset(step.reads):
-                of_weights.update(step.writes)
+            if not step.random and self.of_weights.issuperset(step.reads):
+                self.of_weights.update(step.writes)
                 self.portable.add(step.index)
             elif step.idle:
                 self.portable.add(step.index)
+
+    def applies_weights(self, step: Step) -> bool:
+        if _PRODUCTS.search(step.op_type):
+            return len(set(step.reads) - self.of_weights) < 2
+        return bool(_LAYERS.search(step.op_type))
 
     def turns(self, native_first: bool) -> dict[int, int]:
         """Each step's earliest turn, as the backends alternate. No step can come sooner."""
@@ -84,16 +94,32 @@ def partition(
     outputs: Sequence[str],
     refused: Mapping[int, str],
     can_cross: Callable[[str], bool],
+    free_shapes: bool = False,
 ) -> tuple[list[Piece], dict[int, str]]:
     """The pieces in running order, and the reason for each step that was sent to the fallback."""
-    reasons = dict(refused)
+    reasons, crowded = dict(refused), False
     while True:
         graph = _Graph(steps, reasons)
         pieces = min((graph.pieces(outputs, can_cross, first) for first in (True, False)), key=len)
-        given_up, why = _untenable(pieces)
+        crowded = crowded or (free_shapes and len(pieces) > CROWDED)
+        given_up, why = _light(pieces, graph) if crowded else ([], "")
+        if all(step.index in reasons for step in given_up):
+            given_up, why = _untenable(pieces)
         if not (news := [step for step in given_up if step.index not in reasons]):
             return pieces, reasons
         reasons |= {step.index: why for step in news}
+
+
+def _light(pieces: Sequence[Piece], graph: _Graph) -> tuple[list[Step], str]:
+    """The steps of the backend's pieces that have no layer with weights, but for the largest."""
+    light = [
+        step
+        for steps in sorted((piece.steps for piece in pieces if piece.native), key=len)[:-1]
+        if not any(map(graph.applies_weights, steps))
+        for step in steps
+        if step.index not in graph.portable
+    ]
+    return light, "it would be in one of many pieces, with too little work to be worth a crossing"
 
 
 def _untenable(pieces: Sequence[Piece]) -> tuple[list[Step], str]:

@@ -23,7 +23,10 @@ class _Split:
         refused = survey(cutter, plugin, known)
         inputs = {spec.name for spec in model.description.inputs}
         outputs = [spec.name for spec in model.description.outputs if spec.name not in inputs]
-        self._pieces, self.reasons = partition(cutter.steps, outputs, refused, cutter.can_cross)
+        free = shapes is None and model.description.has_free_shapes
+        self._pieces, self.reasons = partition(
+            cutter.steps, outputs, refused, cutter.can_cross, free
+        )
 
     def layout(self, folder: Path | None) -> Layout:
         """With a folder, the pieces are written to it."""
@@ -41,9 +44,9 @@ class _Split:
 
 
 def _for_any_shapes(model: Model, plugin: Plugin, known: Mapping[int, str], folder: Path) -> Layout:
-    """One split serves all shapes, unless fixing them lets the backend run more."""
+    """One split serves all shapes, unless the backend can run nothing until they are fixed."""
     free = None if plugin.backend.static_shapes else _Split(model, plugin, None, known)
-    if free and free.reasons.keys() <= known.keys():
+    if free and (free.reasons.keys() <= known.keys() or free.layout(None).has_native):
         return free.layout(folder)
     for shapes in trial_shapes(model):
         with contextlib.suppress(ModelError):  # It doesn't take these shapes.
@@ -51,8 +54,6 @@ def _for_any_shapes(model: Model, plugin: Plugin, known: Mapping[int, str], fold
             break
     else:
         return free.layout(folder) if free else Layout.whole(model, True, {}).for_each_shape()
-    if free and len(free.reasons) <= len(fixed.reasons):
-        return free.layout(folder)
     expected = fixed.layout(None)
     return expected.for_each_shape() if expected.has_native else expected
 

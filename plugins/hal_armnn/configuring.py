@@ -148,6 +148,7 @@ def configure(request: Request) -> Settings:
     fast = {"FastMathEnabled": _fast_math(request, compute[0], fp16)}
     options = {"GpuAcc": fast, "CpuAcc": fast | {"NumberOfThreads": _threads(request, compute)}}
     return Settings(
+        reference_kernels=compute[0] == "CpuRef",
         prepare={"fp16": fp16},
         open={
             "compute": compute,

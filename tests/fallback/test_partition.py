@@ -1,11 +1,12 @@
 """Grouping steps into pieces, on random graphs."""
 
+import dataclasses
 import itertools
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hal.fallback.partition import MAX_PIECES, partition
+from hal.fallback.partition import CROWDED, MAX_PIECES, partition
 from hal.graph.cutting import Step
 
 
@@ -91,3 +92,16 @@ def test_past_the_limit_the_smallest_pieces_join_the_fallback():
     assert MAX_PIECES - 2 <= len(pieces) <= MAX_PIECES
     assert len(pieces[0].steps) == 100
     assert str(MAX_PIECES) in reasons[101]
+
+
+def test_among_many_pieces_with_free_shapes_only_those_with_weights_stay():
+    kinds = ["Relu", "Relu", "Det", *["Relu", "Det"] * CROWDED, "MatMul", "Det", "Relu"]
+    steps = [step(index, [f"v{index - 1}" if index else "x"]) for index in range(len(kinds))]
+    steps = [dataclasses.replace(each, op_type=kinds[each.index]) for each in steps]
+    refused = {index: "no" for index, kind in enumerate(kinds) if kind == "Det"}
+    arguments = (steps, steps[-1].writes, refused, lambda name: True)
+    assert partition(*arguments)[1] == refused
+    pieces, _ = partition(*arguments, free_shapes=True)
+    assert_runnable(pieces, steps[-1].writes)
+    native = [[each.op_type for each in piece.steps] for piece in pieces if piece.native]
+    assert native == [["Relu", "Relu"], ["MatMul"]]

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import threading
 import warnings
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 
 import graphs
 import hal
+from hal.preparation import Preparation
 
 ORT = "onnxruntime"
 BOTH = pytest.mark.parametrize("backend", ["armnn", "mindspore-lite"])
@@ -20,6 +22,10 @@ ODD_MIDDLE = """(float[{n}, 3, 3] x) => (float[{n}] y) {{
 
 def odd_middle(n=2):
     return graphs.model(ODD_MIDDLE.format(n=n), w=graphs.random(3, 3, seed=1))
+
+
+def odd_middle_result(x):
+    return 2 * np.linalg.det(x @ graphs.random(3, 3, seed=1))
 
 
 def load(model, backend, **fields):
@@ -244,3 +250,102 @@ def test_a_timeout_covers_all_the_pieces(load_fake, tmp_path, fake):
         with pytest.raises(hal.RunTimeoutError):
             session.run([13])
         assert session.run([1])["y"] == [2]
+
+
+def backends(session):
+    return {place.backend for place in session.placement}
+
+
+def test_one_split_serves_all_shapes_though_fixed_ones_would_allow_more(tmp_path):
+    model = graphs.model(
+        """(float[n, 4] x) => (float[m, 4] y) {
+            a = MatMul(x, w)  padded = Pad <mode = "reflect"> (a, pads)  y = Relu(padded) }""",
+        w=graphs.random(4, 4),
+        pads=[2, 0, 2, 0],
+    )
+    with load(model, "mindspore-lite", cache_dir=tmp_path) as session:
+        prepared = sorted(tmp_path.iterdir())
+        for size in (3, 9, 5):
+            assert_matches_reference(session, model, graphs.random(size, 4))
+            assert fallen(session) == ["Pad"]
+    assert sorted(tmp_path.iterdir()) == prepared
+
+
+def test_a_size_that_crosses_into_a_piece_does_not_make_it_need_fixed_shapes():
+    model = graphs.model(
+        """(float[n, 3, 3] x) => (float[n, 3, 3] y) {
+            s = Shape(x)  a = Relu(x)  d = Det(a)  u = Unsqueeze(d, axes)
+            e = Expand(u, s)  y = MatMul(e, a) }""",
+        axes=[1, 2],
+    )
+    with load(model, "mindspore-lite") as session:
+        for size in (2, 5):
+            assert_matches_reference(session, model, graphs.random(size, 3, 3))
+            assert {"Det", "Expand"} <= set(fallen(session)) <= {"Det", "Unsqueeze", "Expand"}
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Preparing a network waits while this is cleared, and raises its `error` if it has one."""
+    event, run = threading.Event(), Preparation.run
+    event.set()
+    event.error = None
+
+    def gated(job):
+        assert event.wait(60)
+        if event.error:
+            raise event.error
+        return run(job)
+
+    monkeypatch.setattr(Preparation, "run", gated)
+    return event
+
+
+def wait_for_preparations():
+    for thread in threading.enumerate():
+        if thread.name == "hal-prepare":
+            thread.join()
+
+
+STATIC = {"options": {"openvino": {"static_shapes": True}}, "force_unsupported": ["odd"]}
+
+
+def test_the_fallback_answers_until_a_shape_has_its_network(gate):
+    model = odd_middle("n")
+
+    def run(size):
+        x = graphs.random(size, 3, 3)
+        np.testing.assert_allclose(session.run(x)["y"], odd_middle_result(x), 1e-3, 1e-4)
+        return backends(session)
+
+    with load(model, "openvino", **STATIC) as session:
+        assert run(2) == {"openvino", ORT}
+        gate.clear()
+        assert run(5) == {ORT}
+        assert "wasn't ready" in session.placement[0].reason
+        assert run(2) == {"openvino", ORT}
+        assert run(5) == run(5) == run(2) == {ORT}
+        gate.set()
+        wait_for_preparations()
+        assert run(5) == run(2) == {"openvino", ORT}
+
+
+def test_a_fault_in_the_background_is_reported_and_not_remembered(gate):
+    x = graphs.random(5, 3, 3)
+    with load(odd_middle("n"), "openvino", **STATIC) as session:
+        session.run(x[:2])
+        gate.error = hal.BackendUnavailableError("the device is gone")
+        session.run(x), session.run(x), wait_for_preparations()
+        with pytest.raises(hal.BackendUnavailableError, match="gone"):
+            session.run(x)
+        gate.error = None
+        session.run(x), session.run(x), wait_for_preparations()
+        np.testing.assert_allclose(session.run(x)["y"], odd_middle_result(x), 1e-3, 1e-4)
+        assert backends(session) == {"openvino", ORT}
+
+
+def test_reference_kernels_run_every_shape_themselves():
+    with load(odd_middle("n"), "armnn") as session:
+        for size in (2, 5):
+            session.run(graphs.random(size, 3, 3))
+            assert fallen(session) == ["Det"]

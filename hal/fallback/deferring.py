@@ -1,0 +1,111 @@
+"""Networks for each set of input shapes, with the fallback answering until they are ready."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hal import forking
+from hal.cache import Entry
+from hal.engine import OPEN_NETWORKS_PER_SESSION, Engine
+from hal.errors import ModelError, UnsupportedError
+from hal.model import Model
+from hal.report import Placement
+from hal.runtime.base import Call, Compute, closed_error
+from hal.tensors import Feeds, Shapes
+
+_SHAPES_REMEMBERED = 1024
+_NOT_READY = "the backend needs a network for each set of input shapes, and this one wasn't ready"
+
+
+@dataclasses.dataclass
+class _Shape:
+    runs: int = 0
+    """On the fallback, while the backend was idle."""
+    refusal: str = ""
+    fault: Exception | None = None
+
+
+class Deferred:
+    """Only the first run waits for its network. Other shapes get one in the background once they
+    recur, and since that occupies the backend, the fallback takes all runs meanwhile."""
+
+    def __init__(
+        self,
+        model: Model,
+        entry: Entry,
+        open_for: Callable[[Shapes], Engine],
+        expected: Callable[[], Sequence[Placement]],
+        fallback: Engine,
+    ) -> None:
+        """`expected` gives the placement until the first run. `fallback` has the whole model."""
+        self.entry: Entry | None = entry
+        self.run: Compute = self._run
+        self._names = [spec.name for spec in model.description.inputs]
+        self._open_for, self._placement, self._fallback = open_for, expected, fallback
+        self._open: dict[tuple[tuple[int, ...], ...], Engine] = {}
+        self._seen: dict[tuple[tuple[int, ...], ...], _Shape] = {}
+        self._preparer = threading.Thread()
+        self._lock = forking.Lock()
+
+    def _run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+        key = tuple(feeds[name].shape for name in self._names)
+        with self._lock:
+            if self.entry is None:
+                raise closed_error()
+            first, shape = not self._seen, self._seen.pop(key, None) or _Shape()
+            self._seen[key] = shape
+            if len(self._seen) > _SHAPES_REMEMBERED:
+                del self._seen[next(iter(self._seen))]
+            if first:
+                self._prepare(key, shape)
+            if fault := shape.fault:
+                shape.fault = None
+                raise fault
+            idle = not self._preparer.is_alive()
+            if idle and key in self._open:
+                engine = self._open[key] = self._open.pop(key)
+                self._placement = engine.placement
+                return engine.run(feeds, call)
+            results = self._fallback.run(feeds, call)
+            self._placement = lambda: self._on_the_fallback(shape.refusal or _NOT_READY)
+            shape.runs += idle
+            # At 2, 4, 8 and so on, so that shapes that keep displacing each other do so ever less.
+            if idle and shape.runs > 1 and shape.runs.bit_count() == 1 and not shape.refusal:
+                self._preparer = threading.Thread(
+                    target=self._prepare, args=(key, shape), name="hal-prepare", daemon=True
+                )
+                self._preparer.start()
+            return results
+
+    def _prepare(self, key: tuple[tuple[int, ...], ...], shape: _Shape) -> None:
+        try:
+            self._open[key] = self._open_for(dict(zip(self._names, key, strict=True)))
+            if len(self._open) > OPEN_NETWORKS_PER_SESSION:
+                self._open.pop(next(iter(self._open))).close()
+        except (ModelError, UnsupportedError) as error:  # Bad shapes fail on the fallback too.
+            shape.refusal = f"the last run's shapes are refused: {error}"
+        except Exception as error:  # The machine's, which the next run of these shapes reports.
+            shape.fault = error
+
+    def _on_the_fallback(self, reason: str) -> list[Placement]:
+        return [dataclasses.replace(at, reason=reason) for at in self._fallback.placement()]
+
+    def ask(self, method: str) -> list[Any]:
+        with self._lock:
+            engines = [*self._open.values(), self._fallback]
+            return [item for engine in engines for item in engine.ask(method)]
+
+    def placement(self) -> Sequence[Placement]:
+        return self._placement()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._preparer.is_alive() and self._preparer is not threading.current_thread():
+                self._preparer.join()
+            while self._open:
+                self._open.popitem()[1].close()
+            self._fallback.close()
+            if self.entry:
+                self.entry.release()
+            self.entry = None
