@@ -21,6 +21,12 @@ RECIPROCAL = graphs.model(
 X, Y = np.int32([1, 2, 3]), [10, 0, 0]
 
 
+@pytest.fixture(autouse=True)
+def _unknown_faults(monkeypatch):
+    """The plugin avoids the passes that it knows to be at fault."""
+    monkeypatch.setattr("hal_onnxruntime.source._UNFAITHFUL", ())
+
+
 def test_the_runtime_itself_gets_it_wrong():
     raw = onnxruntime.InferenceSession(RECIPROCAL.SerializeToString())
     assert raw.run(None, {"x": X})[0].tolist() != Y
