@@ -62,7 +62,7 @@ class Hazards:
         self._fp16 = fp16
         self._read = read
         self._growth = Growth(self.span, read)
-        self._masked = masking.leading_to_marks(graph)
+        self._masked = masking.masked_values(graph)
         self._overflowing: set[ir.Node] = set()
         self._watches: dict[ir.Value, Watch] = {}
         self._spans: dict[ir.Value, Span] = {}

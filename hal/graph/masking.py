@@ -207,8 +207,8 @@ def add_marks(draft: Draft) -> list[Guard]:
     return guards
 
 
-def leading_to_marks(graph: ir.Graph) -> set[ir.Value]:
-    """All that the outputs which hold marks are computed from."""
+def masked_values(graph: ir.Graph) -> set[ir.Value]:
+    """Those that marks are computed from, and floats that reach the outputs only through a Where."""
     found: set[ir.Value] = set()
     pending = [value for value in graph.outputs if (value.name or "").startswith(Marks.OUTPUT)]
     while pending:
@@ -216,4 +216,11 @@ def leading_to_marks(graph: ir.Graph) -> set[ir.Value]:
             found.add(value)
             pending += filter(None, node.inputs)
             pending += [result for body in subgraphs(node) for result in body.outputs]
-    return found
+    chosen_from: set[ir.Value] = set()
+    for value in (value for node in reversed(graph) for value in filter(is_float, node.outputs)):
+        if not value.is_graph_output() and all(
+            (user.op_type == "Where" and place) or chosen_from.issuperset(user.outputs)
+            for user, place in _readers(value)
+        ):
+            chosen_from.add(value)
+    return found | chosen_from

@@ -114,7 +114,8 @@ class NanFlow:
                 found[node] = checks.at(node).op("IsNaN", node.inputs[0])
         self._marked.update(found)
         for mark, problem in marks.carry(checks.at, found):
-            output = checks.guard_sum(mark, 0, 0, problem)
+            checks.guard_sum(mark, 0, 0, problem)
+            output = self._model.graph.outputs[-1]
             output.name = f"{Marks.OUTPUT}_{output.name}"
 
     def protect(self, also: Collection[str] = ()) -> None:
@@ -177,7 +178,7 @@ class NanFlow:
 
     def finish(self) -> list[Guard]:
         for watch in self.hazards.watches:
-            self.checks.bound(watch.value, watch.limit, watch.problem)
+            self.checks.bound_size(watch.value, watch.limit, watch.problem)
         for old, nan in self._passed_on:
             new: Any = self.checks.at(old.producer()).op("Add", None, nan)
             new.name, old.name, new.type, new.shape = old.name, new.name, old.type, old.shape
@@ -185,7 +186,9 @@ class NanFlow:
             new.producer().replace_input_with(0, old)
         for value in self._guessed:
             value.type = None
-        if self._passed_on:
+        if self.checks.changed:
+            for node in self._model.graph:
+                node.metadata_props.setdefault(ORIGIN, "0")
             self._model.graph.sort()
         return self.checks.guards
 

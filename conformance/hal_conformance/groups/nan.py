@@ -279,6 +279,25 @@ for _kind in _MASKED:
 
 
 @CASES.case(refusable=True)
+def nan_in_attention_to_nothing(target: Target) -> None:
+    """The last row may attend to no position, and the model drops what comes of that."""
+    model = written(
+        """(float[2, 2] x, float[2, 2] mask, bool[2, 1] real) => (float[2, 2] y) {
+            scores = Add(x, mask) p = Softmax(scores) mixed = MatMul(p, w) r = Relu(mixed)
+            again = MatMul(r, w) y = Where(real, again, zero) }""",
+        w=np.float32([[1, -2], [3, 4]]),
+        zero=np.float32(0),
+    )
+    mask, real = np.float32([[0, -np.inf], [-np.inf, -np.inf]]), np.array([[True], [False]])
+    feeds = {"x": np.ones((2, 2), np.float32), "mask": mask, "real": real}
+    with target.load(model) as session:
+        expect_right(session, Sample(model, feeds, {"y": np.float32([[1, -2], [0, 0]])}))
+        with contextlib.suppress(hal.InputError):
+            y = session.run(feeds | {"real": ~real})["y"]
+            expect(np.isnan(y[1]).all(), f"a row that attends to nothing came out as {y[1]}")
+
+
+@CASES.case(refusable=True)
 def nan_beside_padding(target: Target) -> None:
     """In a row that the mask keeps, it is an error still."""
     refusals = []

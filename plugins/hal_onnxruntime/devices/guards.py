@@ -36,7 +36,10 @@ def _indexed_axes(node: Any) -> list[int]:
     return list(range(first, first + depth)) if isinstance(depth, int) else []
 
 
-def _against_bad_indices(flow: NanFlow, weights: Weights, node: Any, axes: list[int]) -> None:
+def _against_bad_indices(
+    flow: NanFlow, weights: Weights, node: Any, axes: list[int], confined: bool
+) -> None:
+    """`confined`: a bad one becomes 0, for a device that would fail before the guard is read."""
     data, indices = node.inputs[:2]
     if (maker := data.producer()) and maker.op_type in SHAPES:
         return  # The runtime keeps arithmetic on shapes on the CPU, which checks for itself.
@@ -60,13 +63,16 @@ def _against_bad_indices(flow: NanFlow, weights: Weights, node: Any, axes: list[
     # From -size to size - 1 is within the size of minus a half.
     distance = b.op("Abs", b.op("Add", b.floats(indices), np.float32(0.5)))
     flow.checks.guard_sum(b.op("Relu", b.op("Sub", distance, limits)), 0, 0, problem)
+    if confined:
+        inside = b.op("Cast", b.op("Less", distance, limits), to=indices.dtype)
+        node.replace_input_with(1, b.op("Mul", indices, inside))
 
 
 def _against_bad_operands(flow: NanFlow, graph: ir.Graph, nodes: list[Any]) -> None:
     """For a device that makes no NaN at all, but some number."""
     checks, hazards = flow.checks, flow.hazards
     for value in filter(is_float, graph.inputs):
-        checks.bound(value, math.inf, f"{value.name!r} holds NaN, which this device would hide")
+        checks.bound_size(value, math.inf, f"{value.name!r} holds NaN, which this device would hide")
     for node in nodes:
         if not (node.inputs and is_float(operand := node.inputs[-1])):
             continue
@@ -96,7 +102,7 @@ def guards_for(
     outputs = list(filter(is_float, graph.outputs))
     for node in nodes:
         if node.op_type in _INDEXERS and not node.domain and (axes := _indexed_axes(node)):
-            _against_bad_indices(flow, weights, node, axes)
+            _against_bad_indices(flow, weights, node, axes, confined=provider == "qnn")
     for value in graph.inputs if provider in ("qnn", "webgpu") else ():
         if value.dtype in (ir.DataType.INT64, ir.DataType.UINT64):
             problem = f"{value.name!r} holds a number beyond the 32 bits that this device has"
@@ -108,9 +114,9 @@ def guards_for(
     # In fp16, a Relu is replaced by a form that shows an overflow.
     showing = {x for x in nodes if x.op_type in sound or (x.op_type == "Relu" and x in halved)}
     for value in list(overflow_witnesses(graph, hazards, halved, showing)):
-        checks.bound(value, Hazards.FINITE, _OVERFLOW)
+        checks.bound_size(value, Hazards.FINITE, _OVERFLOW)
     for value in outputs if device["fp16"] == "provider" else ():
         # QNN's fp16 has no infinity, and gives a number beyond the range instead.
         limit = math.inf if hazards.doubtful(value) else Hazards.FINITE
-        checks.bound(value, LARGEST_HALF if provider == "qnn" else limit, _OVERFLOW)
+        checks.bound_size(value, LARGEST_HALF if provider == "qnn" else limit, _OVERFLOW)
     return flow.finish()
