@@ -77,7 +77,7 @@ class Growth:
         is_conv = node.op_type.startswith("Conv")
         terms = weights.size / max(weights.shape[:2]) if is_conv else max(weights.shape)
         if scale > _LARGE_WEIGHT or weights.dtype != np.float32:
-            return scale * terms
+            return float(scale * terms)
         return math.sqrt(terms * float(np.vdot(weights, weights)) / weights.size)
 
     def _of_result(self, node: ir.Node, span: Span) -> float:
@@ -114,7 +114,7 @@ class Growth:
         return node.op_type == "Div" or inverse
 
     def _batch_norm_gain(self, node: ir.Node) -> float:
-        factor, variance = (x and self._read(x) for x in (node.inputs[1], node.inputs[4]))
+        factor, variance = (self._read(x) if x else None for x in (node.inputs[1], node.inputs[4]))
         if factor is None or variance is None:
             return ORDINARY
         with np.errstate(all="ignore"):

@@ -208,7 +208,7 @@ def add_marks(draft: Draft) -> list[Guard]:
 
 
 def masked_values(graph: ir.Graph) -> set[ir.Value]:
-    """Those that marks are computed from, and floats that reach the outputs only through a Where."""
+    """What marks are computed from, and floats that reach the outputs only through a Where."""
     found: set[ir.Value] = set()
     pending = [value for value in graph.outputs if (value.name or "").startswith(Marks.OUTPUT)]
     while pending:

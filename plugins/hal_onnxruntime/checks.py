@@ -49,8 +49,8 @@ class Splicer:
             inputs, attrs["axes"] = inputs[:1], inputs[1].tolist()
         if op_type == "Expand" and opset < 8:
             unit = self.op("Tile", np.ones(1, np.int64), self.op("Shape", inputs[1]))
-            one = self.op("Reshape", np.ones(1, np.float32), unit)
-            return self.op("Mul", inputs[0], self.op("Tile", one, inputs[1]))
+            seed = self.op("Reshape", np.ones(1, np.float32), unit)
+            return self.op("Mul", inputs[0], self.op("Tile", seed, inputs[1]))
         if op_type == "Cast":
             attrs["to"] = int(attrs["to"])
         return self._add(op_type, 1, inputs, attrs)[0]
@@ -80,6 +80,13 @@ class Checks(Alarms):
         """The runtime's own operators with subgraphs fix what those may give."""
         owner = self.owners.get(node.graph)
         return owner is None or (not owner.domain and self.is_reachable(owner))
+
+    def _total(self, graph: ir.Graph, value: ir.Value) -> ir.Value:
+        if (node := value.producer()) and node.op_type == "SequenceMap":
+            value.type, b = None, self.at(node)
+            items = b.op("SequenceInsert", value, np.float32(0))  # It may have none.
+            value = b.op("ConcatFromSequence", items, axis=0, new_axis=1)
+        return super()._total(graph, value)
 
     def guard_sum(self, value: ir.Value, low: float, high: float, problem: str) -> None:
         """Guard the sum of a float32 tensor that has no negative number."""

@@ -40,7 +40,7 @@ def _may_cast_floats_to_integers(model: Model) -> bool:
             weight.ClearField("raw_data")
     with contextlib.suppress(onnx.shape_inference.InferenceError, ValueError):
         proto = onnx.shape_inference.infer_shapes(proto)
-    graphs, types = list(_graphs(proto.graph)), {}
+    graphs, types = list(_graphs(proto.graph)), dict[str, int]()
     for graph in graphs:
         types |= {weight.name: weight.data_type for weight in graph.initializer}
         for value in (*graph.input, *graph.value_info, *graph.output):

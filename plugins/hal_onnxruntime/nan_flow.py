@@ -45,10 +45,10 @@ def _likely_type(node: Any, place: int) -> ir.DataType:
     return (like and like.dtype) or FLOAT
 
 
-def _quantises(node: Any) -> bool:
+def _quantises(node: ir.Node) -> bool:
     """Most of the small floats keep NaN."""
-    dtype = node.outputs[0].dtype
-    return node.op_type == "QuantizeLinear" and (dtype.is_integer() or dtype.bitwidth < 8)
+    dtype: Any = node.outputs[0].dtype
+    return node.op_type == "QuantizeLinear" and bool(dtype.is_integer() or dtype.bitwidth < 8)
 
 
 def _scales(node: ir.Node) -> bool:

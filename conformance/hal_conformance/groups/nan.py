@@ -154,13 +154,13 @@ _WEIGHTS = {
     "eye": np.eye(4, dtype=np.float32).reshape(4, 4, 1, 1),
     "step": np.float32(0.25),
     "zero": np.uint8(0),
-    "two": np.int64([2]),
+    "two": np.array([2], np.int64),
     "yes": np.True_,
 }
 
 
 def _pooled(x: Array) -> Array:
-    return x.reshape(1, 4, 2, 2, 9, 2).max((3, 5))
+    return np.asarray(x.reshape(1, 4, 2, 2, 9, 2).max((3, 5)))
 
 
 # The nodes from x to y, the opset, and what they compute of whole numbers from 0 to 255.
@@ -253,7 +253,7 @@ _CONSTANTS |= {"table": [10, 20, 30, 40]}
 def _padded(kind: str) -> Sample:
     """A row of zeros has no shares."""
     nodes, expected = _MASKED[kind]
-    constants = {key: np.int64(value) for key, value in _CONSTANTS.items()}
+    constants = {key: np.array(value, np.int64) for key, value in _CONSTANTS.items()}
     model = written(
         f"""(float[3, 4] x, bool[3] real) => (int64[{len(expected)}] y) {{
             total = ReduceSum(x, one) p = Div(x, total) {nodes} }}""",
@@ -262,8 +262,11 @@ def _padded(kind: str) -> Sample:
         ten=np.float32(10),
         **constants,
     )
-    x, real = np.float32([[0, 1, 2, 5], [1, 5, 0, 2], [0] * 4]), np.array([True, True, False])
-    return Sample(model, {"x": x, "real": real}, {"y": np.int64(expected)})
+    x, real = (
+        np.array([[0, 1, 2, 5], [1, 5, 0, 2], [0] * 4], np.float32),
+        np.array([True, True, False]),
+    )
+    return Sample(model, {"x": x, "real": real}, {"y": np.array(expected, np.int64)})
 
 
 def _padding_is_harmless(kind: str, target: Target) -> None:
@@ -285,13 +288,16 @@ def nan_in_attention_to_nothing(target: Target) -> None:
         """(float[2, 2] x, float[2, 2] mask, bool[2, 1] real) => (float[2, 2] y) {
             scores = Add(x, mask) p = Softmax(scores) mixed = MatMul(p, w) r = Relu(mixed)
             again = MatMul(r, w) y = Where(real, again, zero) }""",
-        w=np.float32([[1, -2], [3, 4]]),
+        w=np.array([[1, -2], [3, 4]], np.float32),
         zero=np.float32(0),
     )
-    mask, real = np.float32([[0, -np.inf], [-np.inf, -np.inf]]), np.array([[True], [False]])
+    mask, real = (
+        np.array([[0, -np.inf], [-np.inf, -np.inf]], np.float32),
+        np.array([[True], [False]]),
+    )
     feeds = {"x": np.ones((2, 2), np.float32), "mask": mask, "real": real}
     with target.load(model) as session:
-        expect_right(session, Sample(model, feeds, {"y": np.float32([[1, -2], [0, 0]])}))
+        expect_right(session, Sample(model, feeds, {"y": np.array([[1, -2], [0, 0]], np.float32)}))
         with contextlib.suppress(hal.InputError):
             y = session.run(feeds | {"real": ~real})["y"]
             expect(np.isnan(y[1]).all(), f"a row that attends to nothing came out as {y[1]}")

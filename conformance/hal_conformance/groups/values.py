@@ -88,7 +88,7 @@ def _overflowing(body: str, target: Target) -> None:
     text = f"(int64[2] x) => (int64[2] y) {{ {body} }}"
     model = written(text, factor=np.int64(31), six=np.int64(6), yes=np.True_)
     with target.load(model) as session:
-        for x in np.int64([[0, 0], [1, 0], [1, 1], [-2, 2], [101, 7], [-101, 7], [1, 2]]):
+        for x in np.array([[0, 0], [1, 0], [1, 1], [-2, 2], [101, 7], [-101, 7], [1, 2]], np.int64):
             # Some runtimes compute integers in fp32.
             with contextlib.suppress(hal.InputError) if x.any() else contextlib.nullcontext():
                 sample = Sample(model, {"x": x}, {"y": x * 31**6})

@@ -72,7 +72,9 @@ def _against_bad_operands(flow: NanFlow, graph: ir.Graph, nodes: list[Any]) -> N
     """For a device that makes no NaN at all, but some number."""
     checks, hazards = flow.checks, flow.hazards
     for value in filter(is_float, graph.inputs):
-        checks.bound_size(value, math.inf, f"{value.name!r} holds NaN, which this device would hide")
+        checks.bound_size(
+            value, math.inf, f"{value.name!r} holds NaN, which this device would hide"
+        )
     for node in nodes:
         if not (node.inputs and is_float(operand := node.inputs[-1])):
             continue
