@@ -99,12 +99,23 @@ def _scalar(value: ir.Value) -> ir.Value:
     return value
 
 
+def _guard_indices(alarms: Alarms, node: Any) -> None:
+    b = alarms.builder()
+    marks = [outside(b, *each) for each in index_ranges(b, node)]
+    bad = functools.reduce(b.Or, marks) if marks else None
+    if bad is None or ((known := constant(bad)) is not None and not known.any()):
+        b.discard()
+        return
+    if node.op_type.startswith(("Gather", "Scatter")):  # The run has to survive until the check.
+        node.graph.insert_before(node, alarms.name(b.nodes))
+        alarms.amend_input(node, 1, lambda b, indices: b.Where(bad, 0, indices))
+        b = alarms.builder()
+    problem = f"an index is out of range for a {node.op_type} in node {origin(node).name!r}"
+    alarms.forbid(b, bad, node.graph, problem)
+
+
 def guard_inner_indices(alarms: Alarms) -> None:
     """Check the indices in subgraphs. `lower` has seen to those of the graph itself."""
     for node in all_nodes(alarms.graph):
-        if node.graph is alarms.graph:
-            continue
-        b = alarms.builder()
-        if marks := [outside(b, *each) for each in index_ranges(b, node)]:
-            problem = f"an index is out of range for a {node.op_type} in node {origin(node).name!r}"
-            alarms.forbid(b, functools.reduce(b.Or, marks), node.graph, problem)
+        if node.graph is not alarms.graph:
+            _guard_indices(alarms, node)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -21,6 +22,11 @@ from hal.graph.nodes import (
 
 _Inferred = list[tuple[ir.TypeProtocol | None, ir.Shape | None]]
 Memo = dict[Hashable, _Inferred]
+_ABOUT_RANK = re.compile(r"(must|expected to|does not) have rank|must be (a )?(scalar|1-?D)")
+
+
+class RankError(ModelError):
+    """An input lacks the rank that ONNX demands. Runtimes are often less strict about that."""
 
 
 @functools.cache
@@ -83,7 +89,7 @@ def _ask_onnx(node: ir.Node) -> _Inferred:
             opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
-        raise ModelError(str(error)) from None
+        raise (RankError if _ABOUT_RANK.search(str(error)) else ModelError)(str(error)) from None
     return [read_type(types.get(name, onnx.TypeProto())) for name in proto.output]
 
 
@@ -114,10 +120,23 @@ def _check_channels(node: ir.Node) -> None:
             raise ModelError(f"the input has {data[1]} channels, and the weights take {wanted}")
 
 
+def _check_convolution(node: ir.Node) -> None:
+    _check_channels(node)
+    data, weights = dimensions(node.inputs[0]), static_shape(node.inputs[1])
+    if not (data and weights) or attribute(node, "auto_pad", "").startswith("SAME"):
+        return
+    rank = len(weights) - 2
+    pads, steps = attribute(node, "pads", [0] * 2 * rank), attribute(node, "dilations", [1] * rank)
+    for axis, size in enumerate(data[2:]):
+        needed = (weights[2 + axis] - 1) * steps[axis] + 1 - pads[axis] - pads[rank + axis]
+        if isinstance(size, int) and size < needed:
+            raise ModelError(f"the input is too small: its axis {2 + axis} needs {needed} items")
+
+
 # What ONNX's inference lets through, and a runtime might read out of bounds for.
 _CHECKS: dict[str, Callable[[ir.Node], None]] = {
     "Reshape": _check_reshape,
-    "Conv": _check_channels,
+    "Conv": _check_convolution,
     "ConvTranspose": _check_channels,
 }
 

@@ -40,14 +40,15 @@ def _is_depthwise(node: Any) -> bool:
     return node.op_type == "Conv" and sizes[:2] == (attribute(node, "group"), 1) != (1, 1)
 
 
-def avoid_saturation(editor: Editor) -> None:
+def avoid_saturation(graph: ir.Graph) -> None:
     """Have the products that could saturate computed in floats, and leave the others in int8.
 
     A runtime moves dequantisation down through most nodes to reach a product, but not through Max.
     """
-    nodes = all_nodes(editor.graph)
+    nodes = all_nodes(graph)
     if not any(node.op_type == "QuantizeLinear" for node in nodes):
         return  # Only the weights are quantised.
+    editor = Editor(graph)
     quantised: set[ir.Value | None] = set()
     for node in nodes:
         if node.op_type not in _PRODUCTS:

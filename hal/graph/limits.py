@@ -121,8 +121,14 @@ def _confine(b: Builder, node: Any) -> None:
     if lengths.dtype.kind == "i":
         floored = b.Max(indices, (-lengths).tolist())
         node.replace_input_with(1, b.Min(floored, (lengths - 1).tolist()))
-        for guard in b.nodes[-2:]:
-            guard.meta["dispensable"] = True
+    elif not node.op_type.endswith("ND"):
+        length = b.Cast(b.Gather(b.Shape(data), attribute(node, "axis")), to=indices.dtype)
+        lowest, highest = b.Neg(length), b.Sub(length, 1)
+        node.replace_input_with(1, b.Min(b.Max(indices, lowest), highest))
+    else:
+        return
+    for guard in b.nodes[-2:]:
+        guard.meta["dispensable"] = True
 
 
 def _guard(tensor: str, low: int, high: int, node: str) -> Guard:

@@ -64,7 +64,8 @@ def _quotient(b: Builder, node: Any) -> ir.Value:
     """The remainder shows whether it is right."""
     x, divisor, quotient = (b.Cast(v, to=ir.DataType.INT32) for v in (*node.inputs, *node.outputs))
     rest = b.Mul(b.Sub(x, b.Mul(quotient, divisor)), b.Sign(x))
-    return b.Or(b.Less(rest, 0), b.GreaterOrEqual(rest, b.Abs(divisor)))
+    wrapped = b.And(b.Equal(quotient, -(2**31)), b.Less(divisor, 0))
+    return b.Or(wrapped, b.Or(b.Less(rest, 0), b.GreaterOrEqual(rest, b.Abs(divisor))))
 
 
 def _remainder(b: Builder, node: Any) -> ir.Value:

@@ -145,12 +145,12 @@ class Reader:
                 return control_flow.read(
                     b, call, lambda b, graph, given: self.graph(b, graph, scope, given)
                 )
+            return _emit(b, call)
         except NotApplicableError as reason:
             captured = [scope[name] for name in free_names(node) if name not in ("", *node.input)]
             foreign = ir.Node(node.domain, node.op_type, inputs + captured, num_outputs=count)
             foreign.meta["refusal"] = str(reason)
             return b.add(foreign)
-        return _emit(b, call)
 
     def _attribute(self, proto: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(proto)
@@ -214,7 +214,12 @@ def _emit(b: Builder, call: Call) -> Sequence[ir.Value]:
     if (items := control_flow.from_sequence(b, call)) is not None:
         return items
     count = len(b.nodes)
-    results = b.ops(call.op_type, call.outputs, *call.inputs, **call.attrs)
+    try:
+        results = b.ops(call.op_type, call.outputs, *call.inputs, **call.attrs)
+    except inference.RankError as error:
+        raise NotApplicableError(
+            f"its inputs have ranks that ONNX doesn't define: {error}"
+        ) from None
     for node in b.nodes[count:]:
         _infer_through_body(node, b.memo)
     if (like := call.reshape_like) is not None:

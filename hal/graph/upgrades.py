@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from hal.graph.builder import Builder, NotApplicableError
 from hal.graph.defaults import declared_defaults
+from hal.graph.inference import declared_attributes, schema
 from hal.graph.nodes import constant, dimensions, static_shape
 
 
@@ -114,6 +115,7 @@ def _paddings(b: Builder, call: Call) -> None:
 
 
 def _split_count(b: Builder, call: Call) -> None:
+    call.inputs[1:] = [v for v in call.inputs[1:] if getattr(v, "shape", None) != (0,)]
     if len(call.inputs) < 2 or call.inputs[1] is None:
         call.attrs["num_outputs"] = call.outputs
 
@@ -171,9 +173,23 @@ def _hamming(b: Builder, call: Call) -> None:
     call.attrs |= {"alpha": 25 / 46, "beta": 21 / 46}
 
 
-def _range(b: Builder, call: Call) -> None:
-    """Exporters, and ONNX's own functions, pass vectors of one for the scalars."""
-    call.inputs = [b.Squeeze(v) if static_shape(v) == (1,) else v for v in call.inputs]
+def _ranks(rank: int, *positions: int) -> _Step:
+    """Exporters pass a vector of one for a scalar, and the like, and runtimes let them."""
+
+    def step(b: Builder, call: Call) -> None:
+        for index, value in enumerate(call.inputs):
+            chosen = index in positions and isinstance(value, ir.Value)
+            sizes = dimensions(value) if chosen else None
+            if sizes is not None and len(sizes) != rank and (rank or set(sizes) == {1}):
+                call.inputs[index] = b.Reshape(value, [-1] * rank)
+
+    return step
+
+
+def _real_signal(b: Builder, call: Call) -> None:
+    """Runtimes take a real signal without its last axis of one."""
+    if len(dimensions(call.inputs[0]) or ()) == 2:
+        call.inputs[0] = b.Unsqueeze(call.inputs[0], [-1])
 
 
 def _pad_axes(b: Builder, call: Call) -> None:
@@ -204,19 +220,27 @@ _STEPS: dict[str, list[tuple[int, _Step]]] = {
     "Cast": [(6, _cast_to_name)],
     "Clip": [(11, _to_inputs("min", "max"))],
     "Concat": [(4, _translate("axis", {None: 1}))],
-    "DFT": [(20, _dft)],
-    "Dropout": [(7, _test_mode), (12, _drop("ratio"))],
+    "ConstantOfShape": [(_ALWAYS, _ranks(1, 0))],
+    "DFT": [(20, _dft), (_ALWAYS, _ranks(0, 1, 2))],
+    "Dropout": [(7, _test_mode), (12, _drop("ratio")), (_ALWAYS, _ranks(0, 1, 2))],
+    "Expand": [(_ALWAYS, _ranks(1, 1))],
     "Gemm": [(7, _drop("broadcast"))],
     "GridSample": [(20, _translate("mode", {"bilinear": "linear", "bicubic": "cubic"}))],
     "GroupNormalization": [(21, _group_norm)],
     "HammingWindow": [(29, _hamming)],
     "PRelu": [(7, _slope_per_channel)],
-    "Pad": [(2, _paddings), (11, _to_inputs("pads", "value")), (_ALWAYS, _pad_axes)],
-    "Range": [(_ALWAYS, _range)],
+    "Pad": [
+        (2, _paddings),
+        (11, _to_inputs("pads", "value")),
+        (_ALWAYS, _pad_axes),
+        (_ALWAYS, _ranks(1, 1)),
+    ],
+    "Range": [(_ALWAYS, _ranks(0, 0, 1, 2))],
     "ReduceSum": [(13, _to_inputs("axes"))],
     "Reshape": [(5, _to_inputs("shape"))],
-    "Resize": [(11, _first_resize), (_ALWAYS, _resize)],
+    "Resize": [(11, _first_resize), (_ALWAYS, _resize), (_ALWAYS, _ranks(1, 3))],
     "RoiAlign": [(16, _translate("coordinate_transformation_mode", {None: "output_half_pixel"}))],
+    "STFT": [(_ALWAYS, _real_signal), (_ALWAYS, _ranks(0, 1, 3))],
     "Scan": [(9, _refuse)],
     "Scatter": [(_ALWAYS, _scatter)],
     "Slice": [(10, _to_inputs("starts", "ends", "axes"))],
@@ -233,6 +257,10 @@ def upgrade(b: Builder, call: Call, opset: int) -> None:
     """Change the call in place, or raise NotApplicableError with the reason why it can't be."""
     call.attrs = declared_defaults(call.op_type, opset) | call.attrs
     call.attrs.pop("consumed_inputs", None)
+    old = schema(call.op_type, opset)
     for before, step in _STEPS.get(call.op_type, ()):
         if opset < before:
             step(b, call)
+    dropped = set(old.attributes if old else ()) - set(declared_attributes(call.op_type))
+    if not dropped.isdisjoint(call.attrs):
+        _refuse(b, call)

@@ -11,6 +11,7 @@ from typing import Any
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # Importing it would report the import.
 
+import numpy as np
 import openvino as ov
 
 _CORE = ov.Core()
@@ -18,6 +19,9 @@ _OWNER = os.getpid()
 _LARGE_RUN = 16 << 20
 _RUNS_PER_COUNTER = 100
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_CRASH_IF_EMPTY = ("DeformableConvolution", "DepthToSpace", "SpaceToDepth")
+_MISSHAPEN_IF_EMPTY = ("ConvolutionBackpropData", "GroupConvolutionBackpropData", "Unique")
+_READ_IF_EMPTY = ("Gather", "GridSample", "Interpolate", "ROIAlign", "TensorIterator", "TopK")
 _NO_MEMORY = (
     r"(?i)(failed to|cannot|could not) allocate|bad_(alloc|array)|out.of.(host.|device.)?memory"
 )
@@ -65,6 +69,37 @@ def _classified(error: Exception, known: str, verdict: type[Exception]) -> Excep
         return OSError(_cause(error))
     lead = "the model can't take these inputs: " if verdict is ValueError else ""
     return verdict(lead + _cause(error))
+
+
+def _is_empty(port: Any, start: int = 0) -> bool:
+    shape = port.get_partial_shape()
+    return shape.rank.is_static and 0 in list(shape.get_max_shape())[start:]
+
+
+def _foresee(model: Any, outputs: int, *shapes: tuple[int, ...]) -> list[Any] | None:
+    """Refuse the shapes for which its kernels would go out of bounds.
+
+    If the outputs are all empty nothing has to run, and this gives each result's shape and dtype.
+    """
+    try:
+        model = model.clone()
+        model.reshape(dict(enumerate(map(ov.PartialShape, shapes))))
+    except (RuntimeError, MemoryError) as error:
+        raise _classified(error, "", ValueError) from None
+    if not any(0 in shape for shape in shapes):
+        return None
+    static = all(port.get_partial_shape().is_static for port in model.outputs)
+    idle = static and all(map(_is_empty, model.outputs[:outputs]))
+    for node in model.get_ops():
+        kind = node.get_type_name()
+        if kind in _MISSHAPEN_IF_EMPTY:
+            fails = _is_empty(node.input(0), start=1)
+        else:
+            reads = kind in _READ_IF_EMPTY and not _is_empty(node.output(0))
+            fails = not idle and (reads or kind in _CRASH_IF_EMPTY) and _is_empty(node.input(0))
+        if fails:
+            raise ValueError(f"the {kind} in {node.friendly_name!r} can't take an empty input")
+    return [(tuple(x.shape), x.element_type.to_dtype()) for x in model.outputs] if idle else None
 
 
 def _layers(compiled: Any) -> dict[str, dict[str, str]]:
@@ -120,17 +155,14 @@ class Network:
         self._frugal, self._wiring = frugal, wiring
         self._busy: dict[Any, bool] = {}  # Each request under way, and whether it is interrupted.
         self._events: list[dict[str, Any]] = []
-        # Its kernels write out of bounds for shapes that don't fit each other. Its graph checks.
-        self._check_shapes = functools.lru_cache(4096)(
-            lambda *shapes: model.clone().reshape(dict(enumerate(map(ov.PartialShape, shapes))))
+        self._foresee = functools.lru_cache(4096)(
+            functools.partial(_foresee, model, wiring["outputs"])
         )
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
         arrays = [feeds[name] for name in self._wiring["inputs"]]
-        try:
-            self._check_shapes(*(array.shape for array in arrays))
-        except RuntimeError as error:
-            raise _classified(error, "", ValueError) from None
+        if empty := self._foresee(*(array.shape for array in arrays)):
+            return [np.zeros(*each) for each in empty]
         try:
             results = self._infer(arrays)
         except (RuntimeError, MemoryError) as error:

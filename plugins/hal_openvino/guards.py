@@ -124,13 +124,13 @@ def _guard_nan(alarms: Alarms, nodes: list[ir.Node], fp16: bool) -> None:
         alarms.bound(watch.value, -watch.limit, watch.limit, watch.problem)
 
 
-def _narrow_inputs(graph: Any) -> None:
+def _narrow_inputs(alarms: Alarms, graph: Any) -> None:
     """hal then checks their values on each run."""
     for value in [value for value in graph.inputs if value.dtype in _WIDE]:
         cast = ir.node("Cast", [None], {"to": int(value.dtype)})
         value.replace_all_uses_with(cast.outputs[0])
         cast.replace_input_with(0, value)
-        graph.insert_before(graph[0], cast)
+        graph.insert_before(graph[0], alarms.name([cast]))
         value.type = ir.TensorType(ir.DataType.INT32)
 
 
@@ -140,5 +140,5 @@ def guard(graph: ir.Graph, fp16: bool) -> list[Guard]:
     guard_inner_indices(alarms)  # First, as a bad one may be the cause of any other trouble.
     _guard_nan(alarms, nodes, fp16)
     guard_integers(alarms, nodes)
-    _narrow_inputs(graph)
+    _narrow_inputs(alarms, graph)
     return alarms.guards

@@ -1,6 +1,7 @@
 """Which nodes OpenVINO can be trusted with. hal rewrites the others, or refuses them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from hal.plugin.graph import (
     Editor,
     all_nodes,
     attribute,
-    avoid_saturation,
     constant,
     exact_integer_product,
     non_negative,
@@ -103,14 +103,21 @@ def origins(graph: ir.Graph) -> dict[str, tuple[str, str]]:
     return found
 
 
-def mend(graph: ir.Graph, saturation: bool) -> None:
-    """What takes more than a look at one node, or applies inside subgraphs too."""
+def _rows_made(b: Builder, rows: ir.Value, trips: Any, going: Any) -> ir.Value:
+    count = b.constant(2**31 - 1) if trips is None else b.Min(trips, 2**31 - 1)
+    count = count if going is None else b.Where(going, count, 0)
+    return b.Slice(rows, [0], b.Reshape(count, [1]))
+
+
+def mend_loops(graph: ir.Graph) -> None:
+    """A negative count of trips never ends, and a Loop of none gives the last run's rows."""
     editor = Editor(graph)
-    for node in all_nodes(graph):
-        if node.op_type == "Loop" and node.inputs[0] and not non_negative(node.inputs[0]):
-            editor.amend_input(node, 0, lambda b, trips: b.Max(trips, 0))  # Or it never ends.
-    if saturation:
-        avoid_saturation(editor)
+    for node in [node for node in all_nodes(graph) if node.op_type == "Loop"]:
+        if node.inputs[0] and not non_negative(node.inputs[0]):
+            editor.amend_input(node, 0, lambda b, trips: b.Max(trips, 0))
+        trips, going, *carried = node.inputs
+        for rows in node.outputs[len(carried) :]:
+            editor.amend_output(rows, partial(_rows_made, rows=rows, trips=trips, going=going))
 
 
 def _mended(b: Builder, node: ir.Node, *inputs: Any) -> Any:

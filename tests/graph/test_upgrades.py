@@ -92,3 +92,41 @@ def test_before_opset_7(case, expected):
 def test_what_has_no_equal_is_refused(case, reason):
     with pytest.raises(hal.UnsupportedError, match=reason):
         lowered(case[0])
+
+
+def of_unknown_rank(*arguments, **keywords):
+    """ONNX Runtime checks at load only the ranks that it can see. Its kernels ask for less."""
+    proto, feeds = single(*arguments, **keywords)
+    for item in proto.graph.input:
+        item.type.tensor_type.ClearField("shape")
+    return proto, feeds, {name: array.shape for name, array in feeds.items()}
+
+
+LOOSE_RANKS = [
+    of_unknown_rank("STFT", random(1, 40), Fixed(4), Fixed(random(8)), Fixed(8), opset=17),
+    of_unknown_rank("Expand", X[..., :1], np.array(3)),
+    of_unknown_rank("ConstantOfShape", np.array([[2, 3]])),
+    of_unknown_rank("Dropout", X, np.float32([0.5])),
+    of_unknown_rank("Pad", X[0, 0], np.array([[1, 0, 0, 2]])),
+    of_unknown_rank("Resize", X, None, None, np.array([[2, 4, 8, 3]])),
+]
+
+
+@pytest.mark.parametrize("case", LOOSE_RANKS, ids=lambda c: c[0].graph.node[0].op_type)
+def test_a_rank_that_onnx_runtime_allows_is_no_model_error(case):
+    proto, feeds, shapes = case
+    assert_same(proto, feeds, shapes=shapes)
+
+
+def test_any_other_doubtful_rank_is_refused_by_name():
+    scale, bias = random(1, 4), random(4)
+    proto, _, shapes = of_unknown_rank("GroupNormalization", X, scale, bias, num_groups=2)
+    with pytest.raises(hal.UnsupportedError, match="GroupNormalization_0.*rank"):
+        lowered(proto, shapes=shapes)
+
+
+def test_a_window_must_fit_its_padded_input():
+    signal, window = random(1, 1, 7), Fixed(random(2, 1, 8))
+    assert_same(*single("Conv", signal, window, strides=[4], pads=[0, 1]))
+    with pytest.raises(hal.ModelError, match="needs 8 items"):
+        lowered(single("Conv", signal, window, strides=[4])[0])

@@ -5,19 +5,6 @@ import pytest
 
 import graphs
 import hal
-from hal.runtime.remote import reuse_workers
-
-
-@pytest.fixture(scope="module")
-def run():
-    def run(text, feeds, **weights):
-        with hal.load(
-            graphs.model(text, **weights), "openvino", hal.Context(verify=False)
-        ) as session:
-            return session.run(feeds)["y"]
-
-    with reuse_workers():
-        yield run
 
 
 def test_int64_keeps_its_dtype_and_must_fit(run):
@@ -36,13 +23,35 @@ def test_int64_keeps_its_dtype_and_must_fit(run):
         ("int32", "Mod(x, three)", 2**24 - 2, 2, 2**24 + 1),
         ("int64", "ReduceSum(x)", 2**24 - 1, 2**24 - 1, 2**24 + 1),
         ("uint8", "Mul(x, x)", 15, 225, 16),
+        ("int64", "Neg(x)", 1 - 2**31, 2**31 - 1, -(2**31)),
+        ("int64", "Abs(x)", 1 - 2**31, 2**31 - 1, -(2**31)),
+        ("int64", "Div(x, x)", 2**30 + 1, 1, 0),
+        ("int64", "Relu(x)", 2**24 - 1, 2**24 - 1, 2**24 + 1),
+        ("int64", 'ScatterND<reduction="add">(x, first, x)', 2**29 + 1, 2**30 + 2, 2**30),
     ],
 )
 def test_integer_arithmetic_is_exact_or_an_error(run, dtype, node, fine, result, too_large):
     text = f"({dtype}[n] x) => ({dtype}[n] y) {{ [step] y = {node} }}"
-    assert run(text, [fine], three=np.array(3, dtype)).tolist() == [result]
+    weights = {"three": np.array(3, dtype), "first": [[0]]}
+    assert run(text, [fine], **weights).tolist() == [result]
     with pytest.raises(hal.InputError, match="'step' doesn't fit"):
-        run(text, [too_large], three=np.array(3, dtype))
+        run(text, [too_large], **weights)
+
+
+@pytest.mark.parametrize(
+    ("body", "fine", "result", "wrong"),
+    [
+        ("n = Shape(x) m = Mul(n, big) y = Mul(m, big)", [0], [40_000**2], [0, 0]),
+        ("c = Cast<to=5>(x) y = Cast<to=7>(c)", [-5], [-5], [70_000]),
+        ("y = ReduceSum(x)", [5, -4], [1], [2**30 + 1, -(2**30)]),
+        ("s = Gather(x, zero) e = Neg(s) y = Range(s, e, big)", [-3], [-3], [1 - 2**31]),
+    ],
+)
+def test_an_integer_is_watched_wherever_it_comes_from(run, body, fine, result, wrong):
+    text = f"(int64[n] x) => (int64[m] y) {{ {body} }}"
+    assert run(text, fine, big=40_000, zero=0).tolist() == result
+    with pytest.raises(hal.InputError, match="doesn't fit"):
+        run(text, wrong, big=40_000, zero=0)
 
 
 def test_a_constant_beyond_int32_is_refused(run):
