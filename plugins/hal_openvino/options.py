@@ -57,7 +57,8 @@ def _cpu(request: Request) -> dict[str, Any]:
     request.applied("threads", "at most one for each core", threads)
     return {
         "INFERENCE_NUM_THREADS": threads,
-        "NUM_STREAMS": 1,
+        # A stream of one thread swallows a run's errors, and gives the results of the run before.
+        "NUM_STREAMS": int(threads > 1),
         "ENABLE_HYPER_THREADING": True,
         "ENABLE_CPU_PINNING": False,
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,

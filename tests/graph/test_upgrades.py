@@ -121,7 +121,7 @@ def test_a_rank_that_onnx_runtime_allows_is_no_model_error(case):
 def test_any_other_doubtful_rank_is_refused_by_name():
     scale, bias = random(1, 4), random(4)
     proto, _, shapes = of_unknown_rank("GroupNormalization", X, scale, bias, num_groups=2)
-    with pytest.raises(hal.UnsupportedError, match="GroupNormalization_0.*rank"):
+    with pytest.raises(hal.UnsupportedError, match=r"GroupNormalization_0.*rank"):
         lowered(proto, shapes=shapes)
 
 

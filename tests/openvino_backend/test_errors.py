@@ -26,7 +26,7 @@ def small_machine(monkeypatch):
 
 
 def load(text, context=None, **weights):
-    context = hal.Context(verify=False, threads=1, **(context or {}))
+    context = hal.Context(verify=False, **{"threads": 1} | (context or {}))
     return hal.load(graphs.model(text, **weights), "openvino", context)
 
 
@@ -37,8 +37,10 @@ def test_too_little_memory_at_load_is_the_machines_fault(small_machine, context)
         load(text, context, s=HUGE, zero=0)
 
 
-def test_in_a_run_only_bad_inputs_are_the_requests_fault(small_machine):
-    with load("(float[n] x, int64[2] s) => (float[a, b] y) { y = Expand(x, s) }") as session:
+@pytest.mark.parametrize("threads", [1, 2])
+def test_in_a_run_only_bad_inputs_are_the_requests_fault(small_machine, threads):
+    text = "(float[n] x, int64[2] s) => (float[a, b] y) { y = Expand(x, s) }"
+    with load(text, {"threads": threads}) as session:
         with pytest.raises(hal.RunError, match="out of memory"):
             session.run({"x": [1], "s": HUGE})
         with pytest.raises(hal.InputError, match="can't take these inputs"):

@@ -122,7 +122,8 @@ def test_there_is_no_telemetry(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_signal_ends_a_run_in_this_process_at_the_next_node():
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_signal_ends_a_run_in_this_process_at_the_next_node(threads):
     steps = "\n".join(f"v{index + 1} = MatMul(v{index}, v0)" for index in range(400))
     model = graphs.model(f"(float[n, n] v0) => (float[n, n] v400) {{ {steps} }}")
 
@@ -131,7 +132,7 @@ def test_a_signal_ends_a_run_in_this_process_at_the_next_node():
 
     earlier = signal.signal(signal.SIGINT, stop)
     try:
-        with hal.load(model, "openvino", HERE) as session:
+        with hal.load(model, "openvino", HERE.replace(threads=threads)) as session:
             threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
             start = time.monotonic()
             with pytest.raises(KeyboardInterrupt):
