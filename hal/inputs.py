@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from hal.errors import InputError, suggest
-from hal.runtime.base import Call, Compute
 from hal.tensors import Array, Feeds, TensorSpec
 
 _REMEMBERED_SHAPES = 1024
@@ -123,18 +122,6 @@ def _value(spec: TensorSpec, value: Any, sizes: dict[str, tuple[int, str]]) -> A
     if spec.kind == "sequence" and isinstance(value, list | tuple):
         return [item if isinstance(item, dict) else _tensor(spec, item) for item in value]
     raise _wrong(spec, f"a {type(value).__name__}")
-
-
-def finite_only(run: Compute) -> Compute:
-    """For a model that tuning quantised, which would round NaN to an ordinary number."""
-
-    def checked(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
-        for name, array in feeds.items():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                raise InputError(f"input {name!r} holds NaN or infinity, which int8 would hide")
-        return run(feeds, call)
-
-    return checked
 
 
 class InputChecker:

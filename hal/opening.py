@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ from hal.devices import kind_of
 from hal.dumps import Dumper
 from hal.engine import Engine, Factory, Single
 from hal.errors import BackendUnavailableError, WorkerError
-from hal.inputs import finite_only
+from hal.guards import Guard, enforce
 from hal.model import Description
 from hal.plan import Plan
 from hal.request import Request
@@ -124,7 +125,7 @@ def _open_plan(plan: Plan, recorder: Recorder | None) -> Parts:
         compute = engine.run
         quantised = plan.runs is not plan.model and plan.runs.description.quantises
         if quantised and not all(each.plugin.backend.refuses_nan for each in factories):
-            compute = finite_only(compute)
+            compute = _finite_only(compute, plan.model.description)
         return Parts(
             plan=plan,
             request=request,
@@ -192,6 +193,15 @@ def _description(plan: Plan, engine: Engine) -> Description:
     info = engine.network.info
     inputs, outputs = (tuple(map(TensorSpec.from_json, info[s])) for s in ("inputs", "outputs"))
     return Description(inputs, outputs)
+
+
+def _finite_only(run: Compute, model: Description) -> Compute:
+    """For a model that tuning quantised, which would round NaN to an ordinary number."""
+    problem = "input {!r} holds NaN or infinity, which int8 would hide"
+    floats = [spec.name for spec in model.inputs if spec.dtype and spec.dtype.kind == "f"]
+    largest = sys.float_info.max
+    guards = [Guard(name, -largest, largest, problem.format(name)) for name in floats]
+    return enforce(guards, run, len(model.outputs))
 
 
 def _open_bare(plan: Plan) -> tuple[Compute, Callable[[], None]]:

@@ -205,6 +205,11 @@ class Session:
                 raise InputError(f"unknown output {name!r}: {hint}")
         return lambda everything: {name: everything[name] for name in names}
 
+    def _wait_for_checks(self) -> None:
+        """They would disturb a timing."""
+        if self._verifier:
+            self._verifier.wait()
+
     def _require_open(self) -> None:
         if self._compute is closed:
             raise closed_error()

@@ -69,6 +69,7 @@ def seconds_each(first: int, count: int, warm_up: int, together: bool) -> float:
     run: Callable[[Any], Any] = session.map if together else functools.partial(map, session.run)
     start = first % len(_timed)
     for size in (warm_up, count):
+        session._wait_for_checks()
         began = time.perf_counter()
         for _ in run(itertools.islice(itertools.cycle(_timed), start, start + size)):
             pass

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import sys
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -165,7 +166,9 @@ class Verifier:
         self._checker: Checker | None = None
         self._waiting: collections.deque[tuple[Feeds, Sequence[Any], str]] = collections.deque()
         self._thread: threading.Thread | None = None
-        self._found_late = self._closed = False
+        self._untold = False
+        """A later check has found a mismatch, and the caller doesn't know yet."""
+        self._closed = False
         self._report()
 
     @property
@@ -200,13 +203,9 @@ class Verifier:
                 _remember(self._known_inputs, inputs)
                 return True
             if not progress.cure:
+                self._untold = False
                 raise self._mismatch_error(feeds, results)
-            if self._found_late:
-                self._found_late = False
-                self._request.warn(
-                    f"an earlier result of {self._plan.model.name} was wrong: "
-                    f"{progress.mismatch}{_switched_off([Cure(*progress.cure)])}"
-                )
+            self._warn_if_untold()
             return False
 
     @property
@@ -282,7 +281,7 @@ class Verifier:
                 with self._lock:
                     if verdict:
                         self._progress.shapes.append(shapes)
-                        self._found_late = bool(verdict.mismatch)
+                        self._untold = bool(verdict.mismatch)
                     self._record(verdict, feeds)
 
     def _verdict(self, checker: Checker, feeds: Feeds, results: Sequence[Any]) -> Verdict | None:
@@ -357,15 +356,36 @@ class Verifier:
                 npz.write_arrays(path, feeds)
                 self._saved_inputs = path
 
-    def close(self) -> None:
-        """A check under way is given up, and a later session makes it."""
-        self._closed = True
-        self._runtime.close()  # The check may be hung in the session's own worker.
-        checker, thread = self._checker, self._thread
-        if checker:
-            checker.close()
+    def _warn_if_untold(self) -> None:
+        if self._untold:
+            self._untold = False
+            name, cures = self._plan.model.name, _switched_off([self.cure] if self.cure else [])
+            self._request.warn(
+                f"an earlier result of {name} was wrong: {self._progress.mismatch}{cures}"
+            )
+
+    def wait(self) -> None:
+        """For the later checks that are under way."""
+        thread = self._thread
         if thread and thread is not threading.current_thread():
             thread.join()
+
+    def close(self) -> None:
+        """Later checks are finished, or a short-lived process would never make one.
+
+        But not while an exception is being handled, as after Ctrl-C. A later session makes them.
+        """
+        self._closed = self._thread is None
+        self._runtime.close()  # An early check may be hung in the session's own worker.
+        try:
+            if sys.exception() is None:
+                self.wait()
+        finally:
+            self._closed = True
+            if checker := self._checker:
+                checker.close()
+        self.wait()
+        self._warn_if_untold()
 
 
 def _remember(known: set[Hashable], key: Hashable) -> None:

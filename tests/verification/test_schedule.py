@@ -107,12 +107,24 @@ def test_no_request_waits_for_a_later_check_and_a_failure_raises_afterwards(load
             later.run([1, 0])
 
 
-def test_a_check_that_closing_cuts_short_is_left_to_the_next_session(load_fake, monkeypatch):
+@pytest.fixture
+def slow_later_checks(load_fake, monkeypatch):
     session, check = past_the_first_three(load_fake("miscompute")), Checker.check
-    with monkeypatch.context() as patch:
-        patch.setattr(Checker, "check", lambda *all: time.sleep(0.3) or check(*all))
-        session.run([13, 1, 2])
-        session.close()
+    monkeypatch.setattr(Checker, "check", lambda *all: time.sleep(0.3) or check(*all))
+    session.run([13, 1, 2])
+    return session
+
+
+def test_closing_finishes_a_later_check_and_tells_of_its_failure(slow_later_checks, load_fake):
+    with pytest.warns(hal.BackendWarning, match="an earlier result .* was wrong"):
+        slow_later_checks.close()
+    with pytest.raises(hal.MismatchError):
+        load_fake("miscompute").run([1, 0])
+
+
+def test_a_check_that_ctrl_c_cuts_short_is_left_to_the_next_session(slow_later_checks, load_fake):
+    with pytest.raises(KeyboardInterrupt), slow_later_checks:
+        raise KeyboardInterrupt
     assert not background()
     (session := load_fake("miscompute")).run([13, 1, 2])
     settle()
