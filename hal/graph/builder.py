@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from hal.errors import ModelError
 from hal.graph import defaults, folding, inference, sizes
 from hal.graph.allowance import Allowance
-from hal.graph.nodes import Origin, attributes, static_shape
+from hal.graph.nodes import Origin, attributes, dimensions, static_shape
 
 Operand: TypeAlias = "ir.Value | ArrayLike | None"
 Rewrite: TypeAlias = Callable[["Builder", ir.Node], ir.Value | Sequence[ir.Value | None] | None]
@@ -81,6 +81,20 @@ def detach(node: ir.Node) -> None:
         node.replace_input_with(index, None)
 
 
+def _without_empty_parts(parts: list[ir.Value | None], axis: int) -> list[ir.Value | None]:
+    """One that doesn't fit the others stays, for inference to object to."""
+    full = [part for part in parts if 0 not in (static_shape(part) or ())]
+    sizes = dimensions(full[0]) if full else None
+
+    def fits(shape: tuple[int, ...]) -> bool:
+        if not sizes or len(sizes) != len(shape):
+            return True
+        wanted = (0 if at == axis % len(sizes) else size for at, size in enumerate(sizes))
+        return all(a == b or not isinstance(a, int) for a, b in zip(wanted, shape, strict=True))
+
+    return [x for x in parts if x in full or not fits(static_shape(x) or ())] or parts
+
+
 class Builder:
     """`b.op("Mul", x, 2)`, or `b.Mul(x, 2)`, adds a node in its newest form and gives its output.
 
@@ -115,7 +129,10 @@ class Builder:
 
     def ops(self, op_type: str, count: int, /, *inputs: Operand, **attrs: Any) -> list[ir.Value]:
         """Like `op`, for a node with `count` outputs."""
-        node = self.make(op_type, count, self._values(op_type, inputs), attrs)
+        values = self._values(op_type, inputs)
+        if op_type == "Concat":
+            values = _without_empty_parts(values, attrs.get("axis", 0))
+        node = self.make(op_type, count, values, attrs)
         try:
             inference.infer(node, self.memo)
             sizes.refine_shape(node)
@@ -162,8 +179,6 @@ class Builder:
         values = [self._value(op_type, inputs, index) for index in range(len(inputs))]
         while values and values[-1] is None:
             values.pop()
-        if op_type == "Concat":
-            return [v for v in values if 0 not in (static_shape(v) or ())] or values
         return values
 
     def _value(self, op_type: str, inputs: Sequence[Operand], index: int) -> ir.Value | None:
