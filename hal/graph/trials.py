@@ -13,10 +13,11 @@ from hal.registry import Plugin
 from hal.tensors import Shapes
 
 # For the first axis, an image's channels, and any other axis.
-_TRIAL_SIZES = ((1, 3, 32), (2, 2, 2), (1, 1, 1), (3, 3, 3), (1, 3, 224), (1, 1, 256), (12, 12, 12))
+_TRIAL_SIZES = ((1, 3, 32), (1, 1, 1), (1, 3, 224), (2, 2, 2), (1, 1, 256), (3, 3, 3), (12, 12, 12))
 # For a model that takes none of those, as one of audio with a long window may not.
 _LARGE_SIZES = ((1, 3, 1024), (1, 1, 16000), (16000, 1, 16000))
 _MOST_ITEMS = 2**22
+_ENOUGH_AGREEING = 3
 
 
 def _shapes(model: Model, batch: int, channels: int, other: int) -> Shapes:
@@ -72,6 +73,8 @@ def check_ahead(model: Model, plugin: Plugin) -> None:
             continue  # The model doesn't take these shapes, which says nothing about others.
         except UnsupportedError as error:
             errors.append(error)
+            if [each.refusals for each in errors] == [error.refusals] * _ENOUGH_AGREEING:
+                break
         else:
             return
     # With an input of unknown rank, a refusal may be down to the rank that was guessed.
