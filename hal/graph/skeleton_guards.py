@@ -17,12 +17,12 @@ Domain = tuple[float, float]
 """The numbers that a kernel is right for. NaN is never among them."""
 
 _FINITE = (-Hazards.FINITE, Hazards.FINITE)
-_ORDINARY = (-Hazards.ORDINARY, Hazards.ORDINARY)
 _FLOATS = {
     "float16": ir.DataType.FLOAT16,
     "float32": ir.DataType.FLOAT,
     "float64": ir.DataType.DOUBLE,
 }
+_EPSILON = ir.AttrFloat32("epsilon", 1e-5)  # That of a normalisation is taken to be positive.
 _COMPOSITES: dict[str, Callable[..., ir.Value]] = {
     "Embedding": lambda op, indices, table: op("Gather", table, indices),
     "Relu6": lambda op, x: op("Clip", x, 0, 6),
@@ -86,9 +86,8 @@ class _Mirror:
 
         def op(op_type: str, *inputs: Any) -> ir.Value:
             values = [constant_value(x, np.float32) if np.isscalar(x) else x for x in inputs]
-            epsilon = ir.AttrFloat32("epsilon", at.options.get("epsilon", 0))
             nodes.append(
-                node := ir.Node("", op_type, values, [epsilon], num_outputs=len(at.outputs))
+                node := ir.Node("", op_type, values, [_EPSILON], num_outputs=len(at.outputs))
             )
             node.meta["origin"] = Origin(-1, *at.node)
             dtype = _FLOATS.get(self._skeleton.tensors[at.outputs[0]].dtype, ir.DataType.INT32)
@@ -107,8 +106,10 @@ class _Mirror:
         self._hazards.rely_on(value, node)
         if (span := self._hazards.span(value)).nan or not low <= span.low <= span.high <= high:
             at = node.meta["origin"]
-            problem = f"node {at.name!r} ({at.op_type}) got {{value}}, and can't take NaN"
-            self._ranges.append((value, low, high, f"{problem} or leave {low:.2g} to {high:.2g}"))
+            problem = (
+                f"node {at.name!r} ({at.op_type}) got {{value}}, and can't take NaN or a number"
+            )
+            self._ranges.append((value, low, high, f"{problem} outside {low:.2g} to {high:.2g}"))
             self._hazards.vouch_for(value)
 
     def guards(self) -> Iterator[Guard]:
@@ -128,7 +129,11 @@ class _Mirror:
         elif operator.activation and self._skeleton.onnx_names.get(operator.kind) == "Div":
             raise UnsupportedError(printable(f"the activation in {operator.place} would hide 0/0"))
         else:
-            yield from (Guard(x, *_ORDINARY, guard.problem) for x in operator.inputs if x >= 0)
+            operands = {x: self._skeleton.tensors[x].values for x in operator.inputs if x >= 0}
+            gain = sum(np.abs(x).sum(dtype=float) for x in operands.values() if x is not None)
+            limit = min(Hazards.ORDINARY, Hazards.FINITE / 2 / (float(gain) or 1))
+            varying = (x for x, values in operands.items() if values is None)
+            yield from (Guard(x, -limit, limit, guard.problem) for x in varying)
             yield guard._replace(tensor=operator.outputs[0])
 
 
@@ -149,7 +154,7 @@ def _index_ranges(
     table, indices = operator.inputs[1::-1] if op_type == "Embedding" else operator.inputs[:2]
     sizes, picks = skeleton.tensors[table].shape, skeleton.tensors[indices]
     if not op_type.endswith("ND"):
-        if -len(sizes) <= (axis := operator.options.get("axis", 0)) < len(sizes):
+        if (axis := operator.options.get("axis", 0)) in range(-len(sizes), len(sizes)):
             yield indices, sizes[axis]
     elif picks.shape and (sizes := sizes[: max(picks.shape[-1], 0)]) and min(sizes) >= 0:
         yield indices, max(sizes)

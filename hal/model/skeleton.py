@@ -32,7 +32,7 @@ class Operator:
     node: tuple[str, str]
     """The name and type that the session shows for it."""
     options: dict[str, Any] = field(default_factory=dict)
-    """Under the format's names. The core reads `axis`, `batch_dims` and `epsilon`."""
+    """Under the format's names. The core reads `axis`, which is None if it is computed."""
     activation: str = ""
     """The kind of one that is fused with it."""
 

@@ -66,7 +66,7 @@ def _camel(name: str) -> str:
 def _read_options(table: Any) -> dict[str, Any]:
     """Numbers and lists of them, by the schema's names."""
     options = {}
-    for get in getters(type(table)) if table else ():
+    for get in getters(table.__class__) if table else ():
         name, value = get.__name__.removesuffix("AsNumpy"), get(table)
         if not name.endswith(("Length", "IsNone")):
             is_list = name != get.__name__

@@ -1,12 +1,13 @@
 """Bad indices and NaN in the formats that hal doesn't rewrite."""
 
-import flatbuffers
 import numpy as np
 import pytest
-import tflite
 
 import hal
 from graphs import model, random
+from tflite_graphs import Net
+
+pytestmark = pytest.mark.usefixtures("shared_worker")
 
 TABLE = random(10, 4)
 
@@ -28,93 +29,79 @@ def test_an_index_out_of_range_in_its_own_formats(load, converted, extension, in
             session.run(np.int32([0, bad, 1]) - shift)
 
 
-def tflite_model(tensors, nodes):
-    """`tensors` are arrays by name: `x` is the input, `y` the output, and capitals are constant."""
-    b, names = flatbuffers.Builder(), list(tensors)
+# Each node from `a` on would hide a NaN that arises in one column of the quotient.
+HIDDEN = """(float[2, 4] x, float[2, 4] z, int32[2] i) => (float[2, 1] y, float[2, 2] g) {
+    q = Div(x, z)
+    a, b, c, d = Split<axis=1>(q)
+    product = MatMul(a, w)
+    fused = Relu(product)
+    total = Add(b, k)
+    also_fused = Relu(total)
+    squashed = Sigmoid(c)
+    larger = Max(d, k)
+    parts = Concat<axis=1>(fused, also_fused, squashed, larger)
+    y = ReduceSum(parts, last)
+    g = Gather<axis=1>(parts, i)
+}"""
 
-    def table(kind, **fields):
-        getattr(tflite, f"{kind}Start")(b)
-        for name, value in fields.items():
-            getattr(tflite, f"{kind}Add{name}")(b, value)
-        return b.EndObject()
 
-    def tables(offsets):
-        b.StartVector(4, len(offsets), 4)
-        for offset in reversed(offsets):
-            b.PrependUOffsetTRelative(offset)
-        return b.EndVector()
+@pytest.mark.parametrize("extension", ["ms", "mindir"])
+def test_what_arises_inside_its_own_formats(load, converted, extension):
+    w, k = random(1, 3), random(2, 1, seed=1)
+    session = load(converted(model(HIDDEN, 13, w=w, k=k, last=[1]), extension))
+    x, ones, picks = random(2, 4, seed=2), np.ones((2, 4), np.float32), np.int32([5, 0])
+    a, b, c, d = np.split(x, 4, axis=1)
+    parts = np.hstack([(a @ w).clip(0), (b + k).clip(0), 1 / (1 + np.exp(-c)), np.maximum(d, k)])
+    results = session.run({"x": x, "z": ones, "i": picks})
+    np.testing.assert_allclose(results["y"][:, 0], parts.sum(1), atol=1e-5)
+    np.testing.assert_allclose(results["g"], parts[:, picks], atol=1e-5)
+    for column in range(4):
+        kept = ones * (np.arange(4) != column)
+        with pytest.raises(hal.InputError, match="NaN"):
+            session.run({"x": x * kept, "z": kept, "i": picks})
+    with pytest.raises(hal.InputError, match="index outside -6 to 5"):
+        session.run({"x": x, "z": ones, "i": picks + 1})
 
-    def numbers(items):
-        return b.CreateNumpyVector(np.int32(items))
 
-    def places(wanted):
-        return numbers([names.index(name) for name in wanted])
+def test_weights_that_overflow_into_a_fused_activation(load, converted):
+    text = "(float[1, 2] x) => (float[1, 2] y) { t = MatMul(x, w) \n y = Relu(t) }"
+    session = load(converted(model(text, 13, w=np.float32([[1e30, 1], [-1e30, 1]])), "ms"))
+    np.testing.assert_allclose(session.run(np.float32([[2, 1]]))["y"], [[1e30, 3]], 1e-6)
+    with pytest.raises(hal.InputError):
+        session.run(np.float32([[1e10, 1e10]]))
 
-    buffers = [
-        table("Buffer", **{"Data": b.CreateByteVector(x.tobytes())} if name.isupper() else {})
-        for name, x in tensors.items()
-    ]
-    declared = [
-        table(
-            "Tensor",
-            Shape=numbers(x.shape),
-            Type=getattr(tflite.TensorType, x.dtype.name.upper()),
-            Buffer=names.index(name),
-            Name=b.CreateString(name),
-        )
-        for name, x in tensors.items()
-    ]
-    codes, operators = [], []
-    for index, (operator, inputs, output) in enumerate(nodes):
-        code, fields = getattr(tflite.BuiltinOperator, operator), {}
-        codes.append(table("OperatorCode", DeprecatedBuiltinCode=code, BuiltinCode=code))
-        if hasattr(tflite.BuiltinOptions, kind := f"{operator.title()}Options"):
-            kinds = tflite.BuiltinOptions
-            fields = {"BuiltinOptionsType": getattr(kinds, kind), "BuiltinOptions": table(kind)}
-        ends = {"Inputs": places(inputs), "Outputs": places(output)}
-        operators.append(table("Operator", OpcodeIndex=index, **ends, **fields))
-    graph = table(
-        "SubGraph",
-        Tensors=tables(declared),
-        Inputs=places("x"),
-        Outputs=places("y"),
-        Operators=tables(operators),
-        Name=b.CreateString("main"),
-    )
-    parts = {
-        "OperatorCodes": tables(codes),
-        "Subgraphs": tables([graph]),
-        "Buffers": tables(buffers),
-    }
-    b.Finish(table("Model", Version=3, **parts), b"TFL3")
-    return bytes(b.Output())
+
+def only(session, x):
+    (result,) = session.run(x).values()
+    return result
 
 
 @pytest.mark.parametrize("shift", [0, 2])
 def test_an_index_out_of_range_in_tflite(load, shift):
-    ids = np.int32([0, 9, 3])
-    tensors = {"x": ids, "W": TABLE, "y": TABLE[ids]}
-    nodes = [("GATHER", "Wx", "y")]
+    net, ids = Net(), np.int32([0, 9, 3])
+    places = net.feed(ids)
     if shift:
-        tensors |= {"i": ids, "K": np.int32([shift] * 3)}
-        nodes = [("ADD", "xK", "i"), ("GATHER", "Wi", "y")]
-    session = load(tflite_model(tensors, nodes))
+        places = net.add("ADD", places, np.int32([shift] * 3), dtype=np.int32, options="Add")
+    net.add("GATHER", TABLE, places, shape=(3, 4), options="Gather")
+    session = load(net.content())
     for bad in (10, -1):
-        np.testing.assert_array_equal(session.run(ids - shift)["y"], TABLE[ids])
+        np.testing.assert_array_equal(only(session, ids - shift), TABLE[ids])
         with pytest.raises(hal.InputError, match="index outside 0 to 9"):
             session.run(np.int32([0, bad, 1]) - shift)
 
 
 @pytest.mark.parametrize(
-    ("operator", "inputs", "bad"),
-    [("DIV", "xx", 0), ("LOG", "x", -1), ("SQRT", "x", -1), ("RSQRT", "x", -1)],
+    ("kind", "bad"), [("DIV", 0), ("fused DIV", 0), ("LOG", -1), ("SQRT", -1), ("RSQRT", -1)]
 )
-def test_a_nan_that_arises_in_tflite(load, operator, inputs, bad):
-    x = np.ones(19, np.float32)
-    session = load(
-        tflite_model(dict.fromkeys("xty", x), [(operator, inputs, "t"), ("RELU", "t", "y")])
-    )
-    np.testing.assert_allclose(session.run(x)["y"], operator != "LOG", atol=1e-3)
+def test_a_nan_that_arises_in_tflite(load, kind, bad):
+    net, x = Net(), np.ones(19, np.float32)
+    fed = net.feed(x)
+    if kind == "fused DIV":
+        net.add("DIV", fed, fed, options="Div", fusedActivationFunction=1)
+    else:
+        net.add("RELU", net.add(kind, fed, fed, options="Div") if bad == 0 else net.add(kind, fed))
+    session = load(net.content())
+    np.testing.assert_allclose(only(session, x), kind != "LOG", atol=1e-3)
     for place in (0, 18):
         with pytest.raises(hal.InputError, match="NaN"):
             session.run(np.where(np.arange(19) == place, np.float32(bad), x))

@@ -54,7 +54,8 @@ def _strided_slice(new: Replacement, x: int, *bounds: int) -> None:
     def masked(name: str, at: int) -> bool:
         return bool(new.options.get(f"{name}_mask", 0) >> at & 1)
 
-    cuts, sizes, gap = [], new.shape(x), None
+    cuts: list[slice] = []
+    sizes, gap = new.shape(x), None
     for at, (begin, end, step) in enumerate(zip(*map(new.integers, bounds), strict=True)):
         start = None if masked("begin", at) else begin
         stop = None if masked("end", at) else end + begin * bool(new.options.get("offset"))
