@@ -20,7 +20,7 @@ from hal_onnxruntime.repairs import Repair, definition, repair_for
 _OLDEST_OPSET = 7  # The runtime has few kernels for earlier ones.
 _OLDEST_LOWERED_TO = 21
 _DEEPEST = 8
-ORIGIN, _REPAIRED = "hal.origin", "hal.repaired"
+ORIGIN, DEFINED, _REPAIRED = "hal.origin", "hal.defined", "hal.repaired"
 _RESULTS = "tuning_results"
 """hal loads these itself. The runtime would fail on malformed ones, and switch operators on."""
 
@@ -146,8 +146,8 @@ def _rewrite(model: ir.Model, target: int, trials: _Trials) -> Problems:
         problems = _refused(model, target, trials)
         for node, (_, repair) in problems.items():
             if body := repair(node, model.opset_imports.get(node.domain, 0)):
-                if repair is not definition:  # It may use the very operator that it repairs.
-                    node.metadata_props[_REPAIRED] = "1"
+                # A repair may use the very operator that it repairs.
+                node.metadata_props[DEFINED if repair is definition else _REPAIRED] = "1"
                 make_call(model, node, body)
         if not model.functions:
             return problems

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from hal.plugin.graph import attribute, dimensions, operand
-from hal_onnxruntime.adapt import ORIGIN, make_call
+from hal_onnxruntime.adapt import DEFINED, ORIGIN, make_call
 from hal_onnxruntime.qdq import Files, dequantiser, stored
 from hal_onnxruntime.repairs import function, integers
 
@@ -127,17 +127,19 @@ def _hollow(index: int, axis: int) -> str:
 def _fit_together(node: Any, positions: Sequence[int], axis: int) -> Check | None:
     """These kernels don't compare an empty operand's shape with the others', bar this axis.
 
-    Only sizes that the caller chooses are checked. Those that the graph computes fit by design.
+    Only sizes that the caller chooses are checked. Those that the graph computes fit by design,
+    unless it is only ONNX's definition of an operator that computes them.
     """
     values = [value for index in positions if (value := operand(node, index))]
     shapes = [dimensions(value) or () for value in values]
     if len(values) < 2 or not all(-len(shape) <= axis < len(shape) for shape in shapes):
         return None
     others = [[s for at, s in enumerate(shape) if at != axis % len(shape)] for shape in shapes]
-    if any(str(size).startswith(_INFERRED) for sizes in others for size in sizes):
+    computed = any(str(size).startswith(_INFERRED) for sizes in others for size in sizes)
+    if computed and DEFINED not in node.metadata_props:
         return None
     pairs = map(set, zip(*others, strict=False))
-    if not any(None in s or (len(s) > 1 and str in map(type, s)) for s in pairs):
+    if not any(None in s or (len(s) > 1 and (0 in s or str in map(type, s))) for s in pairs):
         return None
     lines = [_hollow(index, axis) for index in range(len(values))]
     lines.append("any0 = Identity (hollow0) \n all0 = Identity (empty0)")

@@ -8,7 +8,7 @@ from typing import Any
 from hal.plugin import Model, ModelError, Preparation, UnsupportedError
 from hal_onnxruntime.devices import opening
 from hal_onnxruntime.nan import guard_nan
-from hal_onnxruntime.source import LARGEST_COPIED, source_of
+from hal_onnxruntime.source import LARGEST_COPIED, real_locations, source_of
 from hal_onnxruntime.suspects import may_need_adapting, may_need_mending
 
 _OPTIMISED, _ADAPTED = "optimised.onnx", "adapted.onnx"
@@ -19,7 +19,7 @@ Choices = dict[str, Any]
 
 def _as_written(job: Preparation, refused: bool = False) -> tuple[bytes | None, Choices]:
     """What the runtime needs in order to compute this model. None stands for the model itself."""
-    adapted, avoided = None, list[str]()
+    adapted, choices = None, Choices(avoided=[])
     if refused or may_need_adapting(job.model):
         from hal_onnxruntime.adapt import adapt
 
@@ -27,17 +27,13 @@ def _as_written(job: Preparation, refused: bool = False) -> tuple[bytes | None, 
     if may_need_mending(job.model):
         from hal_onnxruntime.mending import mend
 
-        adapted, avoided = mend(job, adapted)
-    avoided += ["SkipLayerNormFusion"] * (not job.settings["fuse_norms"])
-    return adapted, {"avoided": avoided, "fast_math": job.settings["fast_math"]}
+        adapted, choices = mend(job, adapted)
+    choices["avoided"] += ["SkipLayerNormFusion"] * (not job.settings["fuse_norms"])
+    return adapted, choices
 
 
 def _store(job: Preparation, adapted: bytes | None, choices: Choices) -> str | None:
     """Gives the name of the file to open, unless that is the model's own."""
-    if not adapted and job.model.description.declares_shapes:  # Any editing drops them too.
-        from hal_onnxruntime.declarations import without_shapes
-
-        adapted = without_shapes(job.model).SerializeToString()
     source = source_of(job.model, adapted, **choices)
     if job.kept and job.settings["optimise"] and job.model.size <= LARGEST_COPIED:
         if job.call("optimise", source=source, target=str(job.folder / _OPTIMISED)):
@@ -57,6 +53,14 @@ def _for_cpu(job: Preparation, adapted: bytes | None, choices: Choices) -> dict[
         from hal_onnxruntime.naming import for_profiling
 
         adapted, names = for_profiling(job, adapted)
+    if not adapted and job.model.description.declares_shapes:  # Any editing drops them too.
+        from hal_onnxruntime.declarations import without_shapes
+
+        adapted = without_shapes(job.model).SerializeToString()
+    if adapted and (locations := real_locations(job.model)):
+        from hal_onnxruntime.relocating import relocate
+
+        adapted, choices = relocate(adapted, locations), {**choices, "relocated": True}
     form = _store(job, adapted, choices)
     job.guard(*guards)  # Only now, as a load that fails is tried again.
     return {"form": form, "names": names, "choices": choices}

@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from hal.plugin import Array
 from hal.plugin.graph import attribute, operand
-from hal_onnxruntime.integers import FLOAT_PRODUCTS
 
 Files = Mapping[str, Path]
+FUSER = "QDQSelectorActionTransformer"
 
 # The optimiser removes these, or moves a DequantizeLinear past them.
 _TRANSPARENT = {"Cast", "Dropout", "Expand", "Flatten", "Identity", "MaxPool", "Reshape", "Slice"}
@@ -39,6 +39,13 @@ def dequantiser(value: ir.Value | None) -> ir.Node | None:
     return node if node and node.op_type == "DequantizeLinear" else None
 
 
+def quantises_only_weights(graph: ir.Graph, bits: int) -> bool:
+    """Whether all that it dequantises is stored, with this many bits."""
+    values = [node.inputs[0] for node in graph.all_nodes() if node.op_type == "DequantizeLinear"]
+    tensors = [value and ir.convenience.get_const_tensor(value) for value in values]
+    return all(tensor is not None and tensor.dtype.bitwidth == bits for tensor in tensors)
+
+
 def _is_requantised_as_uint8(node: Any) -> bool:
     """The QDQ pair that is put after the next node has no zero point to take its type from."""
     dtype = node.inputs[0].dtype
@@ -51,7 +58,7 @@ def _is_requantised_as_uint8(node: Any) -> bool:
 def _scales_summed_axis(node: Any) -> bool:
     """The fused kernels take a vector of scales to have one for each output channel."""
     weights = dequantiser(operand(node, 1))
-    if node.op_type == "MatMul" or weights is None or weights.outputs[0] is not node.inputs[1]:
+    if weights is None or weights.outputs[0] is not node.inputs[1]:
         return False
     scales, shape = (value and value.shape for value in (operand(weights, 1), node.inputs[1]))
     if not scales or not shape or scales == [1]:
@@ -61,7 +68,7 @@ def _scales_summed_axis(node: Any) -> bool:
 
 
 def _has_unusual_bias(node: ir.Node, files: Files) -> bool:
-    """The fused kernels take a bias to have the scale of the sums, and no zero point."""
+    """The fused kernel takes a bias to have the scale of the sums, and no zero point."""
     parts = [dequantiser(operand(node, index)) for index in range(3)]
     first, second, own = (part and stored(operand(part, 1), files) for part in parts)
     if parts[2] is None or first is None or second is None or own is None:
@@ -75,10 +82,11 @@ def _has_unusual_bias(node: ir.Node, files: Files) -> bool:
 
 def _is_fused_wrongly(node: ir.Node, files: Files) -> bool:
     if node.op_type == "AveragePool":  # Its quantised kernel counts what overhangs the padding.
-        return bool(attribute(node, "ceil_mode") and attribute(node, "count_include_pad"))
-    return node.op_type in FLOAT_PRODUCTS and (
-        _scales_summed_axis(node) or _has_unusual_bias(node, files)
-    )
+        overhangs = attribute(node, "ceil_mode") and max(attribute(node, "strides", [1])) > 1
+        return bool(overhangs and attribute(node, "count_include_pad"))
+    if node.op_type == "Gemm" and _has_unusual_bias(node, files):
+        return True
+    return node.op_type in ("Conv", "Gemm") and _scales_summed_axis(node)
 
 
 def unfaithful_passes(graph: ir.Graph, files: Files) -> list[str]:
@@ -88,5 +96,5 @@ def unfaithful_passes(graph: ir.Graph, files: Files) -> list[str]:
         if node.op_type == "DequantizeLinear" and _is_requantised_as_uint8(node):
             found.add("QDQPropagationTransformer")
         if dequantiser(operand(node, 0)) and _is_fused_wrongly(node, files):
-            found.add("QDQSelectorActionTransformer")
+            found.add(FUSER)
     return sorted(found)

@@ -8,6 +8,7 @@ from hal_onnxruntime.integers import may_round_activations, may_saturate
 from hal_onnxruntime.options import OnnxRuntimeOptions
 from hal_onnxruntime.providers import Choice, choose
 from hal_onnxruntime.run_settings import SHRINK, pass_through
+from hal_onnxruntime.source import real_locations
 
 _ALWAYS_APPLIED = ("threads", "spinning", "fuse_norms")
 _APPLIED_IF_SET = ("graph_optimization_level", "execution_mode", "read_model_config")
@@ -112,6 +113,7 @@ def configure(request: Request) -> Settings:
         prepare={
             "fuse_norms": options.fuse_norms,
             "fast_math": _allows_inexact_integers(request, choice),
+            "locations": real_locations(request.model),  # A changed copy depends on them.
             "optimise": usual,
             "profiled": _times_nodes(request, choice),
             "device": device and device.prepare,

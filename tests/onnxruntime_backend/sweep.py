@@ -117,9 +117,11 @@ def empty_trials(model, feeds, every):
         results = list(session.run(empty).values())
         return can_judge() and wrong(free, empty, results)
 
-    for index, empty in enumerate(emptied(feeds)):
+    variants = list(emptied(feeds))
+    step = 1 + len(variants) // (4 if every else 1)  # Fixed shapes take a load each.
+    for index, empty in enumerate(variants):
         shapes = [value.shape for value in empty.values() if isinstance(value, np.ndarray)]
-        for fixed in (False, True) if every or not index else (False,):
+        for fixed in (False, True) if index % step == 0 else (False,):
             yield f"{shapes}, fixed={fixed}", functools.partial(trial, empty, fixed)
 
 

@@ -76,6 +76,20 @@ def test_external_data(layout, opset, way, tmp_path, request):
     assert bool(list(cache.glob("*/optimised.onnx"))) == (way == "cached")
 
 
+@pytest.mark.usefixtures("every_model_is_large")
+def test_a_large_changed_model_maps_its_weights_wherever_links_lead(tmp_path):
+    newest, context = onnx.defs.onnx_opset_version(), hal.Context(cache_dir=tmp_path / "cache")
+    paths = [layout(tmp_path / name, newest) for name, layout in LAYOUTS.items()]
+    for path in paths:  # They have the same digest.
+        with hal.load(path, context=context) as session:
+            assert_right(session)
+            weights = (path.resolve().parent, path.parent)
+            weights = next(f / "weights.data" for f in weights if (f / "weights.data").exists())
+            overwrite_in_place(weights)
+            with pytest.raises(hal.RunError, match="was written to"):
+                session.run(X)
+
+
 def overwrite_in_place(path):
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
