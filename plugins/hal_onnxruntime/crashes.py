@@ -24,7 +24,7 @@ _INFERRED = "unk__"  # How ONNX names a size that it can't trace to an input.
 
 class Check(NamedTuple):
     problem: str
-    values: Sequence[ir.Value]
+    values: Sequence[ir.Value | None]
     """What `test` reads, as x0, x1 and so on."""
     test: str
     """Nodes that give `faulty`, a tensor of bools."""

@@ -1,7 +1,6 @@
 """Finding the form of a model that opens quickest, and telling the driver of it."""
 
 import contextlib
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +92,9 @@ def prepare(job: Preparation) -> dict[str, Any]:
 def arguments(
     model: Model, folder: Path, prepared: dict[str, Any], settings: dict[str, Any]
 ) -> dict[str, Any]:
-    source = functools.partial(source_of, model, **prepared["choices"])
+    def source(adapted: Path | None) -> dict[str, Any]:
+        return source_of(model, adapted, **prepared["choices"])
+
     if settings["device"]:
         return opening.arguments(source, folder, prepared, settings)
     form, common = prepared["form"], {**settings, "profiled_names": prepared["names"]}

@@ -18,9 +18,13 @@ _TRANSPARENT = {"Cast", "Dropout", "Expand", "Flatten", "Identity", "MaxPool", "
 _TRANSPARENT |= {"Squeeze", "Transpose", "Unsqueeze"}
 
 
+def _tensor(value: ir.Value | None) -> Any:
+    return None if value is None else ir.convenience.get_const_tensor(value)
+
+
 def stored(value: ir.Value | None, files: Files) -> Array | None:
     """A constant's numbers. An input with a default is one, as hal never feeds it."""
-    tensor = value and ir.convenience.get_const_tensor(value)
+    tensor = _tensor(value)
     if not isinstance(tensor, ir.ExternalTensor):
         return None if tensor is None else tensor.numpy()
     path = files[str(tensor.location)]
@@ -42,7 +46,7 @@ def dequantiser(value: ir.Value | None) -> ir.Node | None:
 def quantises_only_weights(graph: ir.Graph, bits: int) -> bool:
     """Whether all that it dequantises is stored, with this many bits."""
     values = [node.inputs[0] for node in graph.all_nodes() if node.op_type == "DequantizeLinear"]
-    tensors = [value and ir.convenience.get_const_tensor(value) for value in values]
+    tensors = map(_tensor, values)
     return all(tensor is not None and tensor.dtype.bitwidth == bits for tensor in tensors)
 
 
@@ -70,7 +74,7 @@ def _scales_summed_axis(node: Any) -> bool:
 def _has_unusual_bias(node: ir.Node, files: Files) -> bool:
     """The fused kernel takes a bias to have the scale of the sums, and no zero point."""
     parts = [dequantiser(operand(node, index)) for index in range(3)]
-    first, second, own = (part and stored(operand(part, 1), files) for part in parts)
+    first, second, own = (stored(operand(part, 1) if part else None, files) for part in parts)
     if parts[2] is None or first is None or second is None or own is None:
         return False
     if first.size != 1 or (second.size != own.size and 1 not in (second.size, own.size)):

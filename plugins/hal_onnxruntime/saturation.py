@@ -88,7 +88,7 @@ class _Shifter:
         if place.scale is None:
             return self._constant(np.uint8(128))
         shape = self._op(user, "Shape", user.inputs[place.scale])
-        return self._op(user, "ConstantOfShape", shape, value=ir.tensor(np.uint8([128])))
+        return self._op(user, "ConstantOfShape", shape, value=ir.tensor(np.array([128], np.uint8)))
 
     def _shifted(self, value: ir.Value, user: ir.Node) -> ir.Value:
         tensor, maker = ir.convenience.get_const_tensor(value), value.producer()

@@ -80,8 +80,6 @@ def _allows_inexact_integers(request: Request, choice: Choice) -> bool:
     }
     if taken := [text for text, applies in shortcuts.items() if applies(request.model)]:
         request.applied("fast_math", ", and ".join(taken))
-    else:
-        request.unsupported("fast_math", "its CPU provider has no shortcut for this model")
     return bool(taken)
 
 

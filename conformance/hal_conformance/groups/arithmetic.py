@@ -26,15 +26,22 @@ def _gives(target: Target, model: onnx.ModelProto, y: Any, **feeds: Any) -> None
 def integer_sums(target: Target) -> None:
     """Each pair of these products overflows 16 bits."""
     model = written(
-        "(uint8[1, 2] x) => (int32[1, 1] y) { y = MatMulInteger(x, w) }", w=np.int8([[127], [127]])
+        "(uint8[1, 2] x) => (int32[1, 1] y) { y = MatMulInteger(x, w) }",
+        w=np.array([[127], [127]], np.int8),
     )
-    _gives(target, model, np.int32([[64770]]), x=np.uint8([[255, 255]]))
+    _gives(target, model, np.array([[64770]], np.int32), x=np.array([[255, 255]], np.uint8))
 
 
 @CASES.case(refusable=True)
 def integer_sums_of_two_inputs(target: Target) -> None:
     model = written("(uint8[1, 2] x, int8[2, 1] w) => (int32[1, 1] y) { y = MatMulInteger(x, w) }")
-    _gives(target, model, np.int32([[-65280]]), x=np.uint8([[255, 255]]), w=np.int8([[-128]] * 2))
+    _gives(
+        target,
+        model,
+        np.array([[-65280]], np.int32),
+        x=np.array([[255, 255]], np.uint8),
+        w=np.array([[-128], [-128]], np.int8),
+    )
 
 
 def _quantised_sums(operator: str, activations: str, target: Target) -> None:
@@ -72,9 +79,9 @@ def _quantised_weights(dtype: Any, target: Target) -> None:
             b = DequantizeLinear <axis = 0, block_size = 32> (w, step)
             y = MatMul(x, b) }""",
         w=np.array([[0]] + [[1]] * 31, dtype),
-        step=np.float32([[1]]),
+        step=np.array([[1]], np.float32),
     )
-    _gives(target, model, np.float32([[31]]), x=np.float32([[1000] + [1] * 31]))
+    _gives(target, model, np.array([[31]], np.float32), x=np.array([[1000] + [1] * 31], np.float32))
 
 
 for _name, _type in (("int4", ml_dtypes.int4), ("int8", np.int8)):
@@ -95,7 +102,7 @@ def quantised_twice(target: Target) -> None:
         fine=np.float32(0.01),
         zero=np.uint8(0),
     )
-    _gives(target, model, np.float32([0, 1]), x=np.float32([0.3, 0.7]))
+    _gives(target, model, np.array([0, 1], np.float32), x=np.array([0.3, 0.7], np.float32))
 
 
 _RESHAPED = "r = Relu(x) \n sizes = Shape(r) \n {} = Reshape(x, sizes)"
@@ -132,7 +139,7 @@ def integers_grow_in_a_loop(target: Target) -> None:
                     on = Identity(go) \n b = Mul(a, factor) } > }""",
         factor=np.int64(31),
     )
-    x = np.int64([101, 7])
+    x = np.array([101, 7], np.int64)
     few, many = (Sample(model, {"x": x, "count": np.array(n)}, {"y": x * 31**n}) for n in (2, 6))
     with target.load(model) as session:
         expect_right(session, few)
@@ -144,7 +151,9 @@ def integers_grow_in_a_loop(target: Target) -> None:
 def integer_division_never_traps(target: Target) -> None:
     model = written("(int32[2] a, int32[2] b) => (int32[2] y) { y = Div(a, b) }")
     sample = Sample(
-        model, {"a": np.int32([7, -7]), "b": np.int32([-1, 2])}, {"y": np.int32([-7, -3])}
+        model,
+        {"a": np.array([7, -7], np.int32), "b": np.array([-1, 2], np.int32)},
+        {"y": np.array([-7, -3], np.int32)},
     )
     with target.load(model) as session:
         for a, b in ((7, 0), (-(2**31), -1)):
