@@ -153,6 +153,13 @@ def _fit_together(node: Any, positions: Sequence[int], axis: int) -> Check | Non
     return Check(problem, values, "\n".join(lines), node)
 
 
+def _has_channels(node: Any, files: Files) -> Check | None:
+    """With a fixed count of none, it becomes a Conv of no groups."""
+    if (dimensions(node.inputs[0]) or ())[1:2] == (0,):
+        return _not_empty(node, 0)
+    return _fit_together(node, (0, 3), -1)
+
+
 def _quotient_fits(node: Any, files: Files) -> Check | None:
     dtype = node.inputs[0].dtype or node.inputs[1].dtype
     if dtype not in (ir.DataType.INT32, ir.DataType.INT64):
@@ -171,14 +178,14 @@ def _quotient_fits(node: Any, files: Files) -> Check | None:
 
 _CHECKS: dict[str, Callable[[Any, Files], Check | None]] = {
     "Attention": lambda n, _: None if n.domain else _fit_together(n, (0, 1, 2, 4, 5), -2),
-    "CausalConvWithState": lambda node, _: _fit_together(node, (0, 3), -1),
+    "CausalConvWithState": _has_channels,
     "Concat": lambda n, _: _fit_together(n, range(len(n.inputs)), attribute(n, "axis", 1)),
     "ConvInteger": lambda node, _: _not_empty(node, 1),
     "ConvTranspose": _has_pixels,
     "Div": _quotient_fits,
     "DynamicQuantizeLSTM": lambda node, _: _not_empty(node, 0, (0, 1)),
     "DynamicQuantizeMatMul": lambda node, _: _has_terms(node, 1),
-    "GRU": lambda node, _: _not_empty(node, 0, (0, 1)),
+    "GRU": lambda node, _: _not_empty(node, 0),
     "Gemm": _has_terms_if_fused,
     "InstanceNormalization": _has_pixels,
     "LSTM": lambda node, _: _not_empty(node, 0, (0, 1)),

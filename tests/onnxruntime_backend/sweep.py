@@ -24,7 +24,7 @@ M_PERTURB, UNSET = -6, 0x5A
 # Without an arena, every result is in memory that malloc has just filled with UNSET.
 CONTEXT = hal.Context(threads=1, verify=False, cache=False, allocator="system")
 # To the runtime, an empty parameter of these is one that was left out. ONNX doesn't say.
-LEFT_OPEN = {"NonMaxSuppression", "Squeeze"}
+LEFT_OPEN = {"NonMaxSuppression", "SplitToSequence", "Squeeze"}
 QDQ = "q{0} = QuantizeLinear({0}, s) \n d{0} = DequantizeLinear(q{0}, s) \n"
 # What ONNX's cases lack: other paths through a kernel, and the runtime's own operators.
 EXTRAS = [

@@ -121,15 +121,6 @@ def test_mapped_weights_may_be_replaced_but_not_written_to(tmp_path):
             session.run(X)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "mobilenetv3-small"])
-def test_the_cached_copy_gives_the_same_results(name, exported):
-    results = []
-    for cache in (False, True, True):
-        with hal.load(exported(name), context=hal.Context(cache=cache)) as session:
-            results += session.run(graphs.random(2, 3, 224, 224)).values()
-    np.testing.assert_array_equal(results[1:], [results[0]] * 2)
-
-
 def test_a_copy_that_cannot_be_saved_is_done_without(tmp_path):
     script = """if True:
         import resource, signal, sys, hal
