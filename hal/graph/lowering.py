@@ -96,6 +96,8 @@ def lower(model: Model, plugin: Plugin, shapes: Shapes | None) -> Lowered:
         raise unsupported(plugin.name, refusals_of(refused))
     if not _computes(draft):
         reason = "its outputs are constant: nothing is left to compute"
+        if any(0 in shape for shape in (shapes or {}).values()):
+            reason = "it has no empty tensors, and these inputs leave nothing else to compute"
         raise _refuse_whole(model, plugin.name, reason)
     if any(
         v.dtype == ir.DataType.STRING and constant(v) is not None for v in draft.outputs.values()

@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from hal.plugin import Array, Guard, Model, Preparation
 from hal.plugin.graph import Hazards, Marks, Origin, attribute, dimensions, is_float, subgraphs
 from hal_onnxruntime.adapt import ORIGIN, editing, infer_types
-from hal_onnxruntime.checks import FLOAT, Checks
+from hal_onnxruntime.checks import FLOAT, Checks, Splicer
 from hal_onnxruntime.devices.weights import Weights
 from hal_onnxruntime.nan import EXTREMES, REFUSING, SCALING, SCATTERS, STEPS
 from hal_onnxruntime.source import LARGEST_COPIED
@@ -73,6 +74,17 @@ def _shows_anyway(node: Any, on_device: bool) -> bool:
     return not y.is_graph_output() and set(users) == {("Sub", x, y)}
 
 
+def _undefined_rows(b: Splicer, x: ir.Value, nan: ir.Value, axes: Array) -> ir.Value:
+    """Above zero for the rows of a Softmax that hold NaN or infinity, or only minus infinity."""
+
+    def test(comparison: str, value: ir.Value, bound: float) -> ir.Value:
+        return b.op("Cast", b.op(comparison, value, np.float32(bound)), to=FLOAT)
+
+    spoilt = b.op("ReduceSum", b.op("Add", nan, test("Greater", x, Hazards.FINITE)), axes)
+    open_places = b.op("ReduceSum", test("Greater", x, -np.inf), axes)
+    return b.op("Add", spoilt, test("Less", open_places, 0.5))
+
+
 class NanFlow:
     """For a model whose types are inferred. Call `protect`, add any other checks, and `finish`."""
 
@@ -104,13 +116,17 @@ class NanFlow:
                 value.dtype, value.meta["guessed"] = _likely_type(node, place), True
                 self._guessed.append(value)
 
+    def _flattens(self, node: ir.Node) -> bool:
+        """Before opset 13, these take all axes from theirs on as one."""
+        if self.checks.opset >= 13 or node.op_type not in ("Hardmax", "LogSoftmax", "Softmax"):
+            return False
+        return attribute(node, "axis", 1) not in (-1, len(dimensions(node.inputs[0]) or ()) - 1)
+
     def _mark(self, graph: ir.Graph) -> None:
         checks, marks, found = self.checks, Marks(list(graph), set(graph.outputs)), {}
         for node in filter(marks.makes_indices, list(graph)):
             self._indexing.add(node)
-            rank = len(dimensions(node.inputs[0]) or ())
-            flattens = node.op_type == "Hardmax" and checks.opset < 13 and rank != 2
-            if checks.is_reachable(node) and not flattens and marks.is_masked(node):
+            if checks.is_reachable(node) and not self._flattens(node) and marks.is_masked(node):
                 found[node] = checks.at(node).op("IsNaN", node.inputs[0])
         self._marked.update(found)
         for mark, problem in marks.carry(checks.at, found):
@@ -142,6 +158,8 @@ class NanFlow:
         elif _ranks(node) or node in self._indexing:
             for value in filter(self._may_be_nan, operands):
                 hazards.watch(value, node)
+        elif kind in also and kind.endswith("Softmax") and self._may_be_undefined(node):
+            self._pass_on(node, operands)
         elif kind in (*EXTREMES, *STEPS, *also) and not _shows_anyway(node, bool(also)):
             doubtful = list(filter(self._may_be_nan, operands))
             if not doubtful:
@@ -155,6 +173,10 @@ class NanFlow:
     def _may_be_nan(self, value: ir.Value) -> bool:
         return self.hazards.span(value).nan or bool(self.hazards.assumptions(value))
 
+    def _may_be_undefined(self, softmax: Any) -> bool:
+        """A row that is masked whole holds no NaN, and yet it gives one."""
+        return self.hazards.span(softmax.inputs[0]).infinite
+
     def _needs_only_inputs(self, node: Any) -> bool:
         """A second MaxPool would slow a network by far more than a check of its image does."""
         x = node.inputs[0]
@@ -164,7 +186,7 @@ class NanFlow:
     def _pass_on(self, node: Any, operands: list[ir.Value]) -> None:
         """Add minus zero to the result, or NaN wherever the node met one."""
         old, b = node.outputs[0], self.checks.at(node)
-        if old.meta.get("guessed") or node.op_type.endswith("Softmax"):
+        if old.meta.get("guessed") or self._flattens(node):
             for value in operands:
                 self.hazards.watch(value, node)
             return
@@ -173,6 +195,9 @@ class NanFlow:
         if node.op_type in EXTREMES:
             largest = node.op_type.replace("Min", "Max")
             met = b.op("Relu", *b.again(node, met, *node.inputs[1:], op_type=largest))
+        elif node.op_type.endswith("Softmax"):
+            axes = np.array([attribute(node, "axis", -1)])
+            met = _undefined_rows(b, b.floats(operands[0]), met, axes)
         nan = b.op("Cast", b.op("Sqrt", b.op("Neg", met)), to=old.dtype)
         self._passed_on.append((old, nan))
 

@@ -19,6 +19,7 @@ _HIDING_NAN |= {"Softplus", "Tanh"}
 _INDEXERS = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
 _RESHAPES = {"Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose"}
 _RESHAPES |= {"Unsqueeze"}
+_TOO_WIDE = "a number beyond the 32 bits that this device has"
 _OVERFLOW = "a value overflowed fp16, whose largest is 65504, or is NaN: run the model in fp32"
 
 
@@ -91,6 +92,16 @@ def _against_bad_operands(flow: NanFlow, graph: ir.Graph, nodes: list[Any]) -> N
                 hazards.require(value, node, Hazards.ORDINARY)
 
 
+def _against_wide_results(flow: NanFlow, nodes: list[Any]) -> None:
+    """For a device that computes int64 in 32 bits. The node is done again in floats."""
+    for node in nodes:
+        if node.op_type in ("Add", "Mul", "Sub") and node.outputs[0].dtype == ir.DataType.INT64:
+            b = flow.checks.at(node)
+            sizes = b.op("Abs", *b.again(node, *map(b.floats, node.inputs)))
+            excess = b.op("Relu", b.op("Sub", sizes, np.float32(2**31 - 512)))
+            flow.checks.guard_sum(excess, 0, 0, f"{named(node)} gave {_TOO_WIDE}")
+
+
 def guards_for(
     flow: NanFlow,
     graph: ir.Graph,
@@ -107,12 +118,14 @@ def guards_for(
             _against_bad_indices(flow, weights, node, axes, confined=provider == "qnn")
     for value in graph.inputs if provider in ("qnn", "webgpu") else ():
         if value.dtype in (ir.DataType.INT64, ir.DataType.UINT64):
-            problem = f"{value.name!r} holds a number beyond the 32 bits that this device has"
+            problem = f"{value.name!r} holds {_TOO_WIDE}"
             checks.guards.append(Guard(value.name or "", -(2**31), 2**31 - 1, problem))
-    sound = _SOFTMAXES if provider == "cuda" else set()
+    # CUDA's keep NaN, and QNN has none to give.
+    sound = _SOFTMAXES if provider in ("cuda", "qnn") else set()
     flow.protect(also=(_HIDING_NAN | _SOFTMAXES) - sound)
     if provider == "qnn":
         _against_bad_operands(flow, graph, nodes)
+        _against_wide_results(flow, nodes)
     # In fp16, a Relu is replaced by a form that shows an overflow.
     showing = {x for x in nodes if x.op_type in sound or (x.op_type == "Relu" and x in halved)}
     for value in list(overflow_witnesses(graph, hazards, halved, showing)):
