@@ -20,6 +20,10 @@ from hal.graph.rewrites.table import EXACT_IN_FLOAT, INT32
 
 _SAFE_WEIGHT = 64  # 2 * 255 * 64 fits in 16 bits.
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
+# No scale can be moved through these.
+_IN_FLOATS = {"Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "Log", "QuantizeLinear", "Shape"}
+_IN_FLOATS |= {"LayerNormalization", "Sigmoid", "Size", "Softmax", "Softplus", "Sqrt", "Tanh"}
+_ACTIVATING = {"Div", "HardSigmoid", "Mul", "Sigmoid"}
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 
 
@@ -40,26 +44,59 @@ def _is_depthwise(node: Any) -> bool:
     return node.op_type == "Conv" and sizes[:2] == (attribute(node, "group"), 1) != (1, 1)
 
 
-def avoid_saturation(graph: ir.Graph) -> None:
-    """Have the products that could saturate computed in floats, and leave the others in int8.
+def _is_constant(value: Any) -> bool:
+    node = value.producer()
+    dequantised = node is not None and node.op_type == "DequantizeLinear"
+    return (node.inputs[0] if dequantised else value).const_value is not None
 
-    A runtime moves dequantisation down through most nodes to reach a product, but not through Max.
-    """
+
+def _forks(value: ir.Value, scaled: set[Any]) -> bool:
+    """Whether it has several readers, other than as the `x` of an activation `x * f(x)`."""
+    users = [use.node for use in value.uses() if use.node.op_type not in ("Shape", "Size")]
+    if len(users) == 2 and not value.is_graph_output():
+        gates = [user for user in users if user.op_type == "Mul" and users.count(user) == 1]
+        if gates and all(user.op_type in _ACTIVATING for user in users):
+            return any(x in scaled for gate in gates for x in gate.inputs if x is not value)
+    return len(users) + value.is_graph_output() > 1
+
+
+def _barrier(b: Builder, x: ir.Value) -> ir.Value:
+    """The runtime moves a DequantizeLinear down through most nodes, but not through Max."""
+    return b.Max(x, -math.inf)
+
+
+def _at_risk(node: Any, steps: set[Any], saturates: bool) -> list[int]:
+    """The inputs to keep in floats, of those in `steps`."""
+    narrow = [index for index, x in enumerate(node.inputs) if x in steps]
+    shifts = node.op_type in ("Add", "Sub") and any(map(_is_constant, node.inputs))
+    if shifts or node.op_type == "Clip":  # The shift or the bounds would be rounded to steps.
+        return [index for index in narrow if not _is_constant(node.inputs[index])]
+    if node.op_type in _PRODUCTS and saturates and not _is_depthwise(node):
+        factors = narrow if node.op_type == "Einsum" else [i for i in narrow if i < 2]
+        return [index for index in factors[1:] if not _is_safe_weight(node.inputs[index])]
+    return []
+
+
+def mend_quantised(graph: ir.Graph, saturates: bool) -> None:
+    """Have the nodes that would go wrong in integers computed in floats, and leave the others."""
     nodes = all_nodes(graph)
     if not any(node.op_type == "QuantizeLinear" for node in nodes):
         return  # Only the weights are quantised.
     editor = Editor(graph)
-    quantised: set[ir.Value | None] = set()
+    steps, sums = set[Any](), set[Any]()  # What the runtime may hold in 8 bits, and in 32.
     for node in nodes:
-        if node.op_type not in _PRODUCTS:
-            if any(x in quantised or (x and x.dtype in _BYTES) for x in node.inputs):
-                quantised.update(node.outputs if node.op_type not in ("Shape", "Size") else ())
-        elif not _is_depthwise(node):
-            count = len(node.inputs) if node.op_type == "Einsum" else 2
-            factors = [i for i, x in enumerate(node.inputs[:count]) if x in quantised]
-            for index in factors[1:]:
-                if not _is_safe_weight(node.inputs[index]):
-                    editor.amend_input(node, index, lambda b, x: b.Max(x, -math.inf))
+        for index in _at_risk(node, steps, saturates):
+            editor.amend_input(node, index, _barrier)
+        inputs = [x for x in node.inputs if x is not None]
+        narrow = any(x in steps or x.dtype in _BYTES for x in inputs)
+        if node.op_type in _PRODUCTS:
+            sums.update(node.outputs if narrow else ())
+        elif node.op_type not in _IN_FLOATS:
+            steps.update(node.outputs if narrow else ())
+            sums.update(node.outputs if not sums.isdisjoint(inputs) else ())
+        result = node.outputs[0]
+        if result in sums and _forks(result, steps):  # One branch would be scaled twice.
+            editor.amend_output(result, functools.partial(_barrier, x=result))
 
 
 def qlinear_as_qdq(b: Builder, node: Any) -> ir.Value | None:

@@ -8,7 +8,7 @@ from hal.graph.builder import Builder, Rewrite
 from hal.graph.editing import Editor, all_nodes
 from hal.graph.fp16 import overflow_witnesses
 from hal.graph.hazards import Hazards
-from hal.graph.int8 import avoid_saturation, exact_integer_product, qlinear_as_qdq
+from hal.graph.int8 import exact_integer_product, mend_quantised, qlinear_as_qdq
 from hal.graph.masking import Marks
 from hal.graph.narrowing import narrow
 from hal.graph.nodes import (
@@ -39,7 +39,6 @@ __all__ = [
     "all_nodes",
     "attribute",
     "attributes",
-    "avoid_saturation",
     "constant",
     "dimensions",
     "exact_integer_product",
@@ -47,6 +46,7 @@ __all__ = [
     "guard_integers",
     "integers",
     "is_float",
+    "mend_quantised",
     "named",
     "narrow",
     "non_negative",

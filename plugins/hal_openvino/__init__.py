@@ -89,7 +89,7 @@ def hal_rewrites() -> Any:
 def hal_prepare(job: Preparation) -> dict[str, Any]:
     import onnx_ir as ir
 
-    from hal.plugin.graph import avoid_saturation
+    from hal.plugin.graph import mend_quantised
     from hal_openvino.guards import guard
     from hal_openvino.nodes import mend_loops, origins
 
@@ -98,8 +98,7 @@ def hal_prepare(job: Preparation) -> dict[str, Any]:
     if job.settings["static_shapes"] and not all(x.shape and x.shape.is_static() for x in inputs):
         raise UnsupportedError("static_shapes is set")  # hal then asks again for each shape.
     wiring = {"nodes": origins(model.graph), "outputs": len(model.graph.outputs)}
-    if job.settings["avoid_saturation"]:
-        avoid_saturation(model.graph)
+    mend_quantised(model.graph, job.settings["avoid_saturation"])
     job.guard(*guard(model.graph, job.settings["fp16"]))
     mend_loops(model.graph)
     ir.save(model, job.folder / "model.onnx", external_data="weights.bin")

@@ -102,7 +102,7 @@ def configure(request: Request) -> Settings:
     static = request.options.static_shapes or kind == "npu"  # Its compiler needs fixed shapes.
     request.emulated("static_shapes", "if set, a network is prepared for each shape", static)
     _report_the_rest(request, kind)
-    careful = _saturates(kind) and not (context.fast_math and precision != "f16")
+    careful = _saturates(kind) and not (context.fast_math and precision == "f32")
     return Settings(
         {"static_shapes": static, "fp16": precision == "f16", "avoid_saturation": careful},
         {

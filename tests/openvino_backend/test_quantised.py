@@ -63,6 +63,23 @@ def test_integer_products_are_exact(run, dtype, shape, node):
     assert_right(run, text, x, w=np.full(shape, 127, np.int8), bias=bias, **weights)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Clip(a, low, high)",
+        "c = Sub(a, high) y = Conv(c, b)",
+        "c = Conv(a, b) y = Mul(c, c)",
+        "c = Conv(a, b) r = QuantizeLinear(c, t, z) d = DequantizeLinear(r, t, z) y = Mul(d, c)",
+    ],
+)
+def test_scales_are_not_moved_through_nodes_that_get_them_wrong(run, body):
+    text = f"(float[n, 8, 2, 2] x) => (float[n, 8, 2, 2] y) {{ {QDQ} {body} }}"
+    weights = {"w": np.full((8, 8, 1, 1), 3, np.int8), "s": np.float32(0.6), "t": np.float32(0.01)}
+    bounds = {"low": np.float32(-0.4), "high": np.float32(1.4)}
+    x = np.abs(graphs.random(1, 8, 2, 2))
+    assert_right(run, text, x, z=np.uint8(37), **weights, **bounds)
+
+
 def test_only_the_products_that_can_saturate_leave_int8(run, capfd):
     text = f"""(float[n, 16, 4, 4] x) => (float[n, 16, 4, 4] y) {{ {QDQ}
         [wide] c = Conv(a, b) r = QuantizeLinear(c, t, z) d = DequantizeLinear(r, t, z)
