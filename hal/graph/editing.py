@@ -30,7 +30,7 @@ class Editor:
         values = [value for node in nodes for value in node.outputs]
         for each in (graph, *self.owners):
             values += [*each.inputs, *each.initializers.values()]
-        self.fresh = Names(item.name for item in (*nodes, *values)).fresh
+        self.fresh = Names([x.name for x in nodes] + [x.name for x in values]).fresh
         self._memo: Memo = {}
 
     def builder(self) -> Builder:

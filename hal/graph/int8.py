@@ -17,12 +17,14 @@ from hal.graph.folding import RESHAPES
 from hal.graph.nodes import attribute, attributes, constant, operand, static_shape
 from hal.graph.rewrites.dtypes import _centred as centred
 from hal.graph.rewrites.table import EXACT_IN_FLOAT, INT32
+from hal.graph.spans import is_float
 
 _SAFE_WEIGHT = 64  # 2 * 255 * 64 fits in 16 bits.
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 # No scale can be moved through these.
 _IN_FLOATS = {"Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "Log", "QuantizeLinear", "Shape"}
 _IN_FLOATS |= {"LayerNormalization", "Sigmoid", "Size", "Softmax", "Softplus", "Sqrt", "Tanh"}
+_BLENDING = {"AveragePool", "Concat", "GlobalAveragePool", "ReduceMean", "Resize"}
 _ACTIVATING = {"Div", "HardSigmoid", "Mul", "Sigmoid"}
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 
@@ -69,8 +71,11 @@ def _at_risk(node: Any, steps: set[Any], saturates: bool) -> list[int]:
     """The inputs to keep in floats, of those in `steps`."""
     narrow = [index for index, x in enumerate(node.inputs) if x in steps]
     shifts = node.op_type in ("Add", "Sub") and any(map(_is_constant, node.inputs))
-    if shifts or node.op_type == "Clip":  # The shift or the bounds would be rounded to steps.
-        return [index for index in narrow if not _is_constant(node.inputs[index])]
+    users = {user.op_type for user in node.outputs[0].consumers()}
+    blends = node.op_type in _BLENDING and users != {"QuantizeLinear"}
+    if shifts or blends or node.op_type == "Clip":  # The result would be rounded to whole steps.
+        floats = [index for index in narrow if is_float(node.inputs[index])]
+        return [index for index in floats if not _is_constant(node.inputs[index])]
     if node.op_type in _PRODUCTS and saturates and not _is_depthwise(node):
         factors = narrow if node.op_type == "Einsum" else [i for i in narrow if i < 2]
         return [index for index in factors[1:] if not _is_safe_weight(node.inputs[index])]
@@ -95,7 +100,7 @@ def mend_quantised(graph: ir.Graph, saturates: bool) -> None:
             steps.update(node.outputs if narrow else ())
             sums.update(node.outputs if not sums.isdisjoint(inputs) else ())
         result = node.outputs[0]
-        if result in sums and _forks(result, steps):  # One branch would be scaled twice.
+        if result in sums and is_float(result) and _forks(result, steps):  # Or it scales twice.
             editor.amend_output(result, functools.partial(_barrier, x=result))
 
 

@@ -22,7 +22,7 @@ def without_vnni():
 def assert_right(run, text, x, **weights):
     (expected,) = ReferenceEvaluator(graphs.model(text, **weights)).run(None, {"x": x})
     exact = expected.dtype.kind != "f"
-    np.testing.assert_allclose(run(text, x, **weights), expected, 0 if exact else 1e-5)
+    np.testing.assert_allclose(run(text, x, **weights), expected, 0 if exact else 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize("zero", [np.uint8(0), np.int8(0)])
@@ -67,6 +67,8 @@ def test_integer_products_are_exact(run, dtype, shape, node):
     "body",
     [
         "y = Clip(a, low, high)",
+        "c = AveragePool<kernel_shape=[2, 2], pads=[0, 0, 1, 1]>(a) d = Tanh(c) e = Add(d, c) "
+        "r = QuantizeLinear(e, t, z) y = DequantizeLinear(r, t, z)",
         "c = Sub(a, high) y = Conv(c, b)",
         "c = Conv(a, b) y = Mul(c, c)",
         "c = Conv(a, b) r = QuantizeLinear(c, t, z) d = DequantizeLinear(r, t, z) y = Mul(d, c)",

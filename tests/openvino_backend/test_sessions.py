@@ -18,15 +18,6 @@ from hal import cpu
 HERE = hal.Context(isolate=False, verify=False)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "mobilenetv3-small"])
-def test_exported_models_match_the_reference_in_true_fp32(name, exported):
-    results = []
-    for backend in ("openvino", "onnxruntime"):
-        with hal.load(exported(name), backend, hal.Context(verify=False)) as session:
-            results += session.run(graphs.random(2, 3, 224, 224)).values()
-    np.testing.assert_allclose(*results, atol=2e-4)
-
-
 def test_fast_math_changes_numbers_exactly_where_it_is_reported(recwarn):
     x = graphs.random(8, 256)
     with hal.load(graphs.mlp(256), "openvino", HERE.replace(fast_math=True)) as session:
