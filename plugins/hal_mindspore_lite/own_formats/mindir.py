@@ -75,7 +75,7 @@ class MindIRGraph(Primitives):
         inputs = [index for operand in given for index in operand]
         attributes = _attributes([*self._primitives.get(primitive, ()), *node[5]])
         if kind == "Constant":
-            value = next(iter(attributes.values()))
+            value = attributes["value"]
             number: _Message = collections.defaultdict(list, {2: [7]})
             number[9] = [struct.pack("<Q", *value[3] or [0])]
             return [self._tensor(name, next(map(_fields, value[6] + value[12]), number))]
