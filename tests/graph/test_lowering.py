@@ -271,7 +271,16 @@ def test_work_grows_with_the_number_of_nodes():
     assert checks(200) <= 10 * checks(20)
 
 
-@pytest.mark.parametrize("name", ["mobilenetv3-small", "distilbert-sst2", "minilm"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(
+            pytest.param(x, marks=pytest.mark.full)
+            for x in ("mobilenetv3-small", "distilbert-sst2")
+        ),
+        "minilm",
+    ],
+)
 def test_real_models(name, exported):
     path = (
         hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
