@@ -12,6 +12,7 @@ from hal.plugin.graph import Alarms, Hazards
 from hal_onnxruntime.adapt import ORIGIN
 
 FLOAT = ir.DataType.FLOAT
+_SMALL = 1024
 _SHRINK = np.float32(2.0**-64)
 
 
@@ -65,8 +66,9 @@ class Splicer:
 
 
 class Checks(Alarms):
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, on_cpu: bool) -> None:
         super().__init__(model.graph)
+        self._on_cpu = on_cpu
         self.opset = model.opset_imports.get("", 1)
         self.changed = False
 
@@ -100,12 +102,22 @@ class Checks(Alarms):
             bad = b.op("Or", b.op("IsNaN", total), b.op("Greater", total, np.float32(high)))
             self.sound(self._total(b.graph, b.op("Cast", bad, to=FLOAT)), problem)
 
+    def _is_cheap_to_give(self, value: ir.Value) -> bool:
+        """For a small tensor, or a batch of them, the nodes of a sum would cost more."""
+        if not (self._on_cpu and value.producer() and value.dtype == FLOAT and value.shape):
+            return False
+        sizes: list[Any] = [size for size in value.shape if isinstance(size, int)]
+        return len(value.shape) - len(sizes) <= 1 and math.prod(sizes) <= _SMALL
+
     def bound_size(self, value: ir.Value, limit: float, problem: str) -> None:
         """Have a run fail if the value holds NaN, or a number of a size over the limit."""
         graph = self.graph
         if value.graph is graph and value.is_graph_input() and value.const_value is None:
             self.guards.append(Guard(value.name or "", -limit, limit, problem))
-        elif value.graph is graph and value.is_graph_output():
+        elif value.graph is graph and (value.is_graph_output() or self._is_cheap_to_give(value)):
+            if not value.is_graph_output():
+                graph.outputs.append(value)
+                self.changed = True
             self.guards.append(Guard(list(graph.outputs).index(value), -limit, limit, problem))
         else:
             b = self._beside(value)

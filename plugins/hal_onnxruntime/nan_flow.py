@@ -88,16 +88,18 @@ def _undefined_rows(b: Splicer, x: ir.Value, nan: ir.Value, axes: Array) -> ir.V
 class NanFlow:
     """For a model whose types are inferred. Call `protect`, add any other checks, and `finish`."""
 
-    def __init__(self, model: ir.Model, source: Model, read: Callable[[Any], Array | None]) -> None:
+    def __init__(
+        self, model: ir.Model, job: Preparation, read: Callable[[Any], Array | None]
+    ) -> None:
         self._model = model
         self.nodes = list(model.graph.all_nodes())
-        self.checks = Checks(model)
+        self.checks = Checks(model, on_cpu=not job.settings["device"])
         self._guessed: list[ir.Value] = []
         self._marked: set[ir.Node] = set()
         self._indexing: set[ir.Node] = set()
         self._passed_on: list[tuple[Any, ir.Value]] = []
         for node in self.nodes:
-            self._describe(node, source)
+            self._describe(node, job.model)
         for graph in (model.graph, *model.graph.subgraphs()):
             self._mark(graph)
         self.hazards = Hazards(model.graph, read=read)
@@ -228,7 +230,7 @@ def for_cpu(job: Preparation, adapted: bytes | None) -> tuple[bytes | None, list
 
     with editing(job, adapted) as (model, serialise):
         infer_types(model)
-        flow = NanFlow(model, job.model, read)
+        flow = NanFlow(model, job, read)
         flow.protect()
         guards = flow.finish()
         return serialise() if flow.checks.changed else adapted, guards

@@ -58,7 +58,7 @@ def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
             _refuse_empty_tensors(graph)
         beyond = _beyond_fp16(graph, weights) if fp16 == "provider" else None
         halved = half.choose_nodes(graph, weights) if fp16 == "graph" else []
-        flow = NanFlow(model, job.model, weights.array)
+        flow = NanFlow(model, job, weights.array)
         guards = guards_for(flow, graph, weights, job.settings["device"], set(halved))
         half.halve(graph, halved)
         (job.folder / GRAPH).write_bytes(serialise())
