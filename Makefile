@@ -37,7 +37,8 @@ conformance: runtimes
 	$(BIN)/hal conformance armnn mindspore-lite --group operators --fallback onnxruntime --no-verify
 
 soak: runtimes
-	$(FULL) -n 2 tests/production tests/compare tests/folders tests/test_trained_models.py
+	$(FULL) -n 2 tests/production tests/compare tests/folders \
+		tests/test_published_*.py tests/test_trained_models.py
 
 lanes: runtimes
 	$(FULL) tests/lanes

@@ -73,7 +73,7 @@ SENTENCES = [
 ]
 
 
-def _printed(lines, height, width):
+def printed(lines, height, width):
     """Black text on white, scaled as PP-OCR wants it."""
     image = Image.new("RGB", (width, height), "white")
     ImageDraw.Draw(image).text((4, 4), "\n".join(lines), "black", ImageFont.load_default(30))
@@ -82,12 +82,12 @@ def _printed(lines, height, width):
 
 def _text_lines():
     for texts, width in ((["42"], 48), (SENTENCES[1:2], 320), (SENTENCES[:2], 192)):
-        yield {"x": np.stack([_printed([text], 48, width) for text in texts])}
+        yield {"x": np.stack([printed([text], 48, width) for text in texts])}
 
 
 def _pages():
     for height, width in ((32, 64), (96, 320), (160, 416)):
-        yield {"x": _printed(SENTENCES, height, width)[None]}
+        yield {"x": printed(SENTENCES, height, width)[None]}
 
 
 def _voice(rows, samples):
@@ -185,18 +185,18 @@ def inputs(name):
 
 
 @functools.lru_cache(maxsize=1)
-def _unoptimised(name):
+def unoptimised(file):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(path(name), options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
 
 
 def reference(name, feeds):
     """From ONNX Runtime itself, with its optimiser off."""
-    session = _unoptimised(name)
+    session = unoptimised(path(name))
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(None, feeds), strict=True))

@@ -12,6 +12,7 @@ import pytest
 
 import graphs
 import hal
+import published
 import workloads
 from hal.random_inputs import random_inputs
 
@@ -28,33 +29,30 @@ def test_the_demo_reads_the_digits_on_every_backend():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_an_image_classifier_on_the_command_line(tmp_path, backend):
+    """It tells whether a line of text is upside down."""
+    upright = published.printed(published.SENTENCES[1:2], 48, 192)
+    pixels = np.stack([upright, upright[:, ::-1, ::-1]])
+    np.save(tmp_path / "in.npy", pixels)
+    arguments = ["run", published.path("ocr-cls"), "in.npy", "-b", backend, "-o", "out.npz"]
+    subprocess.run([sys.executable, "-m", "hal", *arguments], cwd=tmp_path, check=True)
+    ((name, expected),) = published.reference("ocr-cls", {"x": pixels}).items()
+    scores = np.load(tmp_path / "out.npz")[name]
+    assert scores.argmax(axis=1).tolist() == [0, 1]
+    np.testing.assert_allclose(scores, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", ["resnet18", "mobilenetv3-small"])
-def test_image_classifiers_on_the_command_line(exported, data, tmp_path, name, backend):
+def test_photo_classifiers(exported, data, name, backend):
     count = 2 if backend == "armnn" else 16  # Its only backend on x86 is a slow reference.
     pixels = np.concatenate([inputs["pixels"] for inputs, _ in workloads.photos(data, count)])
-    np.save(tmp_path / "in.npy", pixels)
-    arguments = ["run", exported(name), "in.npy", "-b", backend, "-o", "out.npz"]
-    subprocess.run([sys.executable, "-m", "hal", *arguments], cwd=tmp_path, check=True)
-    logits = np.load(tmp_path / "out.npz")["logits"]
+    with hal.load(exported(name), backend) as session:
+        logits = session.run(pixels)["logits"]
     (expected,) = onnxruntime.InferenceSession(exported(name)).run(None, {"pixels": pixels})
     assert logits.argmax(axis=1).tolist() == expected.argmax(axis=1).tolist()
     np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
-
-
-def test_minilm_from_the_hugging_face_cache_at_several_sizes():
-    path, tokenizer = workloads.minilm_path(), workloads.tokenizer(workloads.MINILM, 128)
-    raw = onnxruntime.InferenceSession(path)
-    batches = [
-        ["Yes."],
-        ["A short one.", "Then a rather longer sentence, to pad to."],
-        ["So " * 200] * 3,
-    ]
-    for backend in ("onnxruntime", "mindspore-lite"):
-        with hal.load(path, backend) as session:
-            for texts in batches:
-                inputs = workloads.encode(tokenizer, texts)
-                (states,) = session.run(inputs).values()
-                np.testing.assert_allclose(states, raw.run(None, inputs)[0], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
