@@ -21,7 +21,8 @@ _RUNS_PER_COUNTER = 100
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _CRASH_IF_EMPTY = ("DeformableConvolution", "DepthToSpace", "SpaceToDepth")
 _MISSHAPEN_IF_EMPTY = ("ConvolutionBackpropData", "GroupConvolutionBackpropData", "Unique")
-_READ_IF_EMPTY = ("Gather", "GridSample", "Interpolate", "ROIAlign", "TensorIterator", "TopK")
+_READ_IF_EMPTY = {"AvgPool", "Convolution", "Gather", "GridSample", "GroupConvolution", "MaxPool"}
+_READ_IF_EMPTY |= {"Interpolate", "ROIAlign", "ReduceMean", "TensorIterator", "TopK"}
 _NO_MEMORY = (
     r"(?i)(failed to|cannot|could not) allocate|bad_(alloc|array)|out.of.(host.|device.)?memory"
 )

@@ -94,6 +94,7 @@ def test_an_empty_batch_gives_an_empty_batch(run, node, shape):
     [
         'y = Resize(x, "", "", sizes)',
         "y = GridSample(x, grid)",
+        "y = Conv<pads=[0, 1, 0, 1]>(x, w)",
         "i = ArgMax<axis=3>(x) y = Cast<to=1>(i)",
         "y = Compress<axis=3>(x, chosen)",
         "d = DepthToSpace<blocksize=2>(x) y = ReduceSum(d)",
@@ -102,5 +103,6 @@ def test_an_empty_batch_gives_an_empty_batch(run, node, shape):
 def test_nothing_is_read_from_an_empty_input(run, body):
     text = f"(float[1, 4, 2, n] x) => (float[a, b, c, d] y) {{ {body} }}"
     weights = {"sizes": [1, 4, 3, 3], "grid": graphs.random(1, 2, 2, 2), "chosen": [True]}
+    weights["w"] = graphs.random(1, 4, 1, 1)
     with pytest.raises(hal.InputError, match="empty input"):
         run(text, np.ones((1, 4, 2, 0), np.float32), **weights)
