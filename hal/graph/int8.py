@@ -15,7 +15,7 @@ from hal.graph.builder import Builder
 from hal.graph.editing import Editor, all_nodes
 from hal.graph.folding import RESHAPES
 from hal.graph.nodes import attribute, attributes, constant, operand, static_shape
-from hal.graph.rewrites.dtypes import _centred as centred
+from hal.graph.rewrites.dtypes import centred
 from hal.graph.rewrites.table import EXACT_IN_FLOAT, INT32
 from hal.graph.spans import is_float
 

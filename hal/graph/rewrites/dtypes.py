@@ -144,7 +144,7 @@ def quantize(b: Builder, node: Node, x: Value, scale: Value, zero: Maybe = None)
     return b.Cast(b.Clip(steps, kind.min, kind.max), to=kind)
 
 
-def _centred(b: Builder, x: Value, zero: Maybe, trailing: int, to: ir.DataType = FLOAT) -> Value:
+def centred(b: Builder, x: Value, zero: Maybe, trailing: int, to: ir.DataType = FLOAT) -> Value:
     """`x` less its zero point, which may have one item for each place along an axis."""
     x = b.Cast(x, to=to)
     return x if zero is None else b.Sub(x, _lined_up(b, b.Cast(zero, to=to), trailing))
@@ -159,9 +159,9 @@ def _lined_up(b: Builder, parameter: Value, trailing: int) -> Value:
 def _product(b: Builder, node: Node, to: ir.DataType, x: Value, w: Value, *zeros: Maybe) -> Value:
     x_zero, w_zero = (*zeros, None, None)[:2]
     if "Conv" in node.op_type:
-        centred = _centred(b, x, x_zero, 0, to), _centred(b, w, w_zero, rank(w) - 1, to)
-        return b.Conv(*centred, **attributes(node))
-    return b.MatMul(_centred(b, x, x_zero, 1, to), _centred(b, w, w_zero, 0, to))
+        operands = centred(b, x, x_zero, 0, to), centred(b, w, w_zero, rank(w) - 1, to)
+        return b.Conv(*operands, **attributes(node))
+    return b.MatMul(centred(b, x, x_zero, 1, to), centred(b, w, w_zero, 0, to))
 
 
 @rewrites("ConvInteger", "MatMulInteger")
