@@ -1,6 +1,7 @@
-"""What splitting a model costs: on each run, and once to find the pieces.
+"""What splitting a model costs: on a new shape, on each run, and once to find the pieces.
 
-Usage: python benchmarks/fallback.py MODELS_FOLDER
+Usage: python benchmarks/fallback.py [MODELS_FOLDER]
+Without the folder, only new shapes are measured.
 """
 
 import contextlib
@@ -12,12 +13,16 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import psutil
 
 import hal
 from hal import registry
 from hal.cache import Cache
 from hal.fallback.splitting import split
 from hal.model import read_model
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+import published
 
 FALLBACK = "onnxruntime"
 SPLITS = [
@@ -77,6 +82,54 @@ def run_cost(path, backend, forced, runs):
     )
 
 
+def sentence(length):
+    ids = np.random.default_rng(length).integers(14, 60, (1, length))
+    ids[:, 1::2], ids[:, 0], ids[:, -1] = 0, 1, 2
+    return {"input": ids, "input_lengths": np.array([length]), "scales": np.float32([0, 1, 0])}
+
+
+def tokens(length):
+    ids = np.random.default_rng(length).integers(1000, 30000, (1, length))
+    return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+
+
+NO_ERF = {"force_unsupported": ["Erf"]}
+STATIC = {"options": {"openvino": {"static_shapes": True}}}
+NEW_SHAPES = [
+    ("Piper", "piper", sentence, "mindspore-lite", {}),
+    ("Piper", "piper", sentence, "openvino", {}),
+    ("MiniLM, int8", "minilm-quantised", tokens, "mindspore-lite", {}),
+    ("MiniLM without Erf", "minilm", tokens, "mindspore-lite", NO_ERF),
+    ("MiniLM without Erf", "minilm", tokens, "openvino", NO_ERF),
+    ("MiniLM without Erf, static_shapes", "minilm", tokens, "openvino", NO_ERF | STATIC),
+]
+
+
+def cpu_seconds():
+    """Of this process and its workers."""
+    workers = psutil.Process().children()
+    return time.process_time() + sum(sum(worker.cpu_times()[:2]) for worker in workers)
+
+
+def new_shape_cost(name, source, make, backend, fields):
+    """The mean over lengths that the session hasn't seen, on one thread."""
+    path, inputs = published.path(source), [make(n) for n in range(7, 67, 4)]
+    alone = hal.Context(threads=1, verify=False)
+    costs = []
+    for side, context in ((FALLBACK, alone), (backend, alone.replace(fallback=FALLBACK, **fields))):
+        with hal.load(path, side, context) as session:
+            session.run(make(20))
+            report, start = session.report, cpu_seconds()
+            for feeds in inputs:
+                session.run(feeds)
+            costs.append((cpu_seconds() - start) / len(inputs))
+    print(
+        f"{name} on {backend}: {costs[1] * 1e3:.0f} ms of CPU time for a new shape, "
+        f"{costs[1] / costs[0]:.1f}x {FALLBACK} alone ({report['fallback'].reason})",
+        flush=True,
+    )
+
+
 def long_chain(count):
     """Residual blocks, with an operator that only the fallback has after every 250 nodes."""
     make, nodes, x = onnx.helper.make_node, [], "x"
@@ -103,6 +156,10 @@ def partition_time(backend, count):
 
 
 def main():
+    for case in NEW_SHAPES:
+        new_shape_cost(*case)
+    if len(sys.argv) < 2:
+        return
     for backend in ("armnn", "mindspore-lite"):
         partition_time(backend, 500)  # Imports.
         for count in (2_500, 10_000, 40_000):
