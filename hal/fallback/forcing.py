@@ -17,7 +17,7 @@ def _is_an_operator(name: str) -> bool:
 def forced_nodes(request: Request) -> dict[int, str]:
     """The indices of the listed nodes, each with the reason. The option is reported as well."""
     wanted, model = request.context.force_unsupported, request.model
-    if not wanted:
+    if wanted is None:
         return {}
     nodes = model.description.nodes
     called: dict[str, list[int]] = collections.defaultdict(list)

@@ -61,6 +61,8 @@ _EXHAUSTED = re.compile(
     r"bad_alloc|MemoryError|OSError|Cannot allocate|No space left|Resource temporarily unavailable"
 )
 _BAD_SHAPES = re.compile(r"infer ?shape", re.IGNORECASE)
+# Log, Sqrt, GatherNd and Softmax stop at what a guard would refuse.
+_BAD_VALUES = re.compile(r"illegal input!|InitOffset failed|SoftmaxLastAxis failed")
 _WORKING_MEMORY = 256 << 20
 _LOGGED_ERROR = re.compile(r"^\[(?:ERROR|CRITICAL|EXCEPTION)\] .*?\] (?:\S+\] )?(.+)", re.MULTILINE)
 
@@ -385,6 +387,11 @@ class Network:
         failure = _failure(work) if device["kind"] == "cpu" else None
         if not failure:
             return error
+        if not failure.is_the_machines and _BAD_VALUES.search(failure.log):
+            return ValueError(
+                "a node got an index out of range, or a number for which its result is NaN or "
+                "infinite"
+            )
         if failure.is_the_machines or not _BAD_SHAPES.search(failure.log):
             return RuntimeError(f"the runtime {failure}")
         sizes = [list(array.shape) for array in arrays.values()]

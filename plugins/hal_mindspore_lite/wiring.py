@@ -1,11 +1,8 @@
 """Tying the tensors of a network to the model's inputs and outputs, and to its guards."""
 
-import struct
 from typing import Any, NamedTuple
 
 from hal.plugin import Guard
-
-_ORDINARY = 2.0**64  # Larger numbers could overflow in a layer, and then cancel to NaN.
 
 
 class Wired(NamedTuple):
@@ -18,16 +15,6 @@ class Wired(NamedTuple):
     guards: list[Guard]
 
 
-def ordinary(place: str) -> Guard:
-    problem = f"{place} NaN, infinity or a number beyond {_ORDINARY:.2g}, which kernels could hide"
-    return Guard("", -_ORDINARY, _ORDINARY, problem)
-
-
-def index_guard(node: str, low: int, size: int) -> Guard:
-    """Its Gather gives zeros for an index that is out of range."""
-    return Guard("", low, size - 1, f"node {node!r} got an index outside {low} to {size - 1}")
-
-
 def attach(
     guards: list[tuple[Any, Guard]], inputs: dict[Any, str], outputs: list[Any]
 ) -> tuple[list[Guard], list[Any]]:
@@ -35,11 +22,3 @@ def attach(
     added = list(dict.fromkeys(x for x, _ in guards if x not in inputs and x not in outputs))
     places = {x: position for position, x in enumerate(outputs + added)} | inputs
     return [guard._replace(tensor=places[x]) for x, guard in guards], added
-
-
-def with_numbers(content: bytes, table: Any, field: int, numbers: list[int]) -> bytes:
-    """A FlatBuffer with one list replaced. The new one goes at the end, so nothing else moves."""
-    changed = bytearray(content + bytes(-len(content) % 4))
-    pointer = table.Pos + table.Offset(4 + 2 * field)
-    struct.pack_into("<I", changed, pointer, len(changed) - pointer)
-    return bytes(changed) + struct.pack(f"<{len(numbers) + 1}I", len(numbers), *numbers)

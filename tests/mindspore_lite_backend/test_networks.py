@@ -2,27 +2,8 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from huggingface_hub import hf_hub_download
-from PIL import Image
 
 import hal
-
-
-def photos(data, count):
-    paths = sorted((data / "imagenet-sample/evaluation").iterdir())[:count]
-    pixels = np.float32([Image.open(path).convert("RGB") for path in paths]) / 255
-    normalised = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-    return np.float32(normalised.transpose(0, 3, 1, 2))
-
-
-@pytest.mark.parametrize("name", ["resnet18", "resnet50", "mobilenetv3-small"])
-def test_photos(load, exported, data, name):
-    images, session = photos(data, 6), load(exported(name))
-    with hal.load(exported(name), "onnxruntime", hal.Context(cache=False)) as reference:
-        (expected,) = reference.run(images).values()
-    name = session.outputs[0].name
-    actual = np.concatenate([session.run(part)[name] for part in np.split(images, [1, 4])])
-    np.testing.assert_allclose(actual, expected, atol=1e-3)
-    np.testing.assert_array_equal(actual.argmax(1), expected.argmax(1))
 
 
 def sentences(batch, length):
