@@ -15,6 +15,7 @@ import pytest
 import graphs
 import hal
 from hal import configuring
+from hal.plugin import Preparation
 from hal.runtime.local import LocalRuntime
 from hal_onnxruntime.driver import hardware, providers
 from hal_onnxruntime.driver.hardware import CUDA, QNN, TENSORRT, WEBGPU
@@ -158,9 +159,12 @@ def test_tensorrt_is_given_no_weight_to_clamp(chain):
     assert chain({"provider": "trt"}, model, gpu_fp16=True)[TENSORRT]["trt_fp16_enable"] == "False"
 
 
-def test_a_real_npus_fp16_is_never_silent(asked):
+def test_a_real_npus_fp16_is_never_silent(asked, monkeypatch, tmp_path):
+    guards = []
+    monkeypatch.setattr(Preparation, "guard", lambda _, *more: guards.extend(more))
     with pytest.warns(hal.BackendWarning, match="compute floats in fp16"):
-        assert asked(devices="npu")["device"]["guards"]["fp16"]
+        asked(devices="npu", cache_dir=tmp_path)
+    assert (0, -65504, 65504) in [guard[:3] for guard in guards]
 
 
 def test_each_frequency_has_its_mode(chain):
