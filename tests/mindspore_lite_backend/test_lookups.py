@@ -90,6 +90,22 @@ def test_an_index_out_of_range_in_tflite(load, shift):
             session.run(np.int32([0, bad, 1]) - shift)
 
 
+def test_each_column_of_indices_has_its_own_range_in_tflite(load):
+    net, places = Net(), np.int32([[9, 3], [0, 0]])
+    net.add("GATHER_ND", TABLE, net.feed(places), shape=(2,), options="GatherNd")
+    session = load(net.content())
+    np.testing.assert_array_equal(only(session, places), net.expected())
+    with pytest.raises(hal.InputError, match="index"):
+        session.run(np.int32([[0, 4], [0, 0]]))
+
+
+def test_a_kernel_that_stops_at_a_computed_value_blames_the_input(load):
+    net, x = Net(), np.ones(19, np.float32)
+    net.add("LOG", net.add("NEG", net.feed(x)))
+    with pytest.raises(hal.InputError, match="NaN"):
+        load(net.content()).run(x)
+
+
 @pytest.mark.parametrize(
     ("kind", "bad"), [("DIV", 0), ("fused DIV", 0), ("LOG", -1), ("SQRT", -1), ("RSQRT", -1)]
 )
