@@ -10,7 +10,7 @@ from hal.errors import ModelError
 
 _LARGEST = 2**31 - 1
 _BOUNDS = dict.fromkeys(
-    ("blocksize", "dilations", "group", "kernel_shape", "strides"), (1, _LARGEST)
+    ("blocksize", "dilation", "dilations", "group", "kernel_shape", "strides"), (1, _LARGEST)
 )
 _BOUNDS |= {"batch_dims": (0, _LARGEST), "sampling_ratio": (-_LARGEST, 2**15)}
 _TERM = rb"[A-Za-z]*(\.\.\.[A-Za-z]*)?"

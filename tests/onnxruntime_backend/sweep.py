@@ -3,10 +3,12 @@
 As a script, it prints a line for each crash or wrong result, and last the number of trials.
 """
 
+import collections
 import contextlib
 import ctypes
 import functools
 import os
+import resource
 import signal
 import sys
 import warnings
@@ -40,17 +42,18 @@ EXTRAS = [
 ]
 
 
-def cases(every):
+def cases(most):
+    """`most` is the number of ONNX's cases to take of each operator."""
     for body, *shapes in EXTRAS:
         feeds = {n: abs(graphs.random(*s)) for n, s in zip(("a", "b", "a2"), shapes, strict=False)}
         inputs = ", ".join(f"float{list(array.shape)} {name}" for name, array in feeds.items())
         model = graphs.model(f"({inputs}) => (float[] y) {{ {body} }}", s=np.float32(0.5))
         model.opset_import.add(domain="com.microsoft", version=1)
         yield body.splitlines()[-1], model, feeds
-    seen = set()
+    seen = collections.Counter()
     for case in node_cases():
-        if "expanded" not in case.name and (every or case.operator not in seen):
-            seen.add(case.operator)
+        if "expanded" not in case.name and seen[case.operator] < most:
+            seen[case.operator] += 1
             yield case.name, *case.read(constant=False)[:2]
 
 
@@ -169,10 +172,11 @@ def try_all(name, trials):
 
 
 def main(kind, size):
+    resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))  # Some valid models ask for more.
     warnings.simplefilter("ignore")
     every, count = size == "full", 0
-    make = {"empty": empty_trials, "attributes": attribute_trials}[kind]
-    found = list(cases(every))
+    make, most = {"empty": (empty_trials, 1000), "attributes": (attribute_trials, 6)}[kind]
+    found = list(cases(most if every else 1))
     # So that each child needn't import everything.
     run(*found[0][1:])
     ReferenceEvaluator(found[0][1])

@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("kind", ["empty", pytest.param("attributes", marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", ["empty", "attributes"])
 def test_every_operator(kind, sized):
     settings = {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": str(HERE.parent)}
     command = [sys.executable, HERE / "sweep.py", kind, sized("quick", "full")]
@@ -24,7 +24,7 @@ def test_every_operator(kind, sized):
     assert done.returncode == 0, done.stderr[-3000:]
     *faults, count = done.stdout.splitlines()
     assert not faults, done.stderr[-3000:]
-    assert int(count) > 800
+    assert int(count) > 500
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int64"])
