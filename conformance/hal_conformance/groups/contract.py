@@ -8,6 +8,7 @@ from hal_conformance.groups import (
     lifecycle,
     models,
     nan,
+    rounding,
     scheduling,
     tensors,
     values,
@@ -15,5 +16,5 @@ from hal_conformance.groups import (
 
 
 def cases(backend: Backend) -> list[Case]:
-    modules = (tensors, models, values, nan, arithmetic, empty, lifecycle, scheduling)
+    modules = (tensors, models, values, nan, arithmetic, empty, rounding, lifecycle, scheduling)
     return [case for module in modules for case in module.CASES]
