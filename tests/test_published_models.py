@@ -19,7 +19,7 @@ REFUSED = {
     ("silero", "armnn"): "If",
     ("piper", "mindspore-lite"): "NonZero",
     ("piper", "armnn"): "NonZero",
-    **{("kokoro", backend): "STFT" for backend in BACKENDS[1:]},
+    **{("kokoro", backend): "Range" for backend in BACKENDS[2:]},
 }
 # How many of the three inputs run without --full, where conversion or the kernels are slow.
 FEWER_INPUTS = {
