@@ -192,7 +192,7 @@ class Single:
         outputs = factory.model.description.outputs or network.info.get("outputs", ())
         count = len(record["boundary"]["network_outputs"] if converted else outputs)
         positions = [guard.tensor for guard in guards if isinstance(guard.tensor, int)]
-        if converted or positions or factory.request.isolated:
+        if converted or factory.request.isolated:
             run = _with_results_checked(run, factory, max([count - 1, *positions]) + 1)
         if not (converted and folder):
             self.run = enforce(guards, run, count)

@@ -27,6 +27,8 @@ class Settings:
     """What only `hal_open` needs."""
     reference_kernels: bool = False
     """Its kernels are slow ones for testing, so no fallback answers while a shape is prepared."""
+    compiles_at_run: bool = False
+    """It compiles kernels for each new shape, so a fallback answers a split model's new shapes."""
 
 
 class _Account:

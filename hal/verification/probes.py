@@ -27,6 +27,9 @@ Loop Max MaxPool Min Neg Pad ReduceMax ReduceMin Relu Reshape Slice SpaceToDepth
 TopK Transpose Unsqueeze Where""".split()  # noqa: SIM905
 # Kernels approximate these, with an error that doesn't shrink with the result.
 _APPROXIMATED = "Cos Elu Erf Gelu Log LogSoftmax Sigmoid Sin Softplus Tanh".split()  # noqa: SIM905
+# These round inside their sums, even of whole numbers. Noise on the operand stands for that.
+_SUMS = """BatchNormalization Conv ConvTranspose DFT Einsum Gemm GroupNormalization
+InstanceNormalization LayerNormalization MatMul STFT""".split()  # noqa: SIM905
 _ABSOLUTE_SHARE = 1 / 16
 _LARGEST_EXACT = 2**16
 _FIRST_OPSET_WITH_WHERE = 9
@@ -106,13 +109,14 @@ class _Noise:
         )
 
     def _moved(self, source: str, target: str, dtype: int, op_type: str) -> list[onnx.NodeProto]:
+        """`op_type` made the value, or is nothing for an operand of a sum."""
         self._nodes, level, x = [], self._level, source
         if dtype == TensorProto.FLOAT16:
             level, x = max(level, FP16.noise), self._op("Cast", source, to=TensorProto.FLOAT)
         moved = self._op("Mul", x, self._random(x, 1.0, level))
         if op_type in _APPROXIMATED:
             moved = self._op("Add", moved, self._random(x, 0.0, level * _ABSOLUTE_SHARE))
-        elif op_type != "Softmax":  # Small whole numbers are exact, and masks depend on that.
+        elif op_type not in ("", "Softmax"):  # Small whole numbers are exact, as masks must be.
             size = self._op("Abs", x)
             limit = self._op(
                 "Constant", value=onnx.numpy_helper.from_array(np.array(_LARGEST_EXACT, "f"))
@@ -126,15 +130,21 @@ class _Noise:
 
     def add_to(self, graph: onnx.GraphProto, data: set[str]) -> None:
         data, types, nodes = _follow_data(graph, data), _types(graph), []
+        noisy = {n for n, kind in types.items() if kind in (TensorProto.FLOAT, TensorProto.FLOAT16)}
         for node in graph.node:
             for body in _bodies(node):
                 self.add_to(body, data | {value.name for value in body.input})
+            # Not where both are computed: the product of two masks is exact.
+            places = [i for i, name in enumerate(node.input) if name in data and name in noisy]
+            if node.op_type in _SUMS and (len(places) == 1 or node.op_type == "STFT"):
+                for index in places:
+                    name, node.input[index] = node.input[index], f"hal:summed:{self._count}"
+                    nodes += self._moved(name, node.input[index], types[name], "")
             nodes.append(node)
-            # An input's noise stands for the rounding inside the sums that it enters.
             is_input = node.op_type == "Identity" and node.input[0] == given(node.output[0])
             for index, name in enumerate(node.output):
                 rounds = name in data and (is_input or node.op_type not in _EXACT)
-                if rounds and types.get(name) in (TensorProto.FLOAT, TensorProto.FLOAT16):
+                if rounds and name in noisy:
                     node.output[index] = exact = f"hal:exact:{name}"
                     nodes += self._moved(exact, name, types[name], node.op_type)
         _replace_nodes(graph, nodes)

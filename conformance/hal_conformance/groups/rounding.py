@@ -85,7 +85,7 @@ def _distance(ending: str) -> Sensitive:
     return Sensitive(model, lambda seed: points + _normal(seed, 4, 256) * 1e-4)
 
 
-SENSITIVE = {
+SENSITIVE: dict[str, Callable[[], Sensitive]] = {
     "rounded_image": functools.partial(_image, "y = Round(p)"),
     "rounded_inside": functools.partial(_image, "r = Round(p) y = Sub(r, p)"),
     "pixels": functools.partial(_image, "r = Floor(p) y = Cast<to = 2>(r)", "uint8[1, 8, 64, 64]"),
