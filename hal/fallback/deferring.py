@@ -1,5 +1,6 @@
-"""Networks for each set of input shapes, with the fallback answering until they are ready."""
+"""Having the fallback answer the new input shapes that a backend would make a run wait for."""
 
+import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from hal.runtime.base import Call, Compute, closed_error
 from hal.tensors import Feeds, Shapes
 
 _SHAPES_REMEMBERED = 1024
+_NEW = "the last run's shapes were new, and the backend would have compiled kernels for them"
 _NOT_READY = "the backend needs a network for each set of input shapes, and this one wasn't ready"
 
 
@@ -68,7 +70,7 @@ class Deferred:
                 self._placement = engine.placement
                 return engine.run(feeds, call)
             results = self._fallback.run(feeds, call)
-            self._placement = lambda: self._on_the_fallback(shape.refusal or _NOT_READY)
+            self._placement = lambda: _because(shape.refusal or _NOT_READY, self._fallback)
             shape.runs += idle
             # At 2, 4, 8 and so on, so that shapes that keep displacing each other do so ever less.
             if idle and shape.runs > 1 and shape.runs.bit_count() == 1 and not shape.refusal:
@@ -88,9 +90,6 @@ class Deferred:
         except Exception as error:  # The machine's, which the next run of these shapes reports.
             shape.fault = error
 
-    def _on_the_fallback(self, reason: str) -> list[Placement]:
-        return [dataclasses.replace(at, reason=reason) for at in self._fallback.placement()]
-
     def ask(self, method: str) -> list[Any]:
         with self._lock:
             engines = [*self._open.values(), self._fallback]
@@ -109,3 +108,38 @@ class Deferred:
             if self.entry:
                 self.entry.release()
             self.entry = None
+
+
+class RecurringOnly:
+    """For a backend that compiles kernels for each new shape, which can take ten times a run. The
+    fallback answers a shape the first time, except in the session's first run."""
+
+    def __init__(self, model: Model, split: Engine, fallback: Engine) -> None:
+        self.entry: Entry | None = split.entry
+        self.run: Compute = self._run
+        self._names = [spec.name for spec in model.description.inputs]
+        self._split, self._fallback = split, fallback
+        self._seen: set[tuple[object, ...]] = set()
+        self._was_new = False
+
+    def _run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+        key = tuple(getattr(feeds.get(name), "shape", None) for name in self._names)
+        self._was_new = new = bool(self._seen) and key not in self._seen
+        if new and len(self._seen) >= _SHAPES_REMEMBERED:
+            self._seen = set()
+        self._seen.add(key)
+        return (self._fallback if new else self._split).run(feeds, call)
+
+    def ask(self, method: str) -> list[Any]:
+        return [*self._split.ask(method), *self._fallback.ask(method)]
+
+    def placement(self) -> Sequence[Placement]:
+        return _because(_NEW, self._fallback) if self._was_new else self._split.placement()
+
+    def close(self) -> None:
+        with contextlib.closing(self._fallback):
+            self._split.close()
+
+
+def _because(reason: str, fallback: Engine) -> list[Placement]:
+    return [dataclasses.replace(at, reason=reason) for at in fallback.placement()]

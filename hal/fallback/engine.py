@@ -12,7 +12,7 @@ from hal.cache import Entry
 from hal.engine import Engine, Factory, PerShape
 from hal.errors import ModelError, UnsupportedError
 from hal.fallback.chain import Chain, Link
-from hal.fallback.deferring import Deferred
+from hal.fallback.deferring import Deferred, RecurringOnly
 from hal.fallback.layout import Layout, Part
 from hal.model import Model, read_model
 from hal.report import Placement
@@ -21,6 +21,8 @@ from hal.tensors import Shapes
 _NOTE = "refused"
 # After this many, a piece that is refused falls back whole, rather than node by node.
 _PATIENT_ATTEMPTS = 3
+# With fewer nodes, a backend compiles its kernels for a new shape in a few milliseconds.
+_SLOW_TO_COMPILE = 100
 _FOLDED = "it is folded away when the model loads"
 _NEEDS_FIXED_SHAPES = "its piece would have to be prepared again for each new shape"
 _ALONGSIDE = "it only serves nodes that fall back"
@@ -107,10 +109,26 @@ class Splitter:
             if reasons := dict.fromkeys(sorted(needed), _NEEDS_FIXED_SHAPES) | reasons:
                 raise _Refused(reasons, for_good)
             self._report(layout)
+            whole = None if shapes else self._for_new_shapes(layout)
             opened.pop_all()
         place = functools.partial(self._placement, layout)
         timeout = self._native.request.context.timeout
-        return Chain(self._model.description, links, entry, timeout, place)
+        chain = Chain(self._model.description, links, entry, timeout, place)
+        return RecurringOnly(self._model, chain, whole) if whole else chain
+
+    def _for_new_shapes(self, layout: Layout) -> Engine | None:
+        """The whole model on the fallback, if the backend's pieces would be slow on a new shape."""
+        nodes = sum(len(part.nodes) for part in layout.parts if part.native)
+        slow = self._native.settings.compiles_at_run and nodes > _SLOW_TO_COMPILE
+        if slow and len(layout.parts) > 1 and self._model.description.has_free_shapes:
+            return self._whole_on_the_fallback()
+        return None
+
+    def _whole_on_the_fallback(self) -> Engine | None:
+        try:
+            return self._fallback.engine()
+        except UnsupportedError:  # It may lack some nodes too.
+            return None
 
     def _refuse_nodes_that_need_fixed_shapes(self, part: Part, piece: Model) -> None:
         """A size that was plain in the whole model can be data to a piece."""
@@ -130,10 +148,8 @@ class Splitter:
     def _per_shape(self, entry: Entry, layout: Layout) -> Engine:
         self._report(layout)
         expected = functools.partial(self._placement, layout, ())
-        if not self._can_wait:
-            with contextlib.suppress(UnsupportedError):  # The fallback may lack some nodes too.
-                whole = self._fallback.engine()
-                return Deferred(self._model, entry, self.engine, expected, whole)
+        if not self._can_wait and (whole := self._whole_on_the_fallback()):
+            return Deferred(self._model, entry, self.engine, expected, whole)
         return PerShape(self._model, entry, self.engine, expected)
 
     def _link(self, part: Part, model: Model, label: str, shapes: Shapes | None) -> Link:

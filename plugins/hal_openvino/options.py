@@ -111,4 +111,5 @@ def configure(request: Request) -> Settings:
             "frugal": context.allocator == "system",
             "verbose": context.verbose,
         },
+        compiles_at_run=True,
     )

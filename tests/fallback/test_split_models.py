@@ -349,3 +349,12 @@ def test_reference_kernels_run_every_shape_themselves():
         for size in (2, 5):
             session.run(graphs.random(size, 3, 3))
             assert fallen(session) == ["Det"]
+
+
+def test_the_fallback_answers_a_shape_that_openvino_would_compile_much_for():
+    steps = "\n".join(f"v{at + 1} = Sin(v{at})" for at in range(120))
+    model = graphs.model(f"(float[n] v0) => (float[n] y) {{ {steps}  y = Neg(v120) }}")
+    with load(model, "openvino", force_unsupported=["Neg"]) as session:
+        for size, used in [(2, {"openvino", ORT}), (5, {ORT}), (5, {"openvino", ORT})]:
+            assert_matches_reference(session, model, graphs.random(size))
+            assert backends(session) == used
