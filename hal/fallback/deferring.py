@@ -12,7 +12,7 @@ from hal.engine import OPEN_NETWORKS_PER_SESSION, Engine
 from hal.errors import ModelError, UnsupportedError
 from hal.model import Model
 from hal.report import Placement
-from hal.runtime.base import Call, Compute, closed_error
+from hal.runtime.base import Call, Compute, StandIn, closed_error
 from hal.tensors import Feeds, Shapes
 
 _SHAPES_REMEMBERED = 1024
@@ -69,7 +69,7 @@ class Deferred:
                 engine = self._open[key] = self._open.pop(key)
                 self._placement = engine.placement
                 return engine.run(feeds, call)
-            results = self._fallback.run(feeds, call)
+            results = StandIn(self._fallback.run(feeds, call))
             self._placement = lambda: _because(shape.refusal or _NOT_READY, self._fallback)
             shape.runs += idle
             # At 2, 4, 8 and so on, so that shapes that keep displacing each other do so ever less.
@@ -128,7 +128,7 @@ class RecurringOnly:
         if new and len(self._seen) >= _SHAPES_REMEMBERED:
             self._seen = set()
         self._seen.add(key)
-        return (self._fallback if new else self._split).run(feeds, call)
+        return StandIn(self._fallback.run(feeds, call)) if new else self._split.run(feeds, call)
 
     def ask(self, method: str) -> list[Any]:
         return [*self._split.ask(method), *self._fallback.ask(method)]

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from hal.graph.folding import RESHAPES
 from hal.graph.growth import PRODUCTS
 from hal.graph.hazards import Hazards
-from hal.graph.spans import is_float
+from hal.graph.ranges import is_float
 
 _GROWING = {*PRODUCTS, "Add", "AveragePool", "Div", "GlobalAveragePool", "LayerNormalization"}
 _GROWING |= {"Mul", "PRelu", "Sub"}

@@ -11,10 +11,10 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from hal.graph import spans
+from hal.graph import ranges
 from hal.graph.builder import MALFORMED
 from hal.graph.nodes import attribute
-from hal.graph.spans import ORDINARY, Span, is_float
+from hal.graph.ranges import SAFE_MAGNITUDE, ValueRange, is_float
 from hal.tensors import Array
 
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
@@ -40,34 +40,34 @@ def _is_deviation(value: ir.Value | None) -> bool:
 
 class Growth:
     def __init__(
-        self, span: Callable[[ir.Value], Span], read: Callable[[ir.Value], Array | None]
+        self, span: Callable[[ir.Value], ValueRange], read: Callable[[ir.Value], Array | None]
     ) -> None:
         self._span = span
         self._read = read
         self._scales: dict[ir.Value, float] = {}
 
-    def note(self, node: ir.Node, span: Span) -> Span | None:
+    def note(self, node: ir.Node, span: ValueRange) -> ValueRange | None:
         """If the node's result may overflow, what it can then hold instead of `span`."""
         try:
             scale = self._of_result(node, span)
         except MALFORMED:
-            scale = ORDINARY
+            scale = SAFE_MAGNITUDE
         overflows = not scale < _OVERFLOWS
         # What isn't known to be ordinary is checked for that, before anything counts on it.
-        if overflows or span.magnitude > ORDINARY:
-            scale = ORDINARY if overflows else max(scale, ORDINARY)
+        if overflows or span.magnitude > SAFE_MAGNITUDE:
+            scale = SAFE_MAGNITUDE if overflows else max(scale, SAFE_MAGNITUDE)
         self._scales.update(dict.fromkeys(filter(is_float, node.outputs), scale))
         if not overflows:
             return None
         if node.op_type in ("Div", "Mul", "Pow"):  # With no sum, infinities can't cancel.
             low, high = -math.inf if span.low < 0 else 0.0, math.inf if span.high > 0 else 0.0
-            return Span(low, high, span.nan)
-        return spans.ANYTHING
+            return ValueRange(low, high, span.nan)
+        return ranges.ANYTHING
 
     def _scale(self, value: ir.Value) -> float:
         if value in self._scales:
             return self._scales[value]
-        return min(self._span(value).magnitude, ORDINARY if is_float(value) else _INTEGER)
+        return min(self._span(value).magnitude, SAFE_MAGNITUDE if is_float(value) else _INTEGER)
 
     def _gain(self, node: ir.Node, value: ir.Value) -> float:
         """What an operand of a product multiplies the other by."""
@@ -80,10 +80,10 @@ class Growth:
             return float(scale * terms)
         return math.sqrt(terms * float(np.vdot(weights, weights)) / weights.size)
 
-    def _of_result(self, node: ir.Node, span: Span) -> float:
-        kind, operands = spans.operator_of(node), list(filter(None, node.inputs))
+    def _of_result(self, node: ir.Node, span: ValueRange) -> float:
+        kind, operands = ranges.operator_of(node), list(filter(None, node.inputs))
         scales = list(map(self._scale, operands))
-        if kind in _BOUNDED and span.magnitude < ORDINARY:
+        if kind in _BOUNDED and span.magnitude < SAFE_MAGNITUDE:
             return span.magnitude
         if kind in _NORMS:
             return _NORMALISED * max([1.0, *scales[1:]])
@@ -116,7 +116,7 @@ class Growth:
     def _batch_norm_gain(self, node: ir.Node) -> float:
         factor, variance = (self._read(x) if x else None for x in (node.inputs[1], node.inputs[4]))
         if factor is None or variance is None:
-            return ORDINARY
+            return SAFE_MAGNITUDE
         with np.errstate(all="ignore"):
             gains = abs(factor) / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
         return float(gains.mean())

@@ -17,11 +17,11 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.errors import UnsupportedError, printable
-from hal.graph import masking, spans
+from hal.graph import masking, ranges
 from hal.graph.folding import RESHAPES
 from hal.graph.growth import PRODUCTS, Growth
 from hal.graph.nodes import constant, named
-from hal.graph.spans import LARGEST, ORDINARY, Span, is_float
+from hal.graph.ranges import LARGEST, SAFE_MAGNITUDE, ValueRange, is_float
 from hal.tensors import Array
 
 # If NaN or infinity goes into one of these, one comes out, so the check can be made earlier.
@@ -46,7 +46,7 @@ class Watch:
 
 
 class Hazards:
-    ORDINARY, FINITE, NOT_NAN = ORDINARY, LARGEST, math.inf
+    SAFE_MAGNITUDE, FINITE, NOT_NAN = SAFE_MAGNITUDE, LARGEST, math.inf
     """Limits for `require`."""
 
     def __init__(
@@ -65,14 +65,14 @@ class Hazards:
         self._masked = masking.masked_values(graph)
         self._overflowing: set[ir.Node] = set()
         self._watches: dict[ir.Value, Watch] = {}
-        self._spans: dict[ir.Value, Span] = {}
+        self._spans: dict[ir.Value, ValueRange] = {}
         # For a node whose span takes something on trust: the values and their limit.
         self._trusted: dict[ir.Node, tuple[list[ir.Value], float]] = {}
         self._relied_on: set[ir.Value] = set()
         if fp16:
             _require_fp16_weights(graph)
             for value in filter(is_float, graph.inputs):
-                self._spans[value] = Span(-_LARGEST_HALF, _LARGEST_HALF)
+                self._spans[value] = ValueRange(-_LARGEST_HALF, _LARGEST_HALF)
                 self._watch_for_overflow(value)
 
     @property
@@ -80,10 +80,10 @@ class Hazards:
         """The checks that the plugin has to make, once it has been through the graph."""
         return list(self._watches.values())
 
-    def span(self, value: ir.Value) -> Span:
+    def span(self, value: ir.Value) -> ValueRange:
         """What the value can hold, provided that `rely_on` is called for it."""
         if value not in self._spans:
-            self._spans[value] = spans.of_source(value, self._read)
+            self._spans[value] = ranges.of_source(value, self._read)
         return self._spans[value]
 
     def doubtful(self, value: ir.Value) -> bool:
@@ -103,16 +103,16 @@ class Hazards:
             for value in (*losing, *(value for value in results if value.is_graph_output())):
                 self._watch_for_overflow(value)
 
-    def _span_of(self, node: ir.Node) -> Span:
-        span, unusual = spans.of_result(node, self.span), self._beyond(node, ORDINARY)
-        if spans.operator_of(node) in PRODUCTS and self._can_check(unusual, node):
-            span, self._trusted[node] = spans.ANY_ORDINARY, (unusual, ORDINARY)
+    def _span_of(self, node: ir.Node) -> ValueRange:
+        span, unusual = ranges.of_result(node, self.span), self._beyond(node, SAFE_MAGNITUDE)
+        if ranges.operator_of(node) in PRODUCTS and self._can_check(unusual, node):
+            span, self._trusted[node] = ranges.ANY_SAFE, (unusual, SAFE_MAGNITUDE)
         elif node.op_type == "Mul" and span.infinite and not self._beyond(node, LARGEST):
             # An attention mask of integers times the lowest float, which is small to check.
             span, self._trusted[node] = span.cut_to(LARGEST), (list(node.outputs), LARGEST)
         if overflowed := self._growth.note(node, span):
             self._overflowing.add(node)
-            if span.within(ORDINARY):
+            if span.within(SAFE_MAGNITUDE):
                 self._trusted.pop(node, None)
                 return overflowed
         return span
@@ -121,11 +121,11 @@ class Hazards:
         """Not weights, and not for a NaN that arises in a row which the model goes on to mask."""
         if any(value.const_value is not None for value in operands):
             return False
-        steps = (step for value in operands for step in self._trace(value, ORDINARY))
+        steps = (step for value in operands for step in self._trace(value, SAFE_MAGNITUDE))
         arises = (checked and not value.is_graph_input() for value, _, checked in steps)
         return not (self.is_masked(node.outputs[0]) and any(arises))
 
-    def vouch_for(self, value: ir.Value) -> None:
+    def assume_not_nan(self, value: ir.Value) -> None:
         """The plugin has a check of its own that keeps NaN out of this value."""
         self._spans[value] = self.span(value)._replace(nan=False)
 
@@ -143,7 +143,7 @@ class Hazards:
     def require(self, value: ir.Value, user: ir.Node, limit: float = NOT_NAN) -> None:
         """Have a run fail if the value holds NaN, or a number beyond the limit."""
         node = value.producer()
-        if limit == math.inf and node and spans.replaces_nan(node) and node.inputs[1]:
+        if limit == math.inf and node and ranges.replaces_nan(node) and node.inputs[1]:
             value = node.inputs[1]  # Whatever the other operand holds, no NaN gets through.
         self._enforce(self._trace(value, limit), user)
         self.rely_on(value, user)
@@ -176,19 +176,21 @@ class Hazards:
                 continue
             met.add(value)
             node = value.producer()
-            earlier = node is not None and limit == ORDINARY and self._passes_on(node)
+            earlier = node is not None and limit == SAFE_MAGNITUDE and self._passes_on(node)
             if node is not None and earlier:
                 pending.extend(self._beyond(node, limit))
             yield value, limit, not earlier
 
     def _passes_on(self, node: ir.Node) -> bool:
-        unusual = self._beyond(node, ORDINARY)
+        unusual = self._beyond(node, SAFE_MAGNITUDE)
         return (
             node.op_type in _PASSING_ON
             and node not in self._overflowing
             and (node.op_type != "Mul" or len(unusual) < 2)
             and all(value.const_value is None for value in unusual)
-            and spans.of_result(node, lambda x: self.span(x).cut_to(ORDINARY)).within(ORDINARY)
+            and ranges.of_result(node, lambda x: self.span(x).cut_to(SAFE_MAGNITUDE)).within(
+                SAFE_MAGNITUDE
+            )
         )
 
     def watch(self, value: ir.Value, user: ir.Node, limit: float = NOT_NAN) -> None:

@@ -15,9 +15,9 @@ from hal.graph.builder import Builder
 from hal.graph.editing import Editor, all_nodes
 from hal.graph.folding import RESHAPES
 from hal.graph.nodes import attribute, attributes, constant, operand, static_shape
+from hal.graph.ranges import is_float
 from hal.graph.rewrites.dtypes import centred
 from hal.graph.rewrites.table import EXACT_IN_FLOAT, INT32
-from hal.graph.spans import is_float
 
 _SAFE_WEIGHT = 64  # 2 * 255 * 64 fits in 16 bits.
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}

@@ -14,7 +14,7 @@ from hal.graph.builder import Builder
 from hal.graph.draft import Draft, Names
 from hal.graph.folding import RESHAPES
 from hal.graph.nodes import SHAPES, Origin, attribute, dimensions, named, origin, reads, subgraphs
-from hal.graph.spans import is_float
+from hal.graph.ranges import is_float
 from hal.guards import Guard
 
 _FLOAT = ir.DataType.FLOAT

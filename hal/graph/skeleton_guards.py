@@ -110,7 +110,7 @@ class _Mirror:
                 f"node {at.name!r} ({at.op_type}) got {{value}}, and can't take NaN or a number"
             )
             self._ranges.append((value, low, high, f"{problem} outside {low:.2g} to {high:.2g}"))
-            self._hazards.vouch_for(value)
+            self._hazards.assume_not_nan(value)
 
     def guards(self) -> Iterator[Guard]:
         watches = [(x.value, -x.limit, x.limit, x.problem) for x in self._hazards.watches]
@@ -131,7 +131,7 @@ class _Mirror:
         else:
             operands = {x: self._skeleton.tensors[x].values for x in operator.inputs if x >= 0}
             gain = sum(np.abs(x).sum(dtype=float) for x in operands.values() if x is not None)
-            limit = min(Hazards.ORDINARY, Hazards.FINITE / 2 / (float(gain) or 1))
+            limit = min(Hazards.SAFE_MAGNITUDE, Hazards.FINITE / 2 / (float(gain) or 1))
             varying = (x for x, values in operands.items() if values is None)
             yield from (Guard(x, -limit, limit, guard.problem) for x in varying)
             yield guard._replace(tensor=operator.outputs[0])

@@ -26,7 +26,7 @@ from hal.graph.nodes import (
     subgraphs,
 )
 from hal.graph.overflow import guard_integers
-from hal.graph.spans import is_float
+from hal.graph.ranges import is_float
 
 __all__ = [
     "Alarms",

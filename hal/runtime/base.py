@@ -28,6 +28,10 @@ class Compute(Protocol):
     def __call__(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]: ...
 
 
+class StandIn(list[Any]):
+    """Outputs that a fallback computed in the backend's place, which say nothing of the backend."""
+
+
 class Network(Protocol):
     info: Mapping[str, Any]
 

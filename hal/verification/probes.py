@@ -28,8 +28,10 @@ TopK Transpose Unsqueeze Where""".split()  # noqa: SIM905
 # Kernels approximate these, with an error that doesn't shrink with the result.
 _APPROXIMATED = "Cos Elu Erf Gelu Log LogSoftmax Sigmoid Sin Softplus Tanh".split()  # noqa: SIM905
 # These round inside their sums, even of whole numbers. Noise on the operand stands for that.
-_SUMS = """BatchNormalization Conv ConvTranspose DFT Einsum Gemm GroupNormalization
-InstanceNormalization LayerNormalization MatMul STFT""".split()  # noqa: SIM905
+_SUMS = """BatchNormalization Conv ConvTranspose Einsum Gemm GroupNormalization
+InstanceNormalization LayerNormalization MatMul""".split()  # noqa: SIM905
+# Their error is a share of the largest result, also in bins that are 0 for any input.
+_FOURIER = ("DFT", "STFT")
 _ABSOLUTE_SHARE = 1 / 16
 _LARGEST_EXACT = 2**16
 _FIRST_OPSET_WITH_WHERE = 9
@@ -114,8 +116,11 @@ class _Noise:
         if dtype == TensorProto.FLOAT16:
             level, x = max(level, FP16.noise), self._op("Cast", source, to=TensorProto.FLOAT)
         moved = self._op("Mul", x, self._random(x, 1.0, level))
-        if op_type in _APPROXIMATED:
-            moved = self._op("Add", moved, self._random(x, 0.0, level * _ABSOLUTE_SHARE))
+        if op_type in (*_APPROXIMATED, *_FOURIER):
+            error = self._random(x, 0.0, level * _ABSOLUTE_SHARE)
+            if op_type in _FOURIER:
+                error = self._op("Mul", error, self._op("ReduceMax", self._op("Abs", x)))
+            moved = self._op("Add", moved, error)
         elif op_type not in ("", "Softmax"):  # Small whole numbers are exact, as masks must be.
             size = self._op("Abs", x)
             limit = self._op(
@@ -136,10 +141,10 @@ class _Noise:
                 self.add_to(body, data | {value.name for value in body.input})
             # Not where both are computed: the product of two masks is exact.
             places = [i for i, name in enumerate(node.input) if name in data and name in noisy]
-            if node.op_type in _SUMS and (len(places) == 1 or node.op_type == "STFT"):
-                for index in places:
-                    name, node.input[index] = node.input[index], f"hal:summed:{self._count}"
-                    nodes += self._moved(name, node.input[index], types[name], "")
+            if node.op_type in _SUMS and len(places) == 1:
+                name, summed = node.input[places[0]], f"hal:summed:{self._count}"
+                nodes += self._moved(name, summed, types[name], "")
+                node.input[places[0]] = summed
             nodes.append(node)
             is_input = node.op_type == "Identity" and node.input[0] == given(node.output[0])
             for index, name in enumerate(node.output):

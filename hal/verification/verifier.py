@@ -20,14 +20,13 @@ from hal.context import PRECISION_FIELDS
 from hal.errors import Error, InputError, MismatchError
 from hal.plan import Cure, Plan
 from hal.request import Request
-from hal.runtime.base import Runtime, closed_error
+from hal.runtime.base import Runtime, StandIn, closed_error
 from hal.runtime.local import LocalRuntime
 from hal.tensors import Feeds
 from hal.verification.checker import Checker, NoReference, Open, Verdict
 from hal.verification.tolerance import lowers_precision, precision_of
 
 DISTINCT_INPUTS = 3
-_CONSTANT_INPUTS = 3
 _FAILURES = 3
 _REMEMBERED = 4096
 _LARGEST_HELD_TWICE = 1 << 30
@@ -48,6 +47,7 @@ class _Progress:
 
     distinct: list[str] = field(default_factory=list)
     constant: list[str] = field(default_factory=list)
+    stand_ins: list[str] = field(default_factory=list)
     shapes: list[str] = field(default_factory=list)
     """The shapes that have been checked."""
     new_shapes: int = 0
@@ -200,7 +200,8 @@ class Verifier:
                 elif self._check_later(feeds, results, str(shapes)):
                     _remember(self._known_shapes, shapes)
             if not progress.mismatch:
-                _remember(self._known_inputs, inputs)
+                if not isinstance(results, StandIn):
+                    _remember(self._known_inputs, inputs)
                 return True
             if not progress.cure:
                 self._untold = False
@@ -218,9 +219,10 @@ class Verifier:
 
     def _check_now(self, feeds: Feeds, results: Sequence[Any], shapes: str) -> None:
         progress, digest = self._progress, digest_inputs([feeds[name] for name in self._names])
-        # A constant input is checked too, but passing it proves too little to count.
+        # A few of these two kinds are checked too, but passing them proves too little to count.
         tally = progress.constant if is_constant(feeds) else progress.distinct
-        if digest in tally or (tally is progress.constant and len(tally) >= _CONSTANT_INPUTS):
+        tally = progress.stand_ins if isinstance(results, StandIn) else tally
+        if digest in tally or len(tally) >= DISTINCT_INPUTS:
             return
         checker = self._checker = self._checker or self._new_checker(self._request.threads)
         try:
@@ -237,8 +239,8 @@ class Verifier:
             if tally is progress.distinct:
                 progress.shapes.append(shapes)
         self._record(verdict, feeds)
-        finished = len(progress.distinct) == DISTINCT_INPUTS or progress.mismatch or self._has_ended
-        if finished or self._make_room:
+        full = tally is not progress.constant and len(tally) == DISTINCT_INPUTS
+        if full or progress.mismatch or self._has_ended or self._make_room:
             self._checker = None
             checker.close()
         if self._has_ended:
@@ -249,6 +251,8 @@ class Verifier:
         progress = self._progress
         if shapes in progress.shapes or self._make_room:
             return True
+        if isinstance(results, StandIn):
+            return False
         due = (progress.new_shapes + 1).bit_count() == 1
         if due and is_constant(feeds):
             return False

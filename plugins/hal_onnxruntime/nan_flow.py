@@ -153,7 +153,7 @@ class NanFlow:
         if not operands:
             return
         if _scales(node) or _quantises(node):
-            limit = Hazards.ORDINARY if _scales(node) else Hazards.NOT_NAN
+            limit = Hazards.SAFE_MAGNITUDE if _scales(node) else Hazards.NOT_NAN
             for value in operands:
                 if value.const_value is None:
                     hazards.require(value, node, limit)

@@ -46,7 +46,7 @@ def _mask_alone(hazards: Hazards, node: Any) -> tuple[Any, ...]:
     masking, last = x.producer(), (-1, len(x.shape or ()) - 1)
     if masking and masking.op_type in ("Add", "Where") and attribute(node, "axis") in last:
         kept: list[Any] = [
-            np.float32(0) if _is_float(v) and hazards.span(v).within(Hazards.ORDINARY) else v
+            np.float32(0) if _is_float(v) and hazards.span(v).within(Hazards.SAFE_MAGNITUDE) else v
             for v in masking.inputs
         ]
         if x.dtype == ir.DataType.FLOAT and any(value and value.shape for value in kept):
@@ -87,7 +87,7 @@ def _guard_softmax(alarms: Alarms, hazards: Hazards, node: Any, seen: set[object
         problem = f"node {origin(node).name!r} (Softmax) got NaN, infinity or a row masked whole"
         alarms.forbid(b, b.Not(b.GreaterOrEqual(counts, int(not mended))), node.graph, problem)
     if not mended:
-        hazards.vouch_for(y)
+        hazards.assume_not_nan(y)
 
 
 def _guard_elementwise(alarms: Alarms, hazards: Hazards, node: ir.Node) -> None:

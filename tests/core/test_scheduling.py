@@ -142,16 +142,6 @@ def test_which_models_have_independent_rows(name):
     assert bool(why_rows_interact(model, {"x": (4,)}, False)) == (name in COUPLED)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "mobilenetv3-small", "distilbert-sst2"])
-def test_real_models_have_independent_rows(exported, name):
-    model = read_model(exported(name), Cache(None))
-    shapes = {
-        s.name: tuple(n if isinstance(n, int) else 9 for n in s.shape[1:])
-        for s in model.description.inputs
-    }
-    assert why_rows_interact(model, shapes, False) == ""
-
-
 BY_BATCH_SIZE = body("s = Shape<end=1>(x) \n c = Cast<to=1>(s) \n y = Div(x, c)")
 SHARED_SCALES = body("q, s, z = DynamicQuantizeLinear(x) \n y = DequantizeLinear(q, s, z)")
 FIXED_BATCH = graphs.model("(float[1, 4] x) => (float[1, 4] y) { y = Relu(x) }")

@@ -57,10 +57,10 @@ def test_models(kind, backend, short, full, sized):
     ],
     ids=["GatherND", "STFT"],
 )
-def test_a_model_that_crashes_onnx_runtime_ends_only_its_worker(text, weights):
+def test_a_model_that_would_crash_onnx_runtime_is_an_error(text, weights):
     model = graphs.model(f"(float[2, 16, 1] x) => (float[] y) {{ {text} }}", **weights)
     with pytest.raises(hal.Error):
-        hal.load(model, context=hal.Context(isolate=True)).run(graphs.random(2, 16, 1))
+        hal.load(model).run(graphs.random(2, 16, 1))
 
 
 def damaged(document, seed):

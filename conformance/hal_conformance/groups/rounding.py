@@ -65,6 +65,16 @@ def _hardmax() -> Sensitive:
     return Sensitive(model, lambda seed: _normal(seed, 400, 16))
 
 
+def _edges() -> Sensitive:
+    """Filters that sum to nearly zero, on whole numbers that are nearly all the same."""
+    filters = _normal(9, 4, 3, 5, 5) * 10
+    model = written(
+        "(float[1, 3, 16, 16] x) => (float[1, 4, 12, 12] y) { [source] y = Conv(x, w) }",
+        w=filters - filters.mean((1, 2, 3), keepdims=True),
+    )
+    return Sensitive(model, lambda seed: (_normal(seed, 1, 3, 16, 16) > 2.7) + np.float32(254))
+
+
 def _distance(ending: str) -> Sensitive:
     """To points that the inputs are nearly at, as x·x - 2 x·p + p·p."""
     points = _normal(9, 4, 256) * 10
@@ -94,6 +104,7 @@ SENSITIVE: dict[str, Callable[[], Sensitive]] = {
     "saturated_top_k": functools.partial(_top_five, "", gain=10),
     "saturated_top_k_inside": functools.partial(_top_five, "y = Gather(rare, i)", gain=10),
     "saturated_hardmax": _hardmax,
+    "flat_image": _edges,
     "squared_distance": functools.partial(_distance, "y = Identity(d)"),
     "distance": functools.partial(_distance, "m = Relu(d) y = Sqrt(m)"),
 }

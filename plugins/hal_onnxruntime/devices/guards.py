@@ -89,7 +89,7 @@ def _against_bad_operands(flow: NanFlow, graph: ir.Graph, nodes: list[Any]) -> N
             checks.guard_sum(below, 0, 0, problem.format("a negative number"))
         elif node.op_type == "Mul" and all(x.is_graph_input() for x in node.inputs):
             for value in node.inputs:
-                hazards.require(value, node, Hazards.ORDINARY)
+                hazards.require(value, node, Hazards.SAFE_MAGNITUDE)
 
 
 def _against_wide_results(flow: NanFlow, nodes: list[Any]) -> None:

@@ -12,12 +12,12 @@ from hal.graph.builder import MALFORMED
 from hal.graph.nodes import attribute
 from hal.tensors import Array
 
-ORDINARY = 2.0**64
+SAFE_MAGNITUDE = 2.0**64
 """Arithmetic on numbers up to this is taken not to overflow, until `growth` says that it may."""
 LARGEST = float(np.finfo(np.float32).max)
 
 
-class Span(NamedTuple):
+class ValueRange(NamedTuple):
     """Every item is from `low` to `high` or, if `nan` is set, may be NaN."""
 
     low: float
@@ -27,8 +27,8 @@ class Span(NamedTuple):
     def within(self, limit: float) -> bool:
         return not self.nan and -limit <= self.low and self.high <= limit
 
-    def cut_to(self, limit: float) -> "Span":
-        return Span(min(max(self.low, -limit), limit), max(min(self.high, limit), -limit))
+    def cut_to(self, limit: float) -> "ValueRange":
+        return ValueRange(min(max(self.low, -limit), limit), max(min(self.high, limit), -limit))
 
     @property
     def magnitude(self) -> float:
@@ -43,9 +43,9 @@ class Span(NamedTuple):
         return self.low <= 0 <= self.high
 
 
-ANYTHING = Span(-math.inf, math.inf, nan=True)
-ANY_ORDINARY = Span(-ORDINARY, ORDINARY)
-_Rule = Callable[..., Span]
+ANYTHING = ValueRange(-math.inf, math.inf, nan=True)
+ANY_SAFE = ValueRange(-SAFE_MAGNITUDE, SAFE_MAGNITUDE)
+_Rule = Callable[..., ValueRange]
 """From a node and the span of each input, which is None for one that is left out."""
 
 
@@ -53,26 +53,26 @@ def is_float(value: ir.Value | None) -> bool:
     return value is not None and value.dtype is not None and value.dtype.is_floating_point()
 
 
-def of_numbers(numbers: Iterable[float], nan: bool = False, dtype: type = np.float32) -> Span:
+def of_numbers(numbers: Iterable[float], nan: bool = False, dtype: type = np.float32) -> ValueRange:
     with np.errstate(over="ignore"):
         array: np.ndarray = np.asarray(numbers, dtype)
     if not array.size:
-        return Span(0.0, 0.0, nan)
+        return ValueRange(0.0, 0.0, nan)
     low, high = float(array.min()), float(array.max())
-    return ANYTHING if math.isnan(low) else Span(low, high, nan)
+    return ANYTHING if math.isnan(low) else ValueRange(low, high, nan)
 
 
-def _union(spans: Iterable[Span | None]) -> Span:
+def _union(spans: Iterable[ValueRange | None]) -> ValueRange:
     lows, highs, nans = zip(*filter(None, spans), strict=True)
-    return Span(min(lows), max(highs), any(nans))
+    return ValueRange(min(lows), max(highs), any(nans))
 
 
-def _tame(result: Span, *operands: Span | None) -> Span:
+def _tame(result: ValueRange, *operands: ValueRange | None) -> ValueRange:
     """For arithmetic that doesn't blow ordinary numbers up."""
-    return result.cut_to(ORDINARY) if _union(operands).within(ORDINARY) else result
+    return result.cut_to(SAFE_MAGNITUDE) if _union(operands).within(SAFE_MAGNITUDE) else result
 
 
-def _add(a: Span, b: Span) -> Span:
+def _add(a: ValueRange, b: ValueRange) -> ValueRange:
     return _tame(
         of_numbers(
             [a.low + b.low, a.high + b.high],
@@ -83,34 +83,34 @@ def _add(a: Span, b: Span) -> Span:
     )
 
 
-def _negated(a: Span) -> Span:
-    return Span(-a.high, -a.low, a.nan)
+def _negated(a: ValueRange) -> ValueRange:
+    return ValueRange(-a.high, -a.low, a.nan)
 
 
-def _size(a: Span) -> Span:
-    return Span(max(0.0, a.low, -a.high), max(-a.low, a.high), a.nan)
+def _size(a: ValueRange) -> ValueRange:
+    return ValueRange(max(0.0, a.low, -a.high), max(-a.low, a.high), a.nan)
 
 
-def _multiply(a: Span, b: Span) -> Span:
+def _multiply(a: ValueRange, b: ValueRange) -> ValueRange:
     corners = [x * y if x and y else 0.0 for x in a[:2] for y in b[:2]]
     nan = a.nan or b.nan or (a.has_zero and b.infinite) or (b.has_zero and a.infinite)
     return _tame(of_numbers(corners, nan), a, b)
 
 
-def _inverse(a: Span) -> Span:
+def _inverse(a: ValueRange) -> ValueRange:
     if a.has_zero:
-        return Span(-math.inf, math.inf, a.nan)
+        return ValueRange(-math.inf, math.inf, a.nan)
     return of_numbers([1 / a.high, 1 / a.low], a.nan)
 
 
-def _square(a: Span) -> Span:
+def _square(a: ValueRange) -> ValueRange:
     return _multiply(_size(a), _size(a))._replace(nan=a.nan)
 
 
-def _power(node: ir.Node, a: Span, exponent: Span) -> Span:
-    if exponent == Span(2, 2):
+def _power(node: ir.Node, a: ValueRange, exponent: ValueRange) -> ValueRange:
+    if exponent == ValueRange(2, 2):
         return _square(a)
-    if exponent == Span(3, 3):
+    if exponent == ValueRange(3, 3):
         return _multiply(_square(a), a)
     if abs(exponent.low) == 0.5 and exponent.low == exponent.high:
         root = _rising(np.sqrt, node, a)
@@ -118,38 +118,40 @@ def _power(node: ir.Node, a: Span, exponent: Span) -> Span:
     return ANYTHING
 
 
-def _rising(function: np.ufunc, node: ir.Node, a: Span) -> Span:
+def _rising(function: np.ufunc, node: ir.Node, a: ValueRange) -> ValueRange:
     with np.errstate(all="ignore"):
         return of_numbers(function(a[:2]), a.nan)
 
 
-def _extreme(pick: Callable[..., float], spans: Iterable[Span | None]) -> Span:
+def _extreme(pick: Callable[..., float], spans: Iterable[ValueRange | None]) -> ValueRange:
     lows, highs, nans = zip(*filter(None, spans), strict=True)
-    return Span(pick(lows), pick(highs), any(nans))
+    return ValueRange(pick(lows), pick(highs), any(nans))
 
 
-def _clip(node: ir.Node, a: Span, low: Span | None = None, high: Span | None = None) -> Span:
+def _clip(
+    node: ir.Node, a: ValueRange, low: ValueRange | None = None, high: ValueRange | None = None
+) -> ValueRange:
     if "min" in node.attributes or "max" in node.attributes:  # Before opset 11.
         low = of_numbers([attribute(node, "min", -LARGEST)])
         high = of_numbers([attribute(node, "max", LARGEST)])
     return _extreme(min, [_extreme(max, [a, low]), high])
 
 
-def _total(node: ir.Node, a: Span, *_: Span) -> Span:
+def _total(node: ir.Node, a: ValueRange, *_: ValueRange) -> ValueRange:
     low, high = -math.inf if a.low < 0 else 0.0, math.inf if a.high > 0 else 0.0
-    return _tame(Span(low, high, a.nan or low < 0 < high), a)
+    return _tame(ValueRange(low, high, a.nan or low < 0 < high), a)
 
 
-def _layer(node: ir.Node, *operands: Span | None) -> Span:
+def _layer(node: ir.Node, *operands: ValueRange | None) -> ValueRange:
     return _tame(ANYTHING, *operands)
 
 
-def _normalised(node: ir.Node, *operands: Span) -> Span:
+def _normalised(node: ir.Node, *operands: ValueRange) -> ValueRange:
     least = min(0, operands[4].low) if node.op_type == "BatchNormalization" else 0
     return _layer(node, *operands) if least + attribute(node, "epsilon", 1e-5) > 0 else ANYTHING
 
 
-def _moved(node: ir.Node, *operands: Span | None) -> Span:
+def _moved(node: ir.Node, *operands: ValueRange | None) -> ValueRange:
     if attribute(node, "reduction", "none") != "none":
         return _layer(node, *operands)
     return _union(span for span, x in zip(operands, node.inputs, strict=True) if is_float(x))
@@ -169,31 +171,39 @@ def replaces_nan(node: ir.Node) -> bool:
     return node.op_type == "Where" and _tested_for_nan(node.inputs[0]) is node.inputs[2]
 
 
-def _where(node: ir.Node, condition: Span, chosen: Span, other: Span) -> Span:
+def _where(
+    node: ir.Node, condition: ValueRange, chosen: ValueRange, other: ValueRange
+) -> ValueRange:
     return _union([chosen, other._replace(nan=False) if replaces_nan(node) else other])
 
 
-def _cast(node: ir.Node, a: Span, *_: Span) -> Span:
+def _cast(node: ir.Node, a: ValueRange, *_: ValueRange) -> ValueRange:
     target = node.outputs[0].dtype
     if target == ir.DataType.FLOAT16:
         return of_numbers(a[:2], a.nan, np.float16)
     return of_numbers(a[:2], a.nan) if target == ir.DataType.FLOAT else ANYTHING
 
 
-def _filled(node: ir.Node, *_: Span) -> Span:
+def _filled(node: ir.Node, *_: ValueRange) -> ValueRange:
     return of_numbers(attribute(node, "value", [0.0]))
 
 
-def _padded(node: ir.Node, *operands: Span | None) -> Span:
+def _padded(node: ir.Node, *operands: ValueRange | None) -> ValueRange:
     return _union([_moved(node, *operands), of_numbers([0.0, attribute(node, "value", 0.0)])])
 
 
-def _dequantised(node: ir.Node, steps: Span, scale: Span, zero: Span | None = None) -> Span:
+def _dequantised(
+    node: ir.Node, steps: ValueRange, scale: ValueRange, zero: ValueRange | None = None
+) -> ValueRange:
     return _multiply(_add(steps, _negated(zero)) if zero else steps, scale)
 
 
-def _log_softmax(node: ir.Node, a: Span) -> Span:
-    return Span(-ORDINARY, 0.0) if a.within(ORDINARY) else Span(-math.inf, 0.0, nan=True)
+def _log_softmax(node: ir.Node, a: ValueRange) -> ValueRange:
+    return (
+        ValueRange(-SAFE_MAGNITUDE, 0.0)
+        if a.within(SAFE_MAGNITUDE)
+        else ValueRange(-math.inf, 0.0, nan=True)
+    )
 
 
 def _each(names: str, rule: _Rule) -> dict[str, _Rule]:
@@ -215,16 +225,16 @@ _RULES: dict[str, _Rule] = {
     "Neg": lambda _, a: _negated(a),
     "Pow": _power,
     "Reciprocal": lambda _, a: _inverse(a),
-    "Relu": lambda node, a: _clip(node, a, Span(0.0, 0.0)),
-    "Softmax": lambda _, a: Span(0.0, 1.0, not a.within(LARGEST)),
+    "Relu": lambda node, a: _clip(node, a, ValueRange(0.0, 0.0)),
+    "Softmax": lambda _, a: ValueRange(0.0, 1.0, not a.within(LARGEST)),
     "Sqrt": functools.partial(_rising, np.sqrt),
     "Sub": lambda _, a, b: _add(a, _negated(b)),
     "Where": _where,
     **_each("Cast CastLike", _cast),
     **_each("Add Sum", lambda _, *spans: functools.reduce(_add, spans)),
-    **_each("HardSigmoid Sigmoid", lambda _, a: Span(0.0, 1.0, a.nan)),
-    **_each("Erf Sign Tanh", lambda _, a: Span(-1.0, 1.0, a.nan)),
-    **_each("Cos Sin", lambda _, a: Span(-1.0, 1.0, not a.within(LARGEST))),
+    **_each("HardSigmoid Sigmoid", lambda _, a: ValueRange(0.0, 1.0, a.nan)),
+    **_each("Erf Sign Tanh", lambda _, a: ValueRange(-1.0, 1.0, a.nan)),
+    **_each("Cos Sin", lambda _, a: ValueRange(-1.0, 1.0, not a.within(LARGEST))),
     **_each("AveragePool CumSum GlobalAveragePool ReduceMean ReduceSum", _total),
     **_each("ReduceL1 ReduceL2 ReduceSumSquare", lambda node, a, *_: _total(node, _size(a))),
     **_each("Pad Trilu", _padded),
@@ -248,14 +258,14 @@ _RULES: dict[str, _Rule] = {
 }
 
 
-def of_source(value: ir.Value, read: Callable[[ir.Value], Array | None]) -> Span:
+def of_source(value: ir.Value, read: Callable[[ir.Value], Array | None]) -> ValueRange:
     """For a constant, an input, or anything that isn't a float."""
     stored = value.const_value
     if is_float(value) or (stored is not None and stored.size == 1 and stored.dtype.is_integer()):
         return ANYTHING if (array := read(value)) is None else of_numbers(array)
     if value.dtype is not None and value.dtype.is_integer():
-        return Span(float(value.dtype.min), float(value.dtype.max))
-    return Span(0.0, 1.0) if value.dtype == ir.DataType.BOOL else ANY_ORDINARY
+        return ValueRange(float(value.dtype.min), float(value.dtype.max))
+    return ValueRange(0.0, 1.0) if value.dtype == ir.DataType.BOOL else ANY_SAFE
 
 
 def operator_of(node: ir.Node) -> str:
@@ -263,7 +273,7 @@ def operator_of(node: ir.Node) -> str:
     return str(node.meta.get("like", "" if node.domain else node.op_type))
 
 
-def of_result(node: ir.Node, span_of: Callable[[ir.Value], Span]) -> Span:
+def of_result(node: ir.Node, span_of: Callable[[ir.Value], ValueRange]) -> ValueRange:
     """For each of the node's float outputs."""
     if (rule := _RULES.get(operator_of(node))) is None:
         return ANYTHING
