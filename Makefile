@@ -59,6 +59,7 @@ models: .venv-export/.ready
 bench: runtimes models
 	$(BIN)/python benchmarks/overhead.py build/models $(DATA)
 	$(BIN)/python benchmarks/fallback.py build/models
+	$(BIN)/python benchmarks/verification.py build/models
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/folders.py
 
