@@ -7,13 +7,20 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.plugin import Guard
+from hal.plugin import Guard, UnsupportedError
 from hal.plugin.graph import Alarms, Hazards
 from hal_onnxruntime.adapt import ORIGIN
 
 FLOAT = ir.DataType.FLOAT
 _SMALL = 1024
 _SHRINK = np.float32(2.0**-64)
+_OLDEST_OPSET = 6  # Before it, Cast and Reshape have other forms.
+
+
+def require_checkable(opset: int) -> None:
+    """The refusal has the model brought up to a newer opset, and prepared again."""
+    if 0 < opset < _OLDEST_OPSET:
+        raise UnsupportedError(f"it can't be checked in opset {opset}: export it for a newer one")
 
 
 class Splicer:
@@ -26,6 +33,7 @@ class Splicer:
         self._origin = serves.metadata_props.get(ORIGIN, "0") if serves else "0"
 
     def _add(self, op_type: str, count: int, inputs: Sequence[Any], attrs: Any) -> list[ir.Value]:
+        require_checkable(self._checks.opset)
         values = [x if isinstance(x, ir.Value | None) else self._constant(x) for x in inputs]
         self._checks.changed = True
         outputs = [ir.val(self._checks.fresh("hal:check")) for _ in range(count)]
@@ -69,7 +77,7 @@ class Checks(Alarms):
     def __init__(self, model: ir.Model, on_cpu: bool) -> None:
         super().__init__(model.graph)
         self._on_cpu = on_cpu
-        self.opset = model.opset_imports.get("", 1)
+        self.opset = model.opset_imports.get("", 0)
         self.changed = False
 
     def at(self, node: Any) -> Splicer:

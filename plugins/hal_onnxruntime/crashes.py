@@ -14,6 +14,7 @@ from onnx_ir.passes.common import InlinePass
 
 from hal.plugin.graph import attribute, dimensions, operand
 from hal_onnxruntime.adapt import DEFINED, ORIGIN, make_call
+from hal_onnxruntime.checks import require_checkable
 from hal_onnxruntime.qdq import Files, dequantiser, stored
 from hal_onnxruntime.repairs import function, integers
 
@@ -203,6 +204,7 @@ _CHECKS: dict[str, Callable[[Any, Files], Check | None]] = {
 
 
 def _insert(model: ir.Model, check: Check) -> None:
+    require_checkable(model.opset_imports.get("", 0))
     reader: Any = check.reader
     held = next(index for index, value in enumerate(reader.inputs) if value)
     body = f"""zero = {_scalar(0)}

@@ -189,3 +189,20 @@ def test_passes_that_change_values_are_left_out(body, expected):
     model = graphs.model(f"(int64[3] x, int64 start) => (int64[3] y) {{ {body} }}", one=1)
     with hal.load(model, context=hal.Context(verify=False)) as session:
         assert session.run({"x": [4, 6, 8], "start": -2})["y"].tolist() == expected
+
+
+@pytest.mark.parametrize("opset", [1, 4, 5])
+def test_a_model_of_an_opset_too_old_for_the_checks_still_gets_them(opset):
+    text = """(float[n, 2] a, float[m, 1] b) => (float[n, 1] y) {
+        joined = Concat <axis = 1> (a, b)  y = ReduceMax <axes = [1]> (joined) }"""
+    feeds = {"a": np.float32([[1, 2], [3, np.nan]]), "b": np.float32([[4], [5]])}
+    with hal.load(graphs.model(text, opset)) as session:
+        np.testing.assert_array_equal(session.run(feeds)["y"], [[4], [np.nan]])
+
+
+@pytest.mark.parametrize("opset", [1, 5])
+def test_nan_is_passed_on_in_an_opset_too_old_for_the_checks(opset):
+    model = graphs.model("(float[2] x) => (float[1] y) { y = ReduceMax(x) }", opset)
+    with hal.load(model) as session:
+        assert session.run(np.float32([1, 2]))["y"] == 2
+        assert np.isnan(session.run(np.float32([1, np.nan]))["y"])
