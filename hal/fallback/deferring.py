@@ -6,10 +6,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hal import forking
 from hal.cache import Entry
-from hal.engine import OPEN_NETWORKS_PER_SESSION, Engine
-from hal.errors import ModelError, UnsupportedError
+from hal.engine import OPEN_NETWORKS_PER_SESSION, Engine, PerShape
+from hal.errors import InputError, ModelError, UnsupportedError
 from hal.model import Model
 from hal.report import Placement
 from hal.runtime.base import Call, Compute, StandIn, closed_error
@@ -28,7 +27,7 @@ class _Shape:
     fault: Exception | None = None
 
 
-class Deferred:
+class Deferred(PerShape):
     """Only the first run waits for its network. Other shapes get one in the background once they
     recur, and since that occupies the backend, the fallback takes all runs meanwhile."""
 
@@ -40,15 +39,12 @@ class Deferred:
         expected: Callable[[], Sequence[Placement]],
         fallback: Engine,
     ) -> None:
-        """`expected` gives the placement until the first run. `fallback` has the whole model."""
-        self.entry: Entry | None = entry
-        self.run: Compute = self._run
+        """`fallback` has the whole model."""
+        super().__init__(model, entry, open_for, expected)
         self._names = [spec.name for spec in model.description.inputs]
-        self._open_for, self._placement, self._fallback = open_for, expected, fallback
-        self._open: dict[tuple[tuple[int, ...], ...], Engine] = {}
+        self._fallback = fallback
         self._seen: dict[tuple[tuple[int, ...], ...], _Shape] = {}
         self._preparer = threading.Thread()
-        self._lock = forking.Lock()
 
     def _run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
         key = tuple(feeds[name].shape for name in self._names)
@@ -60,7 +56,7 @@ class Deferred:
             if len(self._seen) > _SHAPES_REMEMBERED:
                 del self._seen[next(iter(self._seen))]
             if first:
-                self._prepare(key, shape)
+                self._add(key, shape)
             if fault := shape.fault:
                 shape.fault = None
                 raise fault
@@ -74,40 +70,36 @@ class Deferred:
             shape.runs += idle
             # At 2, 4, 8 and so on, so that shapes that keep displacing each other do so ever less.
             if idle and shape.runs > 1 and shape.runs.bit_count() == 1 and not shape.refusal:
+                # No daemon: Python would abort the process if it ended inside the runtime.
                 self._preparer = threading.Thread(
-                    target=self._prepare, args=(key, shape), name="hal-prepare", daemon=True
+                    target=self._add, args=(key, shape), name="hal-prepare", daemon=False
                 )
-                self._preparer.start()
+                with contextlib.suppress(RuntimeError):  # None can start once Python is exiting.
+                    self._preparer.start()
             return results
 
-    def _prepare(self, key: tuple[tuple[int, ...], ...], shape: _Shape) -> None:
+    def _add(self, key: tuple[tuple[int, ...], ...], shape: _Shape) -> None:
         try:
-            self._open[key] = self._open_for(dict(zip(self._names, key, strict=True)))
+            self._open[key] = self._prepare(dict(zip(self._names, key, strict=True)))
             if len(self._open) > OPEN_NETWORKS_PER_SESSION:
                 self._open.pop(next(iter(self._open))).close()
-        except (ModelError, UnsupportedError) as error:  # Bad shapes fail on the fallback too.
+        except (InputError, ModelError, UnsupportedError) as error:
+            # If they really are bad, the fallback raises in its turn.
             shape.refusal = f"the last run's shapes are refused: {error}"
         except Exception as error:  # The machine's, which the next run of these shapes reports.
             shape.fault = error
 
     def ask(self, method: str) -> list[Any]:
         with self._lock:
-            engines = [*self._open.values(), self._fallback]
+            engines = [*self._open.values(), self._fallback]  # A copy, as the preparer may add one.
             return [item for engine in engines for item in engine.ask(method)]
-
-    def placement(self) -> Sequence[Placement]:
-        return self._placement()
 
     def close(self) -> None:
         with self._lock:
             if self._preparer.is_alive() and self._preparer is not threading.current_thread():
                 self._preparer.join()
-            while self._open:
-                self._open.popitem()[1].close()
-            self._fallback.close()
-            if self.entry:
-                self.entry.release()
-            self.entry = None
+            with contextlib.closing(self._fallback):
+                super().close()
 
 
 class RecurringOnly:

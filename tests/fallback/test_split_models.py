@@ -336,12 +336,27 @@ def test_a_fault_in_the_background_is_reported_and_not_remembered(gate):
         session.run(x[:2])
         gate.error = hal.BackendUnavailableError("the device is gone")
         session.run(x), session.run(x), wait_for_preparations()
-        with pytest.raises(hal.BackendUnavailableError, match="gone"):
+        with pytest.raises(hal.RunError, match="gone"):
             session.run(x)
         gate.error = None
         session.run(x), session.run(x), wait_for_preparations()
         np.testing.assert_allclose(session.run(x)["y"], odd_middle_result(x), 1e-3, 1e-4)
         assert backends(session) == {"openvino", ORT}
+
+
+def test_python_does_not_exit_in_the_middle_of_a_preparation(tmp_path):
+    """It would abort, if that thread came back from the runtime."""
+    onnx.save(odd_middle("n"), path := tmp_path / "model.onnx")
+    script = f"""if True:
+        import atexit, threading, numpy, hal
+        context = hal.Context(fallback={ORT!r}, verify=False, cache=False, **{STATIC})
+        session = hal.load({str(path)!r}, "openvino", context)
+        atexit.register(lambda: print([thread.name for thread in threading.enumerate()]))
+        for size in (2, 5, 5):
+            session.run(numpy.ones((size, 3, 3), "f"))"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert b"MainThread" in done.stdout
+    assert b"hal-prepare" not in done.stdout
 
 
 def test_reference_kernels_run_every_shape_themselves():
