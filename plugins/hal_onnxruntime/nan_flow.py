@@ -9,7 +9,16 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.plugin import Array, Guard, Model, Preparation
-from hal.plugin.graph import Hazards, Marks, Origin, attribute, dimensions, is_float, subgraphs
+from hal.plugin.graph import (
+    Hazards,
+    Marks,
+    Origin,
+    attribute,
+    dimensions,
+    is_float,
+    named,
+    subgraphs,
+)
 from hal_onnxruntime.adapt import ORIGIN, editing, infer_types
 from hal_onnxruntime.checks import FLOAT, Checks, Splicer
 from hal_onnxruntime.devices.weights import Weights
@@ -159,7 +168,7 @@ class NanFlow:
                     hazards.require(value, node, limit)
         elif _ranks(node) or node in self._indexing:
             for value in filter(self._may_be_nan, operands):
-                hazards.watch(value, node)
+                self._watch(value, node)
         elif kind in also and kind.endswith("Softmax") and self._may_be_undefined(node):
             self._pass_on(node, operands)
         elif kind in (*EXTREMES, *STEPS, *also) and not _shows_anyway(node, bool(also)):
@@ -171,6 +180,14 @@ class NanFlow:
             else:
                 for value in doubtful:
                     hazards.require(value, node)
+
+    def _watch(self, value: ir.Value, node: ir.Node) -> None:
+        if value.graph is node.graph:
+            self.hazards.watch(value, node)
+            return
+        b = self.checks.at(node)  # In its own subgraph, which may be one that doesn't run.
+        problem = f"{named(node)} got NaN, which it would hide"
+        self.checks.guard_sum(b.op("Abs", b.floats(value)), 0, np.inf, problem)
 
     def _may_be_nan(self, value: ir.Value) -> bool:
         return self.hazards.span(value).nan or bool(self.hazards.assumptions(value))
@@ -190,7 +207,7 @@ class NanFlow:
         old, b = node.outputs[0], self.checks.at(node)
         if old.meta.get("guessed") or self._flattens(node):
             for value in operands:
-                self.hazards.watch(value, node)
+                self._watch(value, node)
             return
         met, *others = (b.op("Cast", b.op("IsNaN", x), to=FLOAT) for x in operands)
         met = b.op("Sum", met, *others) if others else met

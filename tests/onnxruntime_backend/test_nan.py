@@ -203,3 +203,17 @@ def test_a_model_with_no_such_kernel_is_not_analysed():
     code = "import sys, hal; hal.load(sys.argv[1]).close(); "
     code += "sys.exit('hal_onnxruntime.nan_flow' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, published.path("minilm")], check=True)
+
+
+@pytest.mark.parametrize("operand", ["x", "logarithm"])
+def test_nan_is_no_error_for_a_branch_that_is_not_taken(operand):
+    model = graphs.model(f"""(float[n] x, float[n] other, bool c) => (int64[1] y) {{
+        logarithm = Log(x)
+        y = If(c) <then_branch = t () => (int64[1] a) {{ a = ArgMax({operand}) }},
+                   else_branch = e () => (int64[1] b) {{ b = ArgMax(other) }}> }}""")
+    feeds = {"x": np.float32([1, np.nan]), "other": np.float32([1, np.inf])}
+    with hal.load(model) as session:
+        assert session.run(feeds | {"c": np.array(False)})["y"] == 1
+        with pytest.raises(hal.InputError, match="NaN"):
+            session.run(feeds | {"c": np.array(True)})
+        assert session.run(feeds | {"x": np.float32([2, 0]), "c": np.array(True)})["y"] == 0
