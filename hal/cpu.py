@@ -146,3 +146,8 @@ def features() -> frozenset[str]:
             if line.startswith(("flags", "Features")):
                 return frozenset([platform.machine(), *line.partition(":")[2].split()])
     return frozenset([platform.machine(), platform.processor()])
+
+
+def int8_sums_saturate() -> bool:
+    """Without VNNI, x86 adds each pair of uint8 x int8 products in 16 bits."""
+    return features().isdisjoint({"avx512_vnni", "avx_vnni", "amx_int8", "aarch64", "arm64"})

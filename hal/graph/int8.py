@@ -14,13 +14,13 @@ import onnx_ir as ir
 from hal.graph.builder import Builder
 from hal.graph.editing import Editor, all_nodes
 from hal.graph.folding import RESHAPES
+from hal.graph.growth import PRODUCTS
 from hal.graph.nodes import attribute, attributes, constant, operand, static_shape
 from hal.graph.ranges import is_float
 from hal.graph.rewrites.dtypes import centred
 from hal.graph.rewrites.table import EXACT_IN_FLOAT, INT32
 
 _SAFE_WEIGHT = 64  # 2 * 255 * 64 fits in 16 bits.
-_PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 # No scale can be moved through these.
 _IN_FLOATS = {"Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "Log", "QuantizeLinear", "Shape"}
 _IN_FLOATS |= {"LayerNormalization", "Sigmoid", "Size", "Softmax", "Softplus", "Sqrt", "Tanh"}
@@ -76,7 +76,7 @@ def _at_risk(node: Any, steps: set[Any], saturates: bool) -> list[int]:
     if shifts or blends or node.op_type == "Clip":  # The result would be rounded to whole steps.
         floats = [index for index in narrow if is_float(node.inputs[index])]
         return [index for index in floats if not _is_constant(node.inputs[index])]
-    if node.op_type in _PRODUCTS and saturates and not _is_depthwise(node):
+    if node.op_type in PRODUCTS and saturates and not _is_depthwise(node):
         factors = narrow if node.op_type == "Einsum" else [i for i in narrow if i < 2]
         return [index for index in factors[1:] if not _is_safe_weight(node.inputs[index])]
     return []
@@ -94,7 +94,7 @@ def mend_quantised(graph: ir.Graph, saturates: bool) -> None:
             editor.amend_input(node, index, _barrier)
         inputs = [x for x in node.inputs if x is not None]
         narrow = any(x in steps or x.dtype in _BYTES for x in inputs)
-        if node.op_type in _PRODUCTS:
+        if node.op_type in PRODUCTS:
             sums.update(node.outputs if narrow else ())
         elif node.op_type not in _IN_FLOATS:
             steps.update(node.outputs if narrow else ())

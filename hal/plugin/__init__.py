@@ -32,6 +32,7 @@ For a runtime that reads its log level at import, a worker has `HAL_VERBOSE` set
 from hal.backend import API_VERSION, Backend, Flag, Optimizer
 from hal.context import BindMode, Context
 from hal.cpu import features as cpu_features
+from hal.cpu import int8_sums_saturate
 from hal.devices import first_present, kind_of
 from hal.errors import (
     BackendUnavailableError,
@@ -96,5 +97,6 @@ __all__ = [
     "cpu_features",
     "first_present",
     "hookimpl",
+    "int8_sums_saturate",
     "kind_of",
 ]

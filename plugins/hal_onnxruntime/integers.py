@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from hal.plugin import Model, cpu_features
-
-_EXACT_SUMS = {"avx512_vnni", "avx_vnni", "amx_int8", "aarch64", "arm64"}
+from hal.plugin import Model, int8_sums_saturate
 
 
 class Operand(NamedTuple):
@@ -31,15 +29,10 @@ FLOAT_PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
 """The optimiser turns these into the ones above, where their operands are dequantised."""
 
 
-def sums_saturate() -> bool:
-    """Without VNNI, x86 adds each pair of uint8 x int8 products in 16 bits."""
-    return cpu_features().isdisjoint(_EXACT_SUMS)
-
-
 def may_saturate(model: Model) -> bool:
     operators = set(model.description.operators)
     fusable = "DequantizeLinear" in operators and operators & FLOAT_PRODUCTS
-    return bool(fusable or operators & SIGNED_OPERANDS.keys()) and sums_saturate()
+    return bool(fusable or operators & SIGNED_OPERANDS.keys()) and int8_sums_saturate()
 
 
 def may_round_activations(model: Model) -> bool:

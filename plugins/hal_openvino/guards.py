@@ -15,6 +15,7 @@ from hal.plugin.graph import (
     attribute,
     guard_inner_indices,
     guard_integers,
+    is_float,
     origin,
 )
 
@@ -25,17 +26,13 @@ _HIDING_NAN |= {"LSTM", "MaxPool", "NonMaxSuppression", "RNN", "ReduceLogSumExp"
 _HIDING_NAN |= {"ReduceMin", "RoiAlign", "QuantizeLinear", "TopK", "Unique"}
 
 
-def _is_float(value: Any) -> bool:
-    return value is not None and value.dtype is not None and value.dtype.is_floating_point()
-
-
 def _floats(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value and _is_float(value)]
+    return [value for value in node.inputs if value and is_float(value)]
 
 
 def _hides_nan(node: ir.Node) -> bool:
     if node.op_type == "Cast":
-        return not _is_float(node.outputs[0])
+        return not is_float(node.outputs[0])
     return node.op_type in _HIDING_NAN or attribute(node, "reduction") in ("max", "min")
 
 
@@ -46,7 +43,7 @@ def _mask_alone(hazards: Hazards, node: Any) -> tuple[Any, ...]:
     masking, last = x.producer(), (-1, len(x.shape or ()) - 1)
     if masking and masking.op_type in ("Add", "Where") and attribute(node, "axis") in last:
         kept: list[Any] = [
-            np.float32(0) if _is_float(v) and hazards.span(v).within(Hazards.SAFE_MAGNITUDE) else v
+            np.float32(0) if is_float(v) and hazards.span(v).within(Hazards.SAFE_MAGNITUDE) else v
             for v in masking.inputs
         ]
         if x.dtype == ir.DataType.FLOAT and any(value and value.shape for value in kept):

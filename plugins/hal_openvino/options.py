@@ -4,9 +4,8 @@ import os
 import sys
 from typing import Any
 
-from hal.plugin import BackendOptions, Request, Settings, cpu_features, kind_of
+from hal.plugin import BackendOptions, Request, Settings, int8_sums_saturate, kind_of
 
-_EXACT_INT8 = {"avx512_vnni", "avx_vnni", "amx_int8", "aarch64", "arm64"}
 _QUANTISING = {"QLinearConv", "QLinearMatMul", "QuantizeLinear"}
 
 
@@ -18,7 +17,7 @@ class OpenVinoOptions(BackendOptions):
 def _saturates(kind: str) -> bool:
     """Whether its int8 kernels add in 16 bits. The variables can keep it from using VNNI."""
     held_back = os.environ.keys() & {"ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "OV_CPU_MAX_ISA"}
-    return kind == "cpu" and (bool(held_back) or cpu_features().isdisjoint(_EXACT_INT8))
+    return kind == "cpu" and (bool(held_back) or int8_sums_saturate())
 
 
 def _is_quantised(request: Request) -> bool:

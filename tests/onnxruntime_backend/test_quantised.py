@@ -29,7 +29,7 @@ def assert_gives(model, expected=None, **feeds):
 @pytest.fixture(autouse=True)
 def without_vnni(monkeypatch):
     """So that the changed models are tried on every CPU."""
-    monkeypatch.setattr(integers, "cpu_features", frozenset)
+    monkeypatch.setattr(integers, "int8_sums_saturate", lambda: True)
 
 
 def large(*shape, dtype=np.int8):

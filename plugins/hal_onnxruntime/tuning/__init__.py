@@ -8,15 +8,14 @@ quantises well (`conditioning`), the ranges to use (`calibration`) and the layer
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hal.plugin import Context, Derivation, Model, Recipe, Variant, hookimpl
-from hal_onnxruntime.integers import sums_saturate
+from hal.plugin import Context, Derivation, Model, Recipe, Variant, hookimpl, int8_sums_saturate
 from hal_onnxruntime.providers import choose
 
 _LEVELS = ("rapid", "normal", "exhaustive")
 
 
 def _family(kind: str, level: str, portable: bool) -> Iterator[Recipe]:
-    reduce_range = sums_saturate()  # Weights of 7 bits keep the quicker kernels there.
+    reduce_range = int8_sums_saturate()  # Weights of 7 bits keep the quicker kernels there.
     best: dict[str, Any] = {
         "ranges": "least_error" if kind == "static" else None,
         "smoothing": 0.5,
