@@ -19,7 +19,6 @@ from hal_onnxruntime.qdq import Files, dequantiser, stored
 from hal_onnxruntime.repairs import function, integers
 
 _INT64 = int(ir.DataType.INT64)
-_FIRST_WITH_CAST_LIKE = 15
 _INFERRED = "unk__"  # How ONNX names a size that it can't trace to an input.
 
 
@@ -245,11 +244,14 @@ def _replace_einsum(model: ir.Model, node: Any) -> None:
             y{size} = {einsum} ({each(f"x#_{size}", ", ")})
             with{size} = Shape (y{size})"""
 
-    # The type is unknown only after another domain's operator. Those mostly give floats.
-    dtype = next((value.dtype for value in node.inputs if value.dtype), None)
-    cast = f"Cast <to = {int(dtype or ir.DataType.FLOAT)}> (floats)"
-    if dtype is None and model.opset_imports[""] >= _FIRST_WITH_CAST_LIKE:
-        cast = "CastLike (floats, x0)"
+    if dtype := next((value.dtype for value in node.inputs if value.dtype), None):
+        typed_zero = f"nought = Cast <to = {int(dtype)}> (zero)"
+    else:  # As after another domain's operator. A sum of none of its items has an operand's type.
+        typed_zero = f"""row = {integers([-1])}
+            start = {integers([0])}
+            items = Reshape (x0, row)
+            none = Slice (items, start, start)
+            nought = ReduceSum <keepdims = 0> (none)"""
     body = f"""zero = {_scalar(0)}
         {each("sizes# = Shape (x#)")}
         all = Concat <axis = 0> ({each("sizes#", ", ")})
@@ -263,8 +265,8 @@ def _replace_einsum(model: ir.Model, node: Any) -> None:
                 thrice = Mul (with2, size3)
                 twice = Mul (with3, size2)
                 sizes = Sub (thrice, twice)
-                floats = ConstantOfShape (sizes)
-                result = {cast}
+                {typed_zero}
+                result = Expand (nought, sizes)
             }},
             else_branch = usual () => (sums) {{ sums = {einsum} ({each("x#", ", ")}) }} >"""
     make_call(model, node, function(node, each("x#", ", "), body))

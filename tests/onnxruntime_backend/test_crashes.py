@@ -104,3 +104,16 @@ def test_a_node_that_shapes_and_constants_make_safe_has_no_check(tmp_path):
     hal.load(model, context=hal.Context(cache_dir=tmp_path)).close()
     (copy,) = tmp_path.rglob("optimised.onnx")
     assert len(onnx.load(copy).graph.node) == 3
+
+
+@pytest.mark.parametrize("opset", [12, 21])
+def test_an_einsum_whose_type_only_the_runtime_knows(opset):
+    text = """(float16[n, k] x) => (float16[n, n] y) {
+        a = com.microsoft.Gelu(x)  e = Einsum <equation = "ab,cb->ac"> (a, a)  y = Abs(e) }"""
+    model = graphs.model(text, opset)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    with hal.load(model) as session:
+        for rows, columns in [(2, 3), (2, 0), (0, 3)]:
+            y = session.run(np.full((rows, columns), 8, np.float16))["y"]
+            expected = np.full((rows, rows), 64 * columns, np.float16)
+            np.testing.assert_array_equal(y, expected, strict=True)
