@@ -16,10 +16,10 @@ from hal.backend import REFERENCE
 from hal.cache import Cache
 from hal.context import Context
 from hal.difference import disagreement
-from hal.errors import InputError, MismatchError, ModelError, RunError, UnsupportedError
+from hal.errors import Error, InputError, MismatchError, ModelError, UnsupportedError
 from hal.model import Model, read_model
 from hal.plan import Cure, Plan
-from hal.runtime.base import Call, Compute, closed_error
+from hal.runtime.base import Call, Compute, StandIn, closed_error
 from hal.tensors import Feeds
 from hal.verification.tolerance import Precision, Tensors, excess, tensors_of
 
@@ -37,6 +37,10 @@ _SHARED = ("threads", "cores", "cache", "cache_dir", "verbose")
 
 class NoReference(Exception):
     """The reference can never run this model."""
+
+
+class Undecided(Exception):
+    """A result is beyond the tolerance, and the machine failed before it could be judged."""
 
 
 class Verdict(NamedTuple):
@@ -105,9 +109,12 @@ class Checker:
                 raise NoReference(str(error).partition("\nTo run")[0]) from None
         expected = self._networks["reference"](feeds)
         actual = dict(zip(expected, results, strict=True))
-        if not (mismatch := self._mismatch(self._plan, feeds, actual, expected)):
-            return Verdict()
-        return Verdict(mismatch, self._cure(feeds, expected))
+        try:
+            if not (mismatch := self._mismatch(self._plan, feeds, actual, expected)):
+                return Verdict()
+            return Verdict(mismatch, self._cure(feeds, expected, isinstance(results, StandIn)))
+        except (Error, MemoryError, OSError) as error:
+            raise Undecided(str(error) or type(error).__name__) from error
 
     def _open(self, plan: Plan) -> Callable[[Feeds], dict[str, Any]]:
         compute, close = self._open_plan(plan)
@@ -167,7 +174,6 @@ class Checker:
                 probe, feeds, outputs, decisions, decided, self._precision
             )
         except (InputError, ModelError, UnsupportedError):
-            self._model.check_unchanged()
             # Without a probe, only the scale of each whole output can be held against a backend.
             explained = not disagreement(actual, expected, self._precision.tolerance)
         return "" if explained else how
@@ -180,9 +186,7 @@ class Checker:
         names = [name for decision in decisions for name in decision.outputs]
         if hidden := [name for name in names if name not in outputs]:
             edit = functools.partial(self._probes.exposing, hidden)
-            with contextlib.suppress(
-                InputError, MismatchError, ModelError, RunError, UnsupportedError
-            ):
+            with contextlib.suppress(InputError, MismatchError, ModelError, UnsupportedError):
                 again = self._run_edited(plan.cures, plan, edit, feeds)
                 # With further outputs a runtime may fuse otherwise, and so decide otherwise.
                 if not self._beyond({n: x for n, x in again.items() if n not in hidden}, outputs):
@@ -204,8 +208,12 @@ class Checker:
         finally:
             close()
 
-    def _cure(self, feeds: Feeds, expected: dict[str, Any]) -> Cure | None:
+    def _cure(self, feeds: Feeds, expected: dict[str, Any], stand_in: bool) -> Cure | None:
         """The least that, switched off, makes the result right."""
+        if stand_in:  # A new session wouldn't hand these inputs to the fallback, to try it on.
+            off = Cure(str(self._plan.context.fallback), "")
+            can = registry.plugin(off.backend).backend.optimizer and off not in self._plan.cures
+            return off if can else None
         for backend in filter(None, (self._plan.backend, self._plan.context.fallback)):
             optimizer, off = registry.plugin(backend).backend.optimizer, Cure(backend, "")
             if not optimizer or off in self._plan.cures or not (actual := self._with(off, feeds)):
@@ -236,7 +244,7 @@ class Checker:
             found = fewest(first, *also, *second)
             return found + fewest(second, *also, *found)
 
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(Error, MemoryError, OSError):  # The whole optimiser then goes.
             if passes and helps(*passes):
                 return Cure(backend, ";".join(fewest(passes)))
         return None

@@ -33,6 +33,7 @@ InstanceNormalization LayerNormalization MatMul""".split()  # noqa: SIM905
 # Their error is a share of the largest result, also in bins that are 0 for any input.
 _FOURIER = ("DFT", "STFT")
 _ABSOLUTE_SHARE = 1 / 16
+_UNDERFLOW = 1e-36
 _LARGEST_EXACT = 2**16
 _FIRST_OPSET_WITH_WHERE = 9
 
@@ -46,6 +47,8 @@ class Decision:
     operands: tuple[str, ...]
     """The names under which a probe gives what enters it."""
     outputs: tuple[str, ...]
+    exact: bool
+    """No arithmetic comes before it, so it has no rounding to magnify."""
 
 
 def own(name: str) -> str:
@@ -121,7 +124,9 @@ class _Noise:
             if op_type in _FOURIER:
                 error = self._op("Mul", error, self._op("ReduceMax", self._op("Abs", x)))
             moved = self._op("Add", moved, error)
-        elif op_type not in ("", "Softmax"):  # Small whole numbers are exact, as masks must be.
+        elif op_type in ("Exp", "Softmax"):  # Kernels underflow at different points.
+            moved = self._op("Add", moved, self._random(x, 0.0, _UNDERFLOW))
+        elif op_type:  # Small whole numbers are exact, as masks must be.
             size = self._op("Abs", x)
             limit = self._op(
                 "Constant", value=onnx.numpy_helper.from_array(np.array(_LARGEST_EXACT, "f"))
@@ -181,6 +186,11 @@ class Probes:
         self._inputs = [spec.name for spec in model.description.inputs]
         graph = self._proto.graph
         self._types, data = _types(graph), _follow_data(graph, set(self._inputs))
+        unrounded = {"", *self._inputs, *self._weights()}
+        for node in graph.node:
+            moves = node.op_type in (*_EXACT, "Constant") and not any(_bodies(node))
+            if moves and unrounded.issuperset(node.input):
+                unrounded.update(node.output)
         self.decisions = [
             Decision(
                 node.op_type,
@@ -190,6 +200,7 @@ class Probes:
                     for index in range(2 if node.op_type in COMPARISONS else 1)
                 ),
                 tuple(node.output),
+                unrounded.issuperset(node.input),
             )
             for node in graph.node
             if _decides(node, self._types) and node.output[0] in data
@@ -225,6 +236,11 @@ class Probes:
                 graph.input.append(self._declared(given(name), name))
                 graph.output.append(self._declared(own(name), name))
         _replace_nodes(graph, nodes)
+        # Where the backend's order can't be seen, it is taken to be the sorted one.
+        for node in nested(graph.node):
+            if node.op_type == "TopK" and not node.output[0].startswith(own("")):
+                for attribute in [item for item in node.attribute if item.name == "sorted"]:
+                    attribute.i = 1
         if noise:
             _Noise(noise).add_to(graph, {value.name for value in graph.input} - self._weights())
         return proto

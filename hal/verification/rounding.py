@@ -14,6 +14,7 @@ from hal.errors import InputError
 from hal.tensors import Array, Feeds
 from hal.verification.probes import COMPARISONS, SELECTIONS, STEPS, Decision, given, own
 from hal.verification.tolerance import (
+    FP32,
     Precision,
     Tensors,
     Tolerance,
@@ -35,7 +36,7 @@ Results = Sequence[Array]
 def _step(decision: Decision, made: Results, right: Results, x: Array, leeway: Array) -> Any:
     (y,), x = made, widened(x)
     if y.dtype == bool:
-        return (y == right[0]) | (abs(x) <= leeway)
+        return (y == right[0]) | (abs(x) < leeway)
     low, high = (_STEP[decision.op_type](x + sign * leeway) for sign in (-1, 1))
     plausible = (distance(y, right[0]) == 0) | ((low <= y) & (y <= high))
     if y.dtype.kind in "iu":  # ONNX leaves open what a number beyond the type becomes.
@@ -117,10 +118,14 @@ class _Evidence:
             return unstable or sorted(made[0].tolist()) == sorted(right[0].tolist())
         if [array.shape for array in made] != [array.shape for array in right]:
             return False
-        operands = []
+        exact, operands = decision.exact and self._precision is FP32, []
+        # On exact values ONNX settles a tie too, unless it leaves the order open.
+        if exact and decision.op_type not in STEPS and decision.attributes.get("sorted", 1):
+            return not any(distance(a, b).any() for a, b in zip(made, right, strict=True))
         for name in decision.operands:
             x = self._exact[name]
-            operands += [x, np.asarray(Tolerance(x, self._precision).at(x) + self._slack[name])]
+            leeway = Tolerance(x, self._precision).at(x) + self._slack[name]
+            operands += [x, np.zeros(x.shape) if exact else np.asarray(leeway)]
         return bool(np.all(_JUDGES[decision.op_type](decision, made, right, *operands)))
 
     def _allows_output(self, name: str, actual: Array) -> bool:

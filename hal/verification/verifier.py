@@ -17,13 +17,13 @@ from hal import files, forking, registry
 from hal.backend import REFERENCE
 from hal.cache import Entry
 from hal.context import PRECISION_FIELDS
-from hal.errors import Error, InputError, MismatchError
+from hal.errors import Error, InputError, MismatchError, RunError
 from hal.plan import Cure, Plan
 from hal.request import Request
 from hal.runtime.base import Runtime, StandIn, closed_error
 from hal.runtime.local import LocalRuntime
 from hal.tensors import Feeds
-from hal.verification.checker import Checker, NoReference, Open, Verdict
+from hal.verification.checker import Checker, NoReference, Open, Undecided, Verdict
 from hal.verification.tolerance import lowers_precision, precision_of
 
 DISTINCT_INPUTS = 3
@@ -232,6 +232,9 @@ class Verifier:
             raise InputError(
                 f"{self._request.backend} answered for inputs that the reference rejects: {error}"
             ) from error
+        except Undecided as error:
+            doubt = "a result differs from the reference's, and couldn't be judged"
+            raise closed_error() if self._closed else RunError(f"{doubt}: {error}") from error
         if self._closed and not verdict:
             raise closed_error()
         if verdict and not verdict.mismatch:
@@ -280,7 +283,7 @@ class Verifier:
                     self._checker = checker
                     feeds, results, shapes = self._waiting.popleft()
                 verdict = None
-                with contextlib.suppress(InputError):  # It is too late to tell that request.
+                with contextlib.suppress(InputError, Undecided):  # Too late to tell that request.
                     verdict = self._verdict(checker, feeds, results)
                 with self._lock:
                     if verdict:
@@ -339,7 +342,7 @@ class Verifier:
         if request.context.dump_dir and not self._saved_inputs:
             # An earlier session found it, and saved nothing. These inputs may show it too.
             checker = self._new_checker(request.threads)
-            with contextlib.closing(checker), contextlib.suppress(Error, NoReference):
+            with contextlib.closing(checker), contextlib.suppress(Error, NoReference, Undecided):
                 if checker.check(feeds, results).mismatch:
                     self._save(feeds)
         fallback = request.in_effect("fallback")

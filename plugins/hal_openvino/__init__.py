@@ -101,6 +101,9 @@ def hal_prepare(job: Preparation) -> dict[str, Any]:
     mend_quantised(model.graph, job.settings["avoid_saturation"])
     job.guard(*guard(model.graph, job.settings["fp16"]))
     mend_loops(model.graph)
+    for node in model.graph.all_nodes():
+        if node.op_type == "TopK":  # Verification can't see another order inside a subgraph.
+            node.attributes["sorted"] = ir.AttrInt64("sorted", 1)
     ir.save(model, job.folder / "model.onnx", external_data="weights.bin")
     return {"inputs": [value.name for value in inputs], **wiring}
 

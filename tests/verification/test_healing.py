@@ -1,6 +1,7 @@
 """When ONNX Runtime's optimiser is at fault, the session goes on without the pass to blame."""
 
 import concurrent.futures
+import contextlib
 import pickle
 import threading
 
@@ -11,6 +12,7 @@ import pytest
 
 import graphs
 import hal
+from hal import opening
 
 # The optimiser makes 10 / x of (1 / x) * 10, which differs for integers.
 RECIPROCAL = graphs.model(
@@ -99,3 +101,20 @@ def test_another_backend_is_not_blamed_for_it(fields):
     with hal.load(RECIPROCAL, "openvino", hal.Context(**fields)) as session:
         assert session.run(X)["y"].tolist() == Y
         assert ("DivMulFusion" in session.report["verify"].reason) == bool(fields)
+
+
+@pytest.mark.parametrize("networks", [1, 2, 3, 5])
+def test_a_wrong_result_is_not_handed_out_when_memory_runs_out_on_the_way(monkeypatch, networks):
+    open_bare, left = opening._open_bare, iter(range(networks))
+
+    def starved(plan):
+        if next(left, None) is None:
+            raise hal.BackendUnavailableError("onnxruntime: Failed to allocate memory")
+        return open_bare(plan)
+
+    monkeypatch.setattr(opening, "_open_bare", starved)
+    with hal.load(RECIPROCAL) as session:
+        with contextlib.suppress(hal.RunError):
+            assert session.run(X)["y"].tolist() == Y
+        left = iter(range(100))
+        assert session.run(X)["y"].tolist() == Y

@@ -125,3 +125,35 @@ def test_a_threshold_inside_a_subgraph(planted):
     assert (run(2e-7) != run(0)).any()
     with pytest.raises(hal.MismatchError):
         run(0.01)
+
+
+@pytest.mark.parametrize(
+    ("node", "dtype", "wrong"),
+    [
+        ("ArgMax<keepdims = 1>(x)", "int64[1]", np.int64([2])),
+        ("Round(x)", "float[3]", F([1, 2, 2])),
+        ("Greater(x, top)", "bool[3]", np.array([False, True, True])),
+    ],
+)
+def test_a_decision_on_exact_values_has_no_leeway(planted, monkeypatch, node, dtype, wrong):
+    model = graphs.model(f"(float[3] x) => ({dtype} y) {{ y = {node} }}", top=F(1.5))
+    with hal.load(model, "planted") as session:
+        monkeypatch.setattr("hal_driver_planted.Network.run", lambda *_: [wrong])
+        with pytest.raises(hal.MismatchError):
+            session.run(F([0.5, 1.5, 1.5]))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Softmax(x) \n y = Log(s)",
+        """y = If(on) <then_branch = a () => (float[4, 9] v) { v, i = TopK<sorted = 0>(x, k) },
+                       else_branch = b () => (float[4, 9] w) { w, j = TopK(x, k) }>""",
+    ],
+    ids=["underflow", "open order in a branch"],
+)
+def test_more_that_openvino_gets_right_in_another_way(body):
+    model = graphs.model(f"(float[4, 50] x, bool on) => (float[4, ?] y) {{ {body} }}", k=[9])
+    with hal.load(model, "openvino") as session:
+        session.run({"x": graphs.random(4, 50) * 40, "on": True})
+        assert session.report["verify"].reason.startswith("1 of")
