@@ -134,7 +134,12 @@ class _Evidence:
             return False
         if actual.shape != expected.shape:  # Where noise changes a shape, so may rounding.
             return name in self._reshaped
-        return self._beyond(name, actual) <= 2 * self._surprises[name]
+        if not (surprises := self._beyond(name, actual)):
+            return True
+        # Nor may a surprise go further than noise has moved any of the values.
+        furthest = np.broadcast_to(self._slack[name].max(), expected.shape)
+        too_far, _ = beyond(actual, expected, self._precision, furthest)
+        return surprises <= 2 * self._surprises[name] and not too_far
 
     def allows_outputs(self, actual: Tensors) -> bool:
         return actual.keys() == self._outputs.keys() and all(

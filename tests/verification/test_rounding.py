@@ -157,3 +157,14 @@ def test_more_that_openvino_gets_right_in_another_way(body):
     with hal.load(model, "openvino") as session:
         session.run({"x": graphs.random(4, 50) * 40, "on": True})
         assert session.report["verify"].reason.startswith("1 of")
+
+
+@pytest.mark.parametrize("wrong", [np.nan, 1e9])
+def test_many_ties_excuse_no_wild_value(planted, monkeypatch, wrong):
+    model, draw = SENSITIVE["saturated_hardmax"]()
+    with hal.load(model, "planted", hal.Context(verify=False)) as session:
+        y = session.run(draw(0))["y"]
+    y[0, 0] = wrong
+    monkeypatch.setattr("hal_driver_planted.Network.run", lambda *_: [y])
+    with hal.load(model, "planted") as session, pytest.raises(hal.MismatchError):
+        session.run(draw(0))
