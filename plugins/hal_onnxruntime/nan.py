@@ -12,11 +12,12 @@ STEPS = frozenset({"Shrink", "Sign", "ThresholdedRelu"})
 SCALING = frozenset({"DynamicQuantizeLSTM", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"})
 """They work out a scale from their operand, so infinity is as bad as NaN."""
 REFUSING = frozenset(
-    """ArgMax ArgMin GridSample Hardmax MaxRoiPool NonMaxSuppression OneHot RoiAlign TopK
-    Unique""".split()  # noqa: SIM905
+    """ArgMax ArgMin DeformConv GridSample Hardmax MaxRoiPool NonMaxSuppression OneHot RoiAlign
+    TopK Unique""".split()  # noqa: SIM905
 )
 SCATTERS = frozenset({"ScatterElements", "ScatterND"})
-_ALWAYS = EXTREMES | STEPS | SCALING | REFUSING | {"QuantizeLinear"}
+RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
+_ALWAYS = EXTREMES | STEPS | SCALING | REFUSING | RECURRENT | {"QuantizeLinear"}
 # Others hide it only with a certain attribute. These are its name and value, as they are stored.
 _SOMETIMES = {
     "MatMulNBits": rb"accuracy_level\x18\x04",

@@ -17,12 +17,13 @@ from hal.plugin.graph import (
     dimensions,
     is_float,
     named,
+    operand,
     subgraphs,
 )
 from hal_onnxruntime.adapt import ORIGIN, editing, infer_types
 from hal_onnxruntime.checks import FLOAT, Checks, Splicer
 from hal_onnxruntime.devices.weights import Weights
-from hal_onnxruntime.nan import EXTREMES, REFUSING, SCALING, SCATTERS, STEPS
+from hal_onnxruntime.nan import EXTREMES, RECURRENT, REFUSING, SCALING, SCATTERS, STEPS
 from hal_onnxruntime.source import LARGEST_COPIED
 
 _SMALL_WEIGHT = 1 << 16
@@ -72,6 +73,24 @@ def _ranks(node: ir.Node) -> bool:
         return any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
     scatters = node.op_type in SCATTERS and attribute(node, "reduction") in ("max", "min")
     return scatters or node.op_type in REFUSING
+
+
+def _ranked(node: ir.Node) -> list[Any]:
+    """The operands whose NaN it hides. Interpolation passes on those of the image."""
+    averages = node.op_type == "RoiAlign" and attribute(node, "mode", "avg") == "avg"
+    samples = averages or node.op_type in ("DeformConv", "GridSample")
+    if samples:
+        return [node.inputs[2 if node.op_type == "DeformConv" else 1]]
+    return list(filter(is_float, node.inputs))
+
+
+def _clamps_gates(node: ir.Node) -> bool:
+    """The kernels clamp a gate as they add its bias, and in most of the unusual activations."""
+    if node.op_type not in RECURRENT or node.domain:
+        return False
+    usual = {name.lower() for name in attribute(node, "activations", ())} <= {"sigmoid", "tanh"}
+    biased = node.op_type != "RNN" and operand(node, 3) is not None
+    return biased or not usual or "clip" in node.attributes
 
 
 def _shows_anyway(node: Any, on_device: bool) -> bool:
@@ -164,11 +183,20 @@ class NanFlow:
         if _scales(node) or _quantises(node):
             limit = Hazards.SAFE_MAGNITUDE if _scales(node) else Hazards.NOT_NAN
             for value in operands:
-                if value.const_value is None:
+                if value.const_value is not None:
+                    continue
+                if also or self._can_require(value, node, limit):
                     hazards.require(value, node, limit)
+                else:
+                    self._check_beside(value, node, limit)
+        elif _clamps_gates(node):
+            self._protect_gates(node, operands)
         elif _ranks(node) or node in self._indexing:
-            for value in filter(self._may_be_nan, operands):
-                self._watch(value, node)
+            for value in filter(self._may_be_nan, _ranked(node)):
+                if kind == "NonMaxSuppression" and value is node.inputs[0] and operand(node, 4):
+                    self._watch_candidates(node)
+                else:
+                    self._watch(value, node)
         elif kind in also and kind.endswith("Softmax") and self._may_be_undefined(node):
             self._pass_on(node, operands)
         elif kind in (*EXTREMES, *STEPS, *also) and not _shows_anyway(node, bool(also)):
@@ -181,13 +209,56 @@ class NanFlow:
                 for value in doubtful:
                     hazards.require(value, node)
 
-    def _watch(self, value: ir.Value, node: ir.Node) -> None:
+    def _can_require(self, value: ir.Value, node: ir.Node, limit: float) -> bool:
+        """Not if a check could land outside the node's subgraph, which may not run."""
+        if node.graph is self._model.graph:
+            return True
+        inside = all(x.graph is node.graph for x in self.hazards.assumptions(value))
+        return inside and self.hazards.span(value).within(limit)
+
+    def _check_beside(self, value: ir.Value, node: ir.Node, limit: float) -> None:
+        copy = self.checks.at(node).op("Cast", value, to=FLOAT)
+        copy.dtype = FLOAT
+        held = "NaN" if limit == Hazards.NOT_NAN else "NaN or too large a number"
+        self.checks.bound_size(copy, limit, f"{named(node)} got {held}, which it would hide")
+
+    def _watch(self, value: ir.Value, node: ir.Node, limit: float = Hazards.NOT_NAN) -> None:
         if value.graph is node.graph:
-            self.hazards.watch(value, node)
-            return
-        b = self.checks.at(node)  # In its own subgraph, which may be one that doesn't run.
-        problem = f"{named(node)} got NaN, which it would hide"
-        self.checks.guard_sum(b.op("Abs", b.floats(value)), 0, np.inf, problem)
+            self.hazards.watch(value, node, limit)
+        else:
+            self._check_beside(value, node, limit)
+
+    def _watch_candidates(self, node: Any) -> None:
+        """A box is never looked at unless one of its scores is over the threshold."""
+        b, (boxes, scores, _, _, threshold) = self.checks.at(node), node.inputs
+
+        def count(marks: ir.Value, axis: int) -> ir.Value:
+            return b.op("ReduceSum", b.op("Cast", marks, to=FLOAT), np.array([axis]), keepdims=0)
+
+        over = b.op("Greater", scores, b.op("ReduceSum", threshold, keepdims=0))
+        both = b.op("Mul", count(b.op("IsNaN", boxes), 2), count(over, 1))
+        self.checks.guard_sum(both, 0, 0, f"{named(node)} got a box of NaN, which it would hide")
+
+    def _protect_gates(self, node: Any, operands: list[ir.Value]) -> None:
+        """Infinities count too, as they cancel to NaN in the sum for a gate."""
+        b, lengths = self.checks.at(node), operand(node, 4)
+        for value in operands:
+            if not (self.hazards.doubtful(value) or self.hazards.assumptions(value)):
+                continue
+            if value is node.inputs[0] and lengths is not None and self.checks.opset >= 11:
+                # The steps beyond a sequence's length are never read.
+                count = b.op("Gather", b.op("Shape", value), np.int64(0))
+                steps = b.op("Range", np.int64(0), count, np.int64(1))
+                ends = b.op("Cast", lengths, to=ir.DataType.INT64)
+                read = b.op(
+                    "Less",
+                    b.op("Reshape", steps, np.array([0, 1, 1])),
+                    b.op("Reshape", ends, np.array([0, 1])),
+                )
+                kept = b.op("Where", read, b.floats(value), np.float32(0))
+                self._check_beside(kept, node, Hazards.FINITE)
+            elif value.const_value is None:
+                self._watch(value, node, Hazards.FINITE)
 
     def _may_be_nan(self, value: ir.Value) -> bool:
         return self.hazards.span(value).nan or bool(self.hazards.assumptions(value))
@@ -200,7 +271,9 @@ class NanFlow:
         """A second MaxPool would slow a network by far more than a check of its image does."""
         x = node.inputs[0]
         usual = node.op_type == "MaxPool" and x.dtype == FLOAT and not self.hazards.span(x).nan
-        return usual and all(value.is_graph_input() for value in self.hazards.assumptions(x))
+        if not (usual and self._can_require(x, node, Hazards.NOT_NAN)):
+            return False
+        return all(value.is_graph_input() for value in self.hazards.assumptions(x))
 
     def _pass_on(self, node: Any, operands: list[ir.Value]) -> None:
         """Add minus zero to the result, or NaN wherever the node met one."""

@@ -217,3 +217,81 @@ def test_nan_is_no_error_for_a_branch_that_is_not_taken(operand):
         with pytest.raises(hal.InputError, match="NaN"):
             session.run(feeds | {"c": np.array(True)})
         assert session.run(feeds | {"x": np.float32([2, 0]), "c": np.array(True)})["y"] == 0
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        f"{CONV} a = {POOL} (c)",
+        f"{CONV} q = QuantizeLinear(c, half) a = DequantizeLinear(q, half)",
+        "n = Neg(x) q, s, z = DynamicQuantizeLinear(n) a = DequantizeLinear(q, s, z)",
+    ],
+)
+def test_a_branch_has_no_input_checked_for_it(nodes):
+    model = graphs.model(
+        f"""(float[2, 3, 4, 18] x, bool go) => (float[] y) {{ y = If(go) <
+            then_branch = t () => (float[] a) {{ {nodes} }},
+            else_branch = e () => (float[] b) {{ b = Identity(blank) }}> }}""",
+        **{name: WEIGHTS[name] for name in ("w", "half", "blank")},
+    )
+    with hal.load(model) as session:
+        assert np.isfinite(session.run({"x": X, "go": True})["y"]).all()
+        assert not session.run({"x": with_nan(PLACES[1]), "go": False})["y"].any()
+        with contextlib.suppress(hal.InputError):
+            assert np.isnan(session.run({"x": with_nan(PLACES[1]), "go": True})["y"]).any()
+
+
+@pytest.mark.parametrize(
+    ("node", "gates"), [("LSTM <", 4), ("GRU <", 3), ('RNN <activations = ["Relu"],', 1)]
+)
+@pytest.mark.parametrize("lengths", ["", ", lengths"])
+def test_recurrent_layers_refuse_it_in_the_steps_that_they_read(node, gates, lengths):
+    model = graphs.model(
+        f"""(float[3, 2, 8] x, int32[2] lengths) => (float[] y) {{
+            y = {node} hidden_size = 8> (x, w, w, b{lengths}) }}""",
+        w=graphs.random(1, 8 * gates, 8),
+        b=graphs.random(1, 16 * gates),
+    )
+    x = graphs.random(3, 2, 8)
+    with hal.load(model) as session:
+        clean = session.run({"x": x, "lengths": [3, 2]})["y"]
+        x[2, 1, 5] = np.nan
+        if lengths:
+            np.testing.assert_array_equal(session.run({"x": x, "lengths": [3, 2]})["y"], clean)
+        with pytest.raises(hal.InputError, match="NaN"):
+            session.run({"x": x, "lengths": [3, 3]})
+
+
+@pytest.mark.parametrize(
+    ("node", "places"),
+    [
+        ("GridSample(x, at)", np.zeros((2, 1, 1, 2))),
+        ("RoiAlign(x, at, both)", WEIGHTS["whole"]),
+        ("DeformConv(x, w, at)", np.zeros((2, 2, 4, 18))),
+    ],
+)
+def test_samplers_pass_on_that_of_the_image_and_refuse_that_of_a_place(node, places):
+    model = graphs.model(
+        f"(float[2, 3, 4, 18] x, float{list(places.shape)} at) => (float[] y) {{ y = {node} }}",
+        **{name: WEIGHTS[name] for name in ("w", "both")},
+    )
+    with hal.load(model) as session:
+        y = session.run({"x": with_nan((0, 1, 2, 9)), "at": np.float32(places)})["y"]
+        assert np.isnan(y[0]).any()
+        assert np.isfinite(y[1]).all()
+        with pytest.raises(hal.InputError, match="NaN"):
+            session.run({"x": X, "at": np.float32(places) * np.nan})
+
+
+def test_a_box_under_the_threshold_may_be_nan():
+    model = graphs.model(
+        """(float[1, n, 4] boxes, float[1, 1, n] scores) => (int64[k, 3] y) {
+            y = NonMaxSuppression(boxes, scores, two, half, half) }""",
+        **{name: WEIGHTS[name] for name in ("two", "half")},
+    )
+    boxes = np.float32([[[np.nan] * 4, [0, 0, 1, 1]]])
+    with hal.load(model) as session:
+        assert session.run({"boxes": boxes, "scores": [[[0.5, 0.9]]]})["y"].tolist() == [[0, 0, 1]]
+        assert not session.run({"boxes": boxes[:, :0], "scores": [[[]]]})["y"].size
+        with pytest.raises(hal.InputError, match="NaN"):
+            session.run({"boxes": boxes, "scores": [[[0.6, 0.9]]]})
