@@ -69,6 +69,17 @@ def is_constant(feeds: Feeds) -> bool:
     return bool(arrays) and all((array == array.flat[0]).all() for array in arrays)
 
 
+def _proves_little(feeds: Feeds, results: Sequence[Any]) -> bool:
+    """A constant input, or one that gave no number at all: only NaN, or empty tensors."""
+
+    def is_blank(result: Any) -> bool:
+        if not isinstance(result, np.ndarray):
+            return False
+        return not (np.isfinite(result).any() if result.dtype.kind == "f" else result.size)
+
+    return is_constant(feeds) or all(map(is_blank, results))
+
+
 def _runs_like_the_reference(request: Request) -> bool:
     """But perhaps for its optimiser."""
     return (
@@ -220,7 +231,7 @@ class Verifier:
     def _check_now(self, feeds: Feeds, results: Sequence[Any], shapes: str) -> None:
         progress, digest = self._progress, digest_inputs([feeds[name] for name in self._names])
         # A few of these two kinds are checked too, but passing them proves too little to count.
-        tally = progress.constant if is_constant(feeds) else progress.distinct
+        tally = progress.constant if _proves_little(feeds, results) else progress.distinct
         tally = progress.stand_ins if isinstance(results, StandIn) else tally
         if digest in tally or len(tally) >= DISTINCT_INPUTS:
             return
@@ -257,7 +268,7 @@ class Verifier:
         if isinstance(results, StandIn):
             return False
         due = (progress.new_shapes + 1).bit_count() == 1
-        if due and is_constant(feeds):
+        if due and _proves_little(feeds, results):
             return False
         progress.new_shapes += 1
         if due:

@@ -67,6 +67,7 @@ def test_warm_ups_and_repeats_do_not_use_up_the_checks(load_fake):
     for constant in range(10):
         session.run([constant, constant])
         session.run([1, 2])
+        session.run(np.float32([np.nan, np.inf] * (constant + 1)))
     with pytest.raises(hal.MismatchError):
         session.run([13, 2])
 
