@@ -19,6 +19,7 @@ from hal_onnxruntime.qdq import Files, dequantiser, stored
 from hal_onnxruntime.repairs import function, integers
 
 _INT64 = int(ir.DataType.INT64)
+_FIRST_WITH_ALLOWZERO = 14
 _INFERRED = "unk__"  # How ONNX names a size that it can't trace to an input.
 
 
@@ -66,6 +67,13 @@ def _has_pixels(node: Any, files: Files) -> Check | None:
         empty = Equal (count, zero)
         faulty = And (empty, some_batch)"""
     return Check(f"{node.op_type} takes no empty image", node.inputs[:1], test, node)
+
+
+def _has_steps(node: Any, files: Files) -> Check | None:
+    """After no steps the final states are zeros, which is right unless they started otherwise."""
+    finals = any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
+    started = any(operand(node, index) is not None for index in (5, 6))
+    return _not_empty(node, 0, (0, 1) if finals and started else (1,))
 
 
 def _has_slices(node: Any, files: Files) -> Check | None:
@@ -188,7 +196,8 @@ _CHECKS: dict[str, Callable[[Any, Files], Check | None]] = {
     "GRU": lambda node, _: _not_empty(node, 0),
     "Gemm": _has_terms_if_fused,
     "InstanceNormalization": _has_pixels,
-    "LSTM": lambda node, _: _not_empty(node, 0, (0, 1)),
+    "Inverse": lambda node, _: _not_empty(node, 0, (-2, -1)),
+    "LSTM": _has_steps,
     "MatMul": _has_terms_if_fused,
     "MatMulInteger": lambda node, _: _has_terms(node, 1),
     "MatMulIntegerToFloat": lambda node, _: _has_terms(node, 1),
@@ -211,7 +220,7 @@ def _insert(model: ir.Model, check: Check) -> None:
         faults = Cast <to = {_INT64}> (faulty)
         index = ReduceSum <keepdims = 0> (faults)
         zeros = {integers([0])}
-        ["{check.problem}"] nothing = Gather (zeros, index)
+        ["hal: {check.problem}."] nothing = Gather (zeros, index)
         own_sizes = Shape (x)
         same_sizes = Add (own_sizes, nothing)
         y = Reshape (x, same_sizes)"""
@@ -272,6 +281,27 @@ def _replace_einsum(model: ir.Model, node: Any) -> None:
     make_call(model, node, function(node, each("x#", ", "), body))
 
 
+def _replace_instance_norm(model: ir.Model, node: Any) -> None:
+    """The kernel is given an empty image as an empty batch, on which it reads nothing."""
+    epsilon = attribute(node, "epsilon", 1e-5)
+    body = f"""zero = {_scalar(0)}
+        sizes = Shape (x)
+        count = Size (x)
+        filled = Greater (count, zero)
+        factor = Cast <to = {_INT64}> (filled)
+        start = {integers([0])}
+        second = {integers([1])}
+        end = {integers([64])}
+        batch = Slice (sizes, start, second)
+        rest = Slice (sizes, second, end)
+        kept = Mul (batch, factor)
+        safe_sizes = Concat <axis = 0> (kept, rest)
+        safe = Reshape <allowzero = 1> (x, safe_sizes)
+        normal = InstanceNormalization <epsilon = {epsilon:.9e}> (safe, s, b)
+        y = Reshape <allowzero = 1> (normal, sizes)"""
+    make_call(model, node, function(node, "x, s, b", body))
+
+
 def _check_for(node: Any, opset: int, files: Files) -> Check | None:
     if node.op_type == "Scan" and opset < 9:  # That form has a batch axis first.
         return _not_empty(node, len(node.inputs) - 1, (0, 1))
@@ -280,9 +310,14 @@ def _check_for(node: Any, opset: int, files: Files) -> Check | None:
 
 def avoid_crashes(model: ir.Model, files: Files) -> bool:
     """Says whether it changed the model, whose types must have been inferred."""
+    opset = model.opset_imports.get("", 0)
     for node in list(model.graph.all_nodes()):
         if node.op_type == "Einsum" and any(map(_may_be_empty, node.inputs)):
             _replace_einsum(model, node)
-        elif check := _check_for(node, model.opset_imports.get("", 0), files):
+        elif not (check := _check_for(node, opset, files)):
+            continue
+        elif node.op_type == "InstanceNormalization" and opset >= _FIRST_WITH_ALLOWZERO:
+            _replace_instance_norm(model, node)
+        else:
             _insert(model, check)
     return bool(model.functions) and InlinePass()(model).modified

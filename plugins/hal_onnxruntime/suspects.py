@@ -6,7 +6,7 @@ from hal_onnxruntime.integers import SIGNED_OPERANDS
 _MISCOMPUTED = {"Attention", "AveragePool", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
 _MENDED = {"Attention", "CausalConvWithState", "ConvTranspose", "DequantizeLinear", "Einsum", "GRU"}
 _MENDED |= {"InstanceNormalization", "LSTM", "MultiHeadAttention", "STFT", "Scan"}
-_MENDED |= {"SkipLayerNormalization", "Unique", *SIGNED_OPERANDS}
+_MENDED |= {"SkipLayerNormalization", "Inverse", "Unique", *SIGNED_OPERANDS}
 
 
 def may_need_adapting(model: Model) -> bool:

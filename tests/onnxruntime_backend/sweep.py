@@ -38,6 +38,7 @@ EXTRAS = [
     (QDQ.format("a") + QDQ.format("b") + "y = MatMul(da, db)", (2, 3), (3, 4)),
     (QDQ.format("a") + QDQ.format("b") + "y = Gemm <transB = 1> (da, db)", (2, 3), (4, 3)),
     ("y = com.microsoft.SkipLayerNormalization(a, a2, b)", (2, 3, 4), (4,), (2, 3, 4)),
+    ("y = com.microsoft.Inverse(a)", (2, 3, 3)),
     ("y = com.microsoft.MultiHeadAttention <num_heads = 2> (a, b, b)", (2, 3, 4), (2, 5, 4)),
 ]
 

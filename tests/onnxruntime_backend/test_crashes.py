@@ -47,6 +47,7 @@ def test_einsum_of_what_the_graph_itself_emptied(dtype):
 def test_an_empty_batch_runs_and_an_empty_image_is_named(node):
     model = graphs.model(
         f"(float[n, 2, m] x) => (float[n, 2, m] y) {{ y = {node} }}",
+        13,
         b=graphs.random(2),
         w=graphs.random(2, 2, 1),
     )
@@ -54,6 +55,38 @@ def test_an_empty_batch_runs_and_an_empty_image_is_named(node):
         assert session.run(graphs.random(0, 2, 3))["y"].shape == (0, 2, 3)
         with pytest.raises(hal.InputError, match="takes no empty image"):
             session.run(graphs.random(1, 2, 0))
+
+
+def test_instance_normalisation_of_what_the_graph_itself_emptied():
+    model = graphs.model(
+        """(float[3, 2, 4] x, bool[4] keep) => (float[3, 2, m] y) {
+            kept = Compress <axis = 2> (x, keep)
+            y = InstanceNormalization <epsilon = 0.5> (kept, b, b) }""",
+        b=np.ones(2, np.float32),
+    )
+    x = graphs.random(3, 2, 4)
+    expected = (x - x.mean(2, keepdims=True)) / np.sqrt(x.var(2, keepdims=True) + 0.5) + 1
+    with hal.load(model) as session:
+        assert session.run({"x": x, "keep": [False] * 4})["y"].shape == (3, 2, 0)
+        np.testing.assert_allclose(session.run({"x": x, "keep": [True] * 4})["y"], expected, 1e-4)
+
+
+@pytest.mark.parametrize("start", ["", ', "", "", state'])
+def test_an_lstm_of_no_steps_runs_unless_it_would_lose_its_state(start):
+    model = graphs.model(
+        f"""(float[t, 1, 2] x) => (float[t, 2, 1, 2] y, float[2, 1, 2] h, float[2, 1, 2] c) {{
+            y, h, c = LSTM <hidden_size = 2, direction = "bidirectional"> (x, w, w{start}) }}""",
+        w=graphs.random(2, 8, 2),
+        state=graphs.random(2, 1, 2),
+    )
+    with hal.load(model) as session:
+        assert session.run(graphs.random(3, 1, 2))["h"].all()
+        if start:
+            with pytest.raises(hal.InputError, match="LSTM takes no empty input"):
+                session.run(graphs.random(0, 1, 2))
+        else:
+            y, h, c = session.run(graphs.random(0, 1, 2)).values()
+            assert (y.shape, h.any(), c.any()) == ((0, 2, 1, 2), False, False)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
