@@ -27,6 +27,11 @@ SIGNED_OPERANDS = {
 }
 FLOAT_PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
 """The optimiser turns these into the ones above, where their operands are dequantised."""
+THROUGH_DOUBLE = frozenset(
+    {"Einsum", "Pow", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceProd"}
+    | {"ReduceSum", "ReduceSumSquare"}
+)
+"""Their kernels for int64 compute in double."""
 
 
 def may_saturate(model: Model) -> bool:
