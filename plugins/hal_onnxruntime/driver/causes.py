@@ -19,6 +19,8 @@ _DEVICE_FAILED = re.compile(
     r"|DEVICE_(LOST|REMOVED|HUNG)|887A000[567]|enqueue failed|No space left on device"
 )
 _NODE_NAME = re.compile(r"Name:'.*?' ?(?=Status Message)")
+# A check that hal put into the graph is a Gather that fails, and its name says why.
+_OWN_CHECK = re.compile(r"Name:'hal: (.*?)\.[^']*' ?Status Message: indices")
 _CPP_TRAIL = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
     r"|(?<!\S)\w+\.(cc|h):\d+ \S+ "
@@ -48,6 +50,8 @@ def load_error(error: Exception) -> Exception:
 
 
 def run_error(error: Exception) -> Exception:
+    if check := _OWN_CHECK.search(_text(error)):
+        return ValueError(check[1])
     cause, said = cause_of(error), _NODE_NAME.sub("", _text(error))
     if _machines_fault(error) or re.search(" : (EP_FAIL|ENGINE_ERROR) : ", said):
         return RuntimeError(cause or "out of memory")
