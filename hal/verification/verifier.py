@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import sys
 import threading
 from collections.abc import Hashable, Sequence
@@ -29,7 +30,7 @@ from hal.verification.tolerance import lowers_precision, precision_of
 DISTINCT_INPUTS = 3
 _FAILURES = 3
 _REMEMBERED = 4096
-_LARGEST_HELD_TWICE = 1 << 30
+_SMALL, _LARGEST_HELD_TWICE = 16 << 20, 1 << 30
 # One prepared network can be opened in ways that compute differently.
 _WAYS_TO_OPEN = {
     *PRECISION_FIELDS,
@@ -130,7 +131,7 @@ def start_verifying(
         request.applied("verify")
     elif plan.lossy:
         request.emulated("verify", "it was judged by its accuracy budget when it was tuned")
-    elif model is plan.model and _runs_like_the_reference(request) and _is_unoptimised(request):
+    elif _runs_like_the_reference(request) and _is_unoptimised(request):
         request.applied("verify", f"this is the reference itself{_switched_off(plan.cures)}")
     elif model.format != "onnx":
         request.unsupported("verify", f"the reference can't run .{model.format} models", False)
@@ -152,7 +153,9 @@ class Verifier:
         runtime: Runtime,
         open_plan: Open,
     ) -> None:
-        self._plan, self._request, self._entry = plan, request, entry
+        # A model that tuning derived was held to the original then. Here the backend is judged.
+        self._plan = plan = dataclasses.replace(plan, model=plan.runs)
+        self._request, self._entry = request, entry
         self._runtime, self._open_plan = runtime, open_plan
         # A large model's network and its reference take turns in memory, so no check comes later.
         large = plan.model.size > _LARGEST_HELD_TWICE and request.device == "cpu"
@@ -235,7 +238,9 @@ class Verifier:
         tally = progress.stand_ins if isinstance(results, StandIn) else tally
         if digest in tally or len(tally) >= DISTINCT_INPUTS:
             return
-        checker = self._checker = self._checker or self._new_checker(self._request.threads)
+        # A small model's reference starts no second pool of threads.
+        threads = self._request.threads if self._plan.model.size > _SMALL else 1
+        checker = self._checker = self._checker or self._new_checker(threads)
         try:
             with self._runtime.lent():
                 verdict = None if self._closed else self._verdict(checker, feeds, results)

@@ -133,7 +133,9 @@ def test_a_check_that_ctrl_c_cuts_short_is_left_to_the_next_session(slow_later_c
         session.run([1, 0])
 
 
-def test_a_dropped_session_leaves_no_reference_behind(tmp_path):
+def test_a_dropped_session_leaves_no_reference_behind(monkeypatch):
+    monkeypatch.setattr("hal.verification.verifier._SMALL", 0)
+
     def threads_after_a_session():
         hal.load(graphs.mlp(), context=hal.Context(threads=3)).run(graphs.random(1, 8))
         gc.collect()
@@ -145,14 +147,15 @@ def test_a_dropped_session_leaves_no_reference_behind(tmp_path):
 @pytest.mark.parametrize("change", [os.remove, lambda path: onnx.save(graphs.mlp(seed=5), path)])
 def test_a_file_that_goes_after_loading_costs_only_the_checks(tmp_path, change):
     onnx.save(graphs.mlp(), path := tmp_path / "model.onnx")
-    with hal.load(path) as session:
+    context = hal.Context(cache_dir=tmp_path / "cache")
+    with hal.load(path, context=context) as session:
         change(path)
         for seed in range(5):
             x = graphs.random(2, 8, seed=seed)
             np.testing.assert_allclose(session.run(x)["y"], graphs.mlp_result(x), atol=1e-5)
         assert session.report["verify"].status == "unsupported"
     onnx.save(graphs.mlp(), path)
-    with hal.load(path) as session:
+    with hal.load(path, context=context) as session:
         session.run(x)
         assert session.report["verify"].reason.startswith("1 of")
 
