@@ -71,6 +71,7 @@ class Entry:
 
     def read_note(self, name: str) -> Any:
         """Notes are what is learnt about an entry after it was built."""
+        files.sweep_once(self.folder)  # A note that is complete is never written again.
         return _read_sealed(self.folder / f"{name}.note")
 
     def write_note(self, name: str, value: object) -> None:

@@ -82,7 +82,7 @@ def other_writers(folder: Path, sticky_is_enough: bool = False) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _sweep_once(folder: Path) -> None:
+def sweep_once(folder: Path) -> None:
     """Remove what killed writers left."""
     long_ago = time.time() - ABANDONED_AFTER
     with contextlib.suppress(OSError), os.scandir(folder) as items:
@@ -112,7 +112,7 @@ def replacing(path: Path, follow_link: bool = True, mode: int = 0o666) -> Iterat
         return
     partial = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.partial")
     old_mode = target.stat().st_mode & 0o777 if target.exists() else None
-    _sweep_once(target.parent)
+    sweep_once(target.parent)
     try:
         with open(_create(partial, mode if old_mode is None else old_mode), "wb") as file:
             yield file

@@ -257,7 +257,7 @@ class Verifier:
             tally.append(digest)
             if tally is progress.distinct:
                 progress.shapes.append(shapes)
-        self._record(verdict, feeds)
+        self._store(self._record(verdict, feeds))
         full = tally is not progress.constant and len(tally) == DISTINCT_INPUTS
         if full or progress.mismatch or self._has_ended or self._make_room:
             self._checker = None
@@ -305,7 +305,8 @@ class Verifier:
                     if verdict:
                         self._progress.shapes.append(shapes)
                         self._untold = bool(verdict.mismatch)
-                    self._record(verdict, feeds)
+                    note = self._record(verdict, feeds)
+                self._store(note)  # Without the lock, or a request would wait for the disk.
 
     def _verdict(self, checker: Checker, feeds: Feeds, results: Sequence[Any]) -> Verdict | None:
         """None if the reference gave no answer, which is nothing to fail a request for."""
@@ -324,7 +325,8 @@ class Verifier:
                 self._failures.append(str(error) or type(error).__name__)
         return None
 
-    def _record(self, verdict: Verdict | None, feeds: Feeds) -> None:
+    def _record(self, verdict: Verdict | None, feeds: Feeds) -> object:
+        """Gives the note to store, if there is news."""
         progress = self._progress
         if verdict:
             self._failures.clear()
@@ -333,9 +335,12 @@ class Verifier:
             self._known_shapes.clear()
             self._known_inputs.clear()
             self._save(feeds)
-        if self._entry and (verdict or progress.no_reference):
-            self._entry.write_note(self._note, vars(progress))
         self._report()
+        return dataclasses.asdict(progress) if verdict or progress.no_reference else None
+
+    def _store(self, note: object) -> None:
+        if note and self._entry:
+            self._entry.write_note(self._note, note)
 
     def _report(self) -> None:
         progress, failures = self._progress, self._failures

@@ -25,6 +25,8 @@ FULL = pytest.mark.full
 @pytest.fixture(autouse=True)
 def _folder_with_a_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # A pretended Windows locks no folder, and so other tests would sweep its own away.
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     onnx.save(graphs.mlp(), "m.onnx")
     os.mkdir("folder")
     for name in ("x.npz", "folder/x.npz"):

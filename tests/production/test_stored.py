@@ -187,7 +187,7 @@ def killed_at(moment, write):
 def an_hour_later():
     for path in Path("store").rglob(".*"):
         os.utime(path, (0, time.time() - files.ABANDONED_AFTER - 1))
-    files._sweep_once.cache_clear()  # As in a new process.
+    files.sweep_once.cache_clear()  # As in a new process.
 
 
 def killing(name, thorough):

@@ -9,6 +9,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 
 class Sound:
@@ -22,7 +23,10 @@ class Sound:
             raise NotImplementedError(error) from None
 
     def run(self, feeds):
-        return self.session.run(None, feeds)
+        try:
+            return self.session.run(None, feeds)
+        except InvalidArgument as error:
+            raise ValueError(error) from None
 
 
 class AlwaysOneThread(Sound):
