@@ -25,7 +25,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --follow-imports silent \
-		--exclude 'hal/worker/(process|loop)\.py' hal plugins/hal_onnxruntime plugins/hal_openvino
+		--exclude 'hal/runtime/worker/(process|loop)\.py' hal plugins/hal_onnxruntime plugins/hal_openvino
 	$(BIN)/lint-imports
 
 runtimes: $(READY)

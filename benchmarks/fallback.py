@@ -16,10 +16,10 @@ import onnx
 import psutil
 
 import hal
-from hal import registry
-from hal.cache import Cache
-from hal.fallback.splitting import split
+from hal.config import registry
 from hal.model import read_model
+from hal.session.fallback.splitting import split
+from hal.storage.cache import Cache
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import published

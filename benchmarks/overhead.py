@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 import hal
-from hal import registry
+from hal.config import registry
 from hal.runtime.locate import locate
 from measuring import difference, interleaved, machine, print_table, ratio, timer
 

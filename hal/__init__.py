@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-# Now, so that a fork waits for the imports that other threads make on first use.
-from hal import forking  # noqa: F401
 from hal.errors import (
     BackendUnavailableError,
     BackendWarning,
@@ -20,39 +18,42 @@ from hal.errors import (
     WorkerError,
 )
 
+# Now, so that a fork waits for the imports that other threads make on first use.
+from hal.system import forking  # noqa: F401
+
 if TYPE_CHECKING:
-    from hal.comparing import Comparison, compare
-    from hal.context import BindMode, Context
-    from hal.folders import FolderRun, run_folder
+    from hal.config.context import BindMode, Context
+    from hal.config.report import Outcome, Placement, Report, Status
+    from hal.config.run_options import RunOptions
     from hal.loading import load
-    from hal.profiling import Profile
-    from hal.report import Outcome, Placement, Report, Status
-    from hal.run_options import RunOptions
     from hal.runtime.catalogue import BackendInfo, backends
-    from hal.session import Session
+    from hal.session.profiling import Profile
+    from hal.session.session import Session
     from hal.tensors import TensorSpec
+    from hal.tools.compare import Comparison, compare
+    from hal.tools.folders import FolderRun, run_folder
     from hal.tuning.tuner import Tuning, tune
 
 # Imported on first use, so that a program pays only for what it calls.
 _HOMES = {
     "BackendInfo": "hal.runtime.catalogue",
-    "BindMode": "hal.context",
-    "Comparison": "hal.comparing",
-    "Context": "hal.context",
-    "FolderRun": "hal.folders",
-    "Outcome": "hal.report",
-    "Placement": "hal.report",
-    "Profile": "hal.profiling",
-    "Report": "hal.report",
-    "RunOptions": "hal.run_options",
-    "Session": "hal.session",
-    "Status": "hal.report",
+    "BindMode": "hal.config.context",
+    "Comparison": "hal.tools.compare",
+    "Context": "hal.config.context",
+    "FolderRun": "hal.tools.folders",
+    "Outcome": "hal.config.report",
+    "Placement": "hal.config.report",
+    "Profile": "hal.session.profiling",
+    "Report": "hal.config.report",
+    "RunOptions": "hal.config.run_options",
+    "Session": "hal.session.session",
+    "Status": "hal.config.report",
     "TensorSpec": "hal.tensors",
     "Tuning": "hal.tuning.tuner",
     "backends": "hal.runtime.catalogue",
-    "compare": "hal.comparing",
+    "compare": "hal.tools.compare",
     "load": "hal.loading",
-    "run_folder": "hal.folders",
+    "run_folder": "hal.tools.folders",
     "tune": "hal.tuning.tuner",
 }
 

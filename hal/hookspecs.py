@@ -16,15 +16,15 @@ import pluggy
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from hal.backend import Backend
-    from hal.context import Context
+    from hal.config.backend import Backend
+    from hal.config.context import Context
     from hal.graph import Rewrite
     from hal.model import Model
-    from hal.preparation import Preparation
+    from hal.plugin.preparation import Preparation
+    from hal.plugin.request import Request, RunRequest, Settings
+    from hal.plugin.tuning import Derivation, ModelConfig, Recipe, ResultsFormat, Variant
     from hal.progress import Progress
-    from hal.request import Request, RunRequest, Settings
-    from hal.runtime.interpreter import Interpreter
-    from hal.tuning.offers import Derivation, ModelConfig, Recipe, ResultsFormat, Variant
+    from hal.system.interpreter import Interpreter
 
 hookimpl = pluggy.HookimplMarker("hal")
 _hookspec = pluggy.HookspecMarker("hal")(firstresult=True)

@@ -3,15 +3,15 @@
 import functools
 import os
 
-from hal import registry
-from hal.backend import REFERENCE
-from hal.context import Context
+from hal.config import registry
+from hal.config.backend import REFERENCE
+from hal.config.context import Context
 from hal.errors import ContextError
 from hal.model import Model, ModelSource, read_model
-from hal.model_config import with_model_config
-from hal.opening import cache_for, open_plan
-from hal.plan import Plan
-from hal.session import Session
+from hal.session.model_config import with_model_config
+from hal.session.opening import cache_for, open_plan
+from hal.session.plan import Plan
+from hal.session.session import Session
 
 
 def load(model: ModelSource, backend: str | None = None, context: Context | None = None) -> Session:

@@ -6,8 +6,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hal.errors import printable
-from hal.worker.channel import dtype_named
+from hal.errors import InputError, printable
 
 Array = NDArray[Any]
 Shapes = dict[str, tuple[int, ...]]
@@ -49,7 +48,48 @@ class TensorSpec:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         dtype, shape = fields["dtype"], fields["shape"]
         parsed: dict[str, Any] = {
-            "dtype": None if dtype is None else dtype_named(dtype),
+            "dtype": None if dtype is None else _dtype_named(dtype),
             "shape": None if shape is None else tuple(shape),
         }
         return cls(**fields | parsed)
+
+
+def _dtype_named(name: str) -> np.dtype[Any]:
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401 - slow to import, and it registers bfloat16 and its kin
+    return np.dtype(name)
+
+
+def dtype_kind(dtype: np.dtype[Any]) -> str:
+    """By name, because NumPy's own `kind` is "V" for bfloat16, float8 and int4."""
+    if dtype.kind in "OUT":
+        return "string"
+    return next((kind for kind in ("float", "int", "complex") if kind in dtype.name), dtype.name)
+
+
+def _misfit(array: Array, dtype: np.dtype[Any], cast: Array) -> Any:
+    """A value of `array` that `cast` doesn't hold, or None."""
+    import ml_dtypes
+
+    if array.size == 0:
+        return None
+    if dtype_kind(dtype) == "int":
+        limits = ml_dtypes.iinfo(dtype)
+        extremes = (int(array.min()), int(array.max()))
+        return next((value for value in extremes if not limits.min <= value <= limits.max), None)
+    if dtype.kind in "fc" and np.isfinite(cast).all():
+        return None
+    # The smallest float types have no infinity, and saturate instead.
+    too_large = np.abs(array) > float(ml_dtypes.finfo(dtype).max)
+    lost = array[np.isfinite(array) & (~np.isfinite(cast) if dtype.kind in "fc" else too_large)]
+    return lost[0] if lost.size else None
+
+
+def cast_exactly(array: Array, dtype: np.dtype[Any], name: str, why: str) -> Array:
+    """Cast numbers, unless an integer doesn't fit or a float overflows."""
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype, order="C")
+        misfit = _misfit(array, dtype, cast)
+    if misfit is not None:
+        raise InputError(f"input {name!r} holds {misfit}, which doesn't fit {dtype} ({why})")
+    return cast

@@ -9,7 +9,8 @@ import pytest
 import graphs
 import hal
 import planted as planted_plugin
-from hal import files, registry
+from hal.config import registry
+from hal.storage import files
 
 # Tests also use the runtimes directly, as references.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -15,7 +15,7 @@ import numpy as np
 import hal
 import provider_lanes
 from arm64_lane import arm64_python
-from hal import registry
+from hal.config import registry
 from hal.runtime.remote import reuse_workers
 
 ROOT = Path(__file__).parent.parent

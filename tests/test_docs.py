@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 
 import hal
 import options_page
-from hal import registry
+from hal.config import registry
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,11 +11,11 @@ import pytest
 import hal
 import published
 import workloads
-from hal import registry
-from hal.cache import Cache
+from hal.config import registry
 from hal.model import read_model
 from hal.plugin import Derivation
 from hal.runtime.local import LocalRuntime
+from hal.storage.cache import Cache
 from hal.tuning import tuned_file
 from hal.tuning.entry import Hardware
 from hal.tuning.target import Target

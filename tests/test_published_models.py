@@ -8,9 +8,9 @@ import pytest
 
 import hal
 import published
-from hal.cache import Cache
 from hal.model import read_model
-from hal.scheduling.rows import why_rows_interact
+from hal.session.scheduling.rows import why_rows_interact
+from hal.storage.cache import Cache
 
 BACKENDS = ["onnxruntime", "openvino", "mindspore-lite", "armnn"]
 # The cause that each refusal must name. Every other pair must run on the backend alone.

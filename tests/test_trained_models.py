@@ -14,7 +14,7 @@ import graphs
 import hal
 import published
 import workloads
-from hal.random_inputs import random_inputs
+from hal.tools.random_inputs import random_inputs
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 BACKENDS = ["onnxruntime", "armnn", "mindspore-lite", "openvino"]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import hal
-from hal.backend import Backend
+from hal.config.backend import Backend
 from hal_conformance.results import Form, Group
 
 

@@ -4,7 +4,7 @@ import fnmatch
 import importlib
 from collections.abc import Sequence
 
-from hal.backend import Backend
+from hal.config.backend import Backend
 from hal_conformance.case import Case
 from hal_conformance.results import GROUPS
 

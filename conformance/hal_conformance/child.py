@@ -15,7 +15,7 @@ import warnings
 from pathlib import Path
 
 import hal
-from hal import registry
+from hal.config import registry
 from hal.runtime.remote import reuse_workers
 from hal_conformance.case import Case, Permitted, Target, Wrong
 from hal_conformance.catalogue import cases_of

@@ -55,7 +55,7 @@ def _run(
 
 
 def _write(runs: list[Run], outputs: Mapping[str, Path]) -> None:
-    from hal import files
+    from hal.storage import files
 
     for kind, path in outputs.items():
         render = _as_json

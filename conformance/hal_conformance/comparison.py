@@ -7,8 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from hal.inputs import dtype_kind
-from hal.tensors import Array
+from hal.tensors import Array, dtype_kind
 
 # What honest rounding can add up to, as a share of a typical value: by the float's size in bytes,
 # the number of its epsilons. Smaller floats are only ever stored, so they have to be exact.

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from hal import files
+from hal.storage import files
 
 _LAYOUT = 1
 _INDEX = "index.json"

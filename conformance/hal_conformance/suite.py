@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import onnx
 
 import hal
-from hal import cpu, registry
+from hal.config import registry
 from hal.progress import Progress, silent
 from hal.runtime.catalogue import examine
 from hal.runtime.locate import locate
+from hal.system import cpu
 from hal_conformance.catalogue import select
 from hal_conformance.pool import Pool, Settings
 from hal_conformance.results import DEFAULT_TIMEOUT, GROUPS, Result, Run

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from hal import registry
-from hal.backend import Backend, Flag
-from hal.context import Context
+from hal.config import registry
+from hal.config.backend import Backend, Flag
+from hal.config.context import Context
 from hal.errors import Error
 
 _GIVEN = "hal.aliases"

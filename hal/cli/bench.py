@@ -12,11 +12,11 @@ import click
 import numpy as np
 
 import hal
-import hal.bench
+import hal.tools.bench
 from hal.cli.flags import FILE, context_flags, json_flag, random_input_flags
 from hal.cli.run import inputs_for
 from hal.cli.terminal import megabytes, progress_bar, say, show_json, show_table
-from hal.inputs import InputChecker
+from hal.session.inputs import InputChecker
 from hal.tuning.trial import Trial
 
 _ROUNDS = 5
@@ -109,7 +109,7 @@ def bench(
                     given = inputs_for(warm.inputs, inputs, seed, dimensions)
                     feeds = InputChecker(warm.inputs).check(given)
                 warm.run(feeds)
-            trial = Trial(backend or "bench", Path(hal.bench.__file__), context.verbose)
+            trial = Trial(backend or "bench", Path(hal.tools.bench.__file__), context.verbose)
             trials.callback(trial.close)
             settings = contexts[label].to_json()
             first = trial.call(

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from hal import files
-from hal.cache import Cache
 from hal.cli.flags import FILE, json_flag
 from hal.cli.terminal import megabytes, show_json, show_table
+from hal.storage import files
+from hal.storage.cache import Cache
 
 
 @click.command()

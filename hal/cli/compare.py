@@ -29,7 +29,7 @@ def _sides(backends: Sequence[str], context: hal.Context, versus: Sequence[Path]
 
 
 def _specs(model: Path, side: _Side) -> Sequence[TensorSpec]:
-    from hal.comparing.sides import read_for
+    from hal.tools.compare.sides import read_for
 
     description = read_for(model, [side]).description
     if description.outputs:

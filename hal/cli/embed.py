@@ -4,12 +4,12 @@ from pathlib import Path
 
 import click
 
-from hal.cache import Cache
 from hal.cli.flags import FILE, json_flag
 from hal.cli.run import check_writable
 from hal.cli.terminal import say, show_json, show_table
 from hal.errors import ModelError
 from hal.model import Model, read_model
+from hal.storage.cache import Cache
 from hal.tuning import embedding
 from hal.tuning.tuned_file import update
 

@@ -10,11 +10,11 @@ from typing import Any
 import click
 from pydantic.fields import FieldInfo
 
-from hal import registry
 from hal.cli import aliases
-from hal.context import Context
+from hal.config import registry
+from hal.config.context import Context
+from hal.config.options import overlaid
 from hal.errors import ContextError
-from hal.options import overlaid
 
 Command = Callable[..., None]
 FILE = click.Path(path_type=Path)

@@ -11,14 +11,14 @@ import click
 import numpy as np
 
 import hal
-from hal import npz
 from hal.cli.flags import FILE, backend_flag, context_flags, json_flag, random_input_flags
 from hal.cli.terminal import progress_bar, say, show_json, show_table
-from hal.folders import Failure, FolderRun
-from hal.folders.job import Job
-from hal.folders.runner import Setup
-from hal.random_inputs import random_inputs
+from hal.storage import npz
 from hal.tensors import Array, Feeds, TensorSpec
+from hal.tools.folders import Failure, FolderRun
+from hal.tools.folders.job import Job
+from hal.tools.folders.runner import Setup
+from hal.tools.random_inputs import random_inputs
 
 _PREVIEWED = 5
 _REASONS_SHOWN = 3

@@ -15,7 +15,7 @@ from hal.graph.draft import prune
 from hal.graph.editing import Editor, all_nodes
 from hal.graph.limits import index_ranges
 from hal.graph.nodes import constant, origin, subgraphs
-from hal.guards import Guard
+from hal.model.guards import Guard
 
 
 def outside(b: Builder, value: ir.Value, low: float, high: float) -> ir.Value:

@@ -11,7 +11,7 @@ from hal.graph.builder import Builder, NotApplicableError
 from hal.graph.draft import Draft, Names
 from hal.graph.folding import RESHAPES
 from hal.graph.nodes import attribute, constant, dimensions, integers, operand, origin
-from hal.guards import Guard
+from hal.model.guards import Guard
 
 _Range = tuple[ir.Value, int, int]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from hal.config.registry import Plugin
 from hal.errors import Refusal, UnsupportedError, printable
 from hal.graph.draft import Draft, Names, assemble
 from hal.graph.legalize import legalize
@@ -12,9 +13,8 @@ from hal.graph.limits import add_limits
 from hal.graph.masking import add_marks
 from hal.graph.nodes import constant, origin
 from hal.graph.simplify import blaming, simplify
-from hal.guards import Guard
 from hal.model import Model
-from hal.registry import Plugin
+from hal.model.guards import Guard
 from hal.tensors import Array, Shapes
 
 _NAMES_SHOWN = 3

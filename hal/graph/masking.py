@@ -15,7 +15,7 @@ from hal.graph.draft import Draft, Names
 from hal.graph.folding import RESHAPES
 from hal.graph.nodes import SHAPES, Origin, attribute, dimensions, named, origin, reads, subgraphs
 from hal.graph.ranges import is_float
-from hal.guards import Guard
+from hal.model.guards import Guard
 
 _FLOAT = ir.DataType.FLOAT
 _ZERO = np.array(0, np.float32)

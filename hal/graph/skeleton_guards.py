@@ -10,7 +10,7 @@ from hal.errors import InputError, UnsupportedError, printable
 from hal.graph.builder import constant_value
 from hal.graph.hazards import Hazards
 from hal.graph.nodes import Origin, constant
-from hal.guards import Guard
+from hal.model.guards import Guard
 from hal.model.skeleton import Operator, Skeleton
 
 Domain = tuple[float, float]

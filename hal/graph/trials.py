@@ -4,12 +4,12 @@ import functools
 import math
 from collections.abc import Iterator
 
+from hal.config.registry import Plugin
 from hal.errors import ModelError, UnsupportedError
 from hal.graph.lowering import lower, refusals_of, require_tensors, unsupported
 from hal.graph.nodes import dimensions
 from hal.graph.simplify import read, simplify
 from hal.model import Model
-from hal.registry import Plugin
 from hal.tensors import Shapes
 
 # For the first axis, an image's channels, and any other axis.

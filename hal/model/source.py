@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, TypeAlias
 
-from hal import files
-from hal.cache import Cache
 from hal.errors import ModelError
-from hal.fingerprint import own_code
 from hal.model.description import Description
+from hal.storage import files
+from hal.storage.cache import Cache
+from hal.storage.fingerprint import own_code
 
 if TYPE_CHECKING:
     import onnx

@@ -29,11 +29,10 @@ become BackendUnavailableError. Any other is a ModelError while loading and a Ru
 For a runtime that reads its log level at import, a worker has `HAL_VERBOSE` set to "0" or "1".
 """
 
-from hal.backend import API_VERSION, Backend, Flag, Optimizer
-from hal.context import BindMode, Context
-from hal.cpu import features as cpu_features
-from hal.cpu import int8_sums_saturate
-from hal.devices import first_present, kind_of
+from hal.config.backend import API_VERSION, Backend, Flag, Optimizer
+from hal.config.context import BindMode, Context
+from hal.config.devices import first_present, kind_of
+from hal.config.options import BackendOptions, Integer, Listed, Location, Options
 from hal.errors import (
     BackendUnavailableError,
     BackendWarning,
@@ -46,16 +45,17 @@ from hal.errors import (
     UnsupportedError,
     WorkerError,
 )
-from hal.guards import Guard
 from hal.hookspecs import hookimpl
 from hal.model import Model
-from hal.options import BackendOptions, Integer, Listed, Location, Options
-from hal.preparation import Preparation
+from hal.model.guards import Guard
+from hal.plugin.preparation import Preparation
+from hal.plugin.request import Request, RunRequest, Settings
+from hal.plugin.tuning import Derivation, ModelConfig, Recipe, ResultsFormat, Variant
 from hal.progress import Progress
-from hal.request import Request, RunRequest, Settings
-from hal.runtime.interpreter import Interpreter
+from hal.system.cpu import features as cpu_features
+from hal.system.cpu import int8_sums_saturate
+from hal.system.interpreter import Interpreter
 from hal.tensors import Array, TensorSpec
-from hal.tuning.offers import Derivation, ModelConfig, Recipe, ResultsFormat, Variant
 
 __all__ = [
     "API_VERSION",

@@ -4,12 +4,12 @@ import contextlib
 import os
 from dataclasses import dataclass, field
 
-from hal import registry
+from hal.config import registry
 from hal.errors import Error
 from hal.runtime.local import LocalRuntime
 from hal.runtime.locate import Location, locate, probe
 from hal.runtime.remote import RemoteRuntime
-from hal.worker.process import Launch
+from hal.runtime.worker.process import Launch
 
 _PROBE_SECONDS = 120
 

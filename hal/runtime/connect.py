@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from hal.context import Context
-from hal.registry import Plugin
+from hal.config.context import Context
+from hal.config.registry import Plugin
 from hal.runtime.base import Runtime
 from hal.runtime.local import LocalRuntime
 from hal.runtime.locate import Location, locate, probe
@@ -30,7 +30,7 @@ def _in_worker(
     plugin: Plugin, location: Location, context: Context, cores: tuple[int, ...] | None
 ) -> Runtime:
     from hal.runtime.remote import RemoteRuntime, borrowed
-    from hal.worker.process import Launch
+    from hal.runtime.worker.process import Launch
 
     driver = plugin.backend.driver
     launch = Launch(plugin.name, location.interpreter, driver, cores, context.verbose)

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import filelock
 
-from hal import files, registry
+from hal.config import registry
 from hal.errors import BackendUnavailableError, Error
 from hal.progress import Progress, silent
 from hal.runtime.catalogue import BackendInfo, examine
 from hal.runtime.locate import Location, fix, locate, private_copy, private_home, require_private
+from hal.storage import files
 
 _PREFIX = "copy-"
 

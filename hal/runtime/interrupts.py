@@ -19,7 +19,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hal import cpu, forking
+from hal.system import cpu, forking
 from hal.tensors import Feeds
 
 _LOOK_EVERY = 0.2

@@ -12,8 +12,7 @@ from pathlib import Path
 from threading import get_ident
 from typing import Any
 
-from hal import cpu, forking
-from hal.backend import Backend
+from hal.config.backend import Backend
 from hal.errors import Error
 from hal.runtime.base import (
     WHILE_LOADING,
@@ -25,6 +24,7 @@ from hal.runtime.base import (
     translated,
 )
 from hal.runtime.interrupts import Watch
+from hal.system import cpu, forking
 from hal.tensors import Feeds
 
 _INSIST_EVERY = 0.02

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hal import files
+from hal.config.registry import Plugin
 from hal.errors import BackendUnavailableError, Error, RunTimeoutError
-from hal.registry import Plugin
 from hal.runtime.base import Runtime
-from hal.runtime.interpreter import Interpreter
+from hal.storage import files
+from hal.system.interpreter import Interpreter
 
 _probes: dict[tuple[str, Interpreter], Mapping[str, Any]] = {}
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from hal import errors, forking
+from hal import errors
 from hal.runtime.base import (
     WHILE_LOADING,
     WHILE_RUNNING,
@@ -16,8 +16,9 @@ from hal.runtime.base import (
     closed_error,
     translated,
 )
+from hal.runtime.worker.process import DriverFailure, Launch, Worker
+from hal.system import forking
 from hal.tensors import Feeds
-from hal.worker.process import DriverFailure, Launch, Worker
 
 # Some runtimes never free a closed model's threads or memory.
 _SESSIONS_PER_WORKER = 200

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hal import npz
-from hal.context import Context
+from hal.config.context import Context
+from hal.storage import npz
 from hal.tuning.budget import SURE, Budget, Judge, Metric, Outputs
 from hal.tuning.candidate import Attempt, Candidate
 from hal.tuning.entry import TUNABLE

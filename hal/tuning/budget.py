@@ -9,9 +9,9 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from hal.difference import FP16_TOLERANCE, disagreement
+from hal.config.options import Number, Options
 from hal.errors import ContextError
-from hal.options import Number, Options
+from hal.session.difference import FP16_TOLERANCE, disagreement
 from hal.tensors import Array
 
 Outputs = Mapping[str, Array]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from hal.tuning.offers import Variant
+from hal.plugin.tuning import Variant
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hal import files, registry
+from hal.config import registry
 from hal.errors import BackendUnavailableError, ContextError, ModelError, UnsupportedError
 from hal.model import Model
-from hal.model_config import embedded_results
+from hal.plugin.tuning import ResultsFormat
+from hal.session.model_config import embedded_results
+from hal.storage import files
 from hal.tuning.entry import Entry, parse, serialise
-from hal.tuning.offers import ResultsFormat
 from hal.tuning.tuned_file import read_entries
 
 

@@ -18,9 +18,9 @@ from pydantic import (
     field_validator,
 )
 
-from hal import cpu
-from hal.context import Context
+from hal.config.context import Context
 from hal.errors import ContextError
+from hal.system import cpu
 
 FORMAT = 1
 MAX_BYTES = 4 << 20

@@ -13,17 +13,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hal import cpu, errors, npz, registry
-from hal.cache import Cache
-from hal.context import Context
+from hal import errors
+from hal.config import registry
+from hal.config.context import Context
 from hal.model import read_model
-from hal.model_config import with_model_config
-from hal.opening import cache_for, open_plan
-from hal.plan import Plan
+from hal.plugin.tuning import Derivation
 from hal.runtime.connect import connect
-from hal.session import Session
+from hal.session.model_config import with_model_config
+from hal.session.opening import cache_for, open_plan
+from hal.session.plan import Plan
+from hal.session.session import Session
+from hal.storage import npz
+from hal.storage.cache import Cache
+from hal.system import cpu
 from hal.tensors import Feeds
-from hal.tuning.offers import Derivation
 from hal.tuning.samples import Spool
 
 _sessions: list[Session] = []

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from hal import registry
-from hal.backend import REFERENCE
-from hal.context import Context
+from hal.config import registry
+from hal.config.backend import REFERENCE
+from hal.config.context import Context
 from hal.errors import BackendUnavailableError, Error, UnsupportedError
 from hal.model import Model
+from hal.plugin.tuning import Recipe, Variant
 from hal.tuning.candidate import Attempt
-from hal.tuning.offers import Recipe, Variant
 from hal.tuning.target import Target, rank
 
 Offers = Mapping[str, Sequence[Variant | Recipe]]

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hal import registry
+from hal.config import registry
 from hal.errors import Error
+from hal.plugin.tuning import Recipe
 from hal.tuning.candidate import Attempt
-from hal.tuning.offers import Recipe
 from hal.tuning.tournament import Result, Tournament, failure
 from hal.tuning.trial import Trial
 

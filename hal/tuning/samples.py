@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from hal import npz
 from hal.errors import InputError
-from hal.inputs import InputChecker
+from hal.session.inputs import InputChecker
+from hal.session.verification import digest_inputs
+from hal.storage import npz
 from hal.tensors import Array, Feeds, TensorSpec
-from hal.verification import digest_inputs
 
 
 class Spool(Sequence[Feeds]):

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hal import cpu
+from hal.plugin.tuning import Variant
+from hal.system import cpu
 from hal.tuning.arena import Contender
 from hal.tuning.candidate import Attempt, Candidate
 from hal.tuning.combinations import Combinations
 from hal.tuning.entry import PRECISION
 from hal.tuning.lineup import Offers
-from hal.tuning.offers import Variant
 from hal.tuning.recipes import Recipes
 from hal.tuning.tournament import Result, Tournament
 from hal.tuning.trial import OutOfTime

@@ -4,15 +4,15 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from hal.backend import REFERENCE
-from hal.cache import Cache
-from hal.context import Context
+from hal.config.backend import REFERENCE
+from hal.config.context import Context
 from hal.errors import ContextError, Error, ModelError, UnsupportedError
 from hal.model import Model
-from hal.plan import Plan
+from hal.plugin.tuning import Variant
+from hal.session.plan import Plan
+from hal.storage.cache import Cache
 from hal.tuning.embedding import checked_results, embedded_entries
 from hal.tuning.entry import PRECISION, Entry, Hardware, Split
-from hal.tuning.offers import Variant
 from hal.tuning.target import Target, rank
 from hal.tuning.tuned_file import read_derived, read_entries
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from hal import registry
-from hal.context import Context
-from hal.devices import choose_device, kind_of
+from hal.config import registry
+from hal.config.context import Context
+from hal.config.devices import choose_device, kind_of
 from hal.model import Model
+from hal.plugin.tuning import Recipe, Variant
 from hal.runtime.connect import runtime_facts
 from hal.tuning.entry import Hardware
-from hal.tuning.offers import Recipe, Variant
 
 
 def rank(kind: str, context: Context) -> int:

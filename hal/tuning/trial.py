@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from hal import errors
-from hal.runtime.interpreter import Interpreter
-from hal.worker.process import DriverFailure, Launch, Worker
+from hal.runtime.worker.process import DriverFailure, Launch, Worker
+from hal.system.interpreter import Interpreter
 
 
 class OutOfTime(Exception):

@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from hal import files
-from hal.cache import Cache
 from hal.errors import ContextError, ModelError
 from hal.model import Model, read_model
+from hal.storage import files
+from hal.storage.cache import Cache
 from hal.tuning.entry import MAX_BYTES, Derived, Entry, parse, serialise
 
 

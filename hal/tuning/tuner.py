@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hal import holding, registry
-from hal.backend import REFERENCE
-from hal.cache import Cache
-from hal.context import Context
+from hal.config import registry
+from hal.config.backend import REFERENCE
+from hal.config.context import Context
 from hal.errors import ContextError, InputError, RunError
 from hal.loading import checked_context, reload
 from hal.model import Model, ModelSource, read_model
 from hal.progress import Progress, silent
+from hal.storage import holding
+from hal.storage.cache import Cache
 from hal.tuning import tuned_file
 from hal.tuning.arena import Arena, Contender
 from hal.tuning.budget import Budget, Metric

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from hal.context import Context
+from hal.config.context import Context
+from hal.config.run_options import RunOptions
 from hal.errors import Error, InputError
 from hal.loading import plan_for
 from hal.model import Model
-from hal.opening import open_plan
-from hal.run_options import RunOptions
-from hal.scheduling.batching import Outputs
-from hal.session import Parts, Session, closed
+from hal.session.opening import open_plan
+from hal.session.scheduling.batching import Outputs
+from hal.session.session import Parts, Session, closed
+from hal.session.verification import is_constant
 from hal.tuning.budget import Budget
-from hal.verification import is_constant
 
 
 class UpdatingSession(Session):

@@ -5,7 +5,7 @@ import runpy
 import pytest
 
 import hal
-from hal import registry
+from hal.config import registry
 from hal.runtime.base import WHILE_LOADING, WHILE_RUNNING, translated
 
 # By its path, since the package would import pyarmnn.

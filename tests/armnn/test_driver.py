@@ -9,7 +9,7 @@ import pytest
 
 import hal
 from graphs import mlp, mlp_result, model, random
-from hal import registry
+from hal.config import registry
 from hal.runtime.locate import locate
 
 APPLICATION = """

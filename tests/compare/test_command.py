@@ -15,7 +15,7 @@ import hal
 import resnet
 from hal.cli import main
 from hal.cli.flags import context_flags
-from hal.comparing.command import flags
+from hal.config.command_line import flags
 
 FAULT = "-b planted --option planted.node=block2/conv1"
 PIXELS = graphs.random(1, 3, 32, 32)

@@ -12,8 +12,8 @@ import graphs
 import hal
 import resnet
 import tflite_graphs
-from hal.cache import Cache
 from hal.model import read_model
+from hal.storage.cache import Cache
 from hal.tuning import tuned_file
 from hal.tuning.entry import Hardware
 

@@ -6,7 +6,7 @@ import pytest
 import graphs
 import hal
 import resnet
-from hal.comparing import flow
+from hal.tools.compare import flow
 
 NARROW = resnet.resnet18(width=8, side=64)
 PIXELS = graphs.random(1, 3, 64, 64)

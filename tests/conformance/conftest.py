@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from hal import files, registry
+from hal.config import registry
+from hal.storage import files
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,7 +11,8 @@ from onnx.reference import ReferenceEvaluator
 
 import hal
 from graphs import model
-from hal import files, registry
+from hal.config import registry
+from hal.storage import files
 from hal_conformance import node_cases, whole_networks
 from hal_conformance.catalogue import select
 from hal_conformance.comparison import Tolerance, difference, outputs_difference, rounding_of

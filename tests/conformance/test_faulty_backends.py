@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hal import cpu
+from hal.system import cpu
 from hal_conformance.suite import Suite
 
 NEEDS_TWO_CORES = {"AlwaysOneThread", "AlwaysTwoThreads", "EscapesItsCores"}

@@ -10,8 +10,8 @@ import pytest
 
 import graphs
 import hal
-from hal import files
-from hal.cache import Cache
+from hal.storage import files
+from hal.storage.cache import Cache
 
 
 def fetch(cache, key, size=1):

@@ -1,7 +1,7 @@
 import pytest
 
 import hal
-from hal import cpu
+from hal.system import cpu
 
 
 def machine(root, capacity=(), frequency=(), siblings=(), files=None):

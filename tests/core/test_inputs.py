@@ -6,7 +6,7 @@ from hypothesis.extra import numpy as arrays
 
 import graphs
 import hal
-from hal.inputs import InputChecker
+from hal.session.inputs import InputChecker
 
 
 def checked(value, dtype, shape=None):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import graphs
 import hal
-from hal.cache import Cache
 from hal.model import read_model
+from hal.storage.cache import Cache
 
 MODEL = graphs.mlp().SerializeToString()
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 46\n"

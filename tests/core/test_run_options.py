@@ -118,7 +118,7 @@ def test_a_setting_for_a_device_that_is_not_in_use_is_reported(load_fake):
 
 
 def test_a_profile_is_bounded_and_shared_by_the_streams(monkeypatch):
-    monkeypatch.setattr("hal.recording.MAX_EVENTS", 50)
+    monkeypatch.setattr("hal.session.profiler.MAX_EVENTS", 50)
     x = graphs.random(1, 8)
     with hal.load(graphs.mlp(), context=hal.Context(profiling=True, streams=2)) as session:
         for number in range(100):

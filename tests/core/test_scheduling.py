@@ -6,10 +6,10 @@ import pytest
 
 import graphs
 import hal
-from hal.cache import Cache
 from hal.model import read_model
 from hal.runtime.local import LocalNetwork
-from hal.scheduling.rows import why_rows_interact
+from hal.session.scheduling.rows import why_rows_interact
+from hal.storage.cache import Cache
 
 REQUESTS = [graphs.random(1 + seed % 3, 8, seed=seed) for seed in range(50)]
 

@@ -14,10 +14,10 @@ import psutil
 import pytest
 
 import hal
-from hal.runtime.interpreter import Interpreter
 from hal.runtime.remote import reuse_workers
-from hal.worker.channel import Channel
-from hal.worker.process import Launch, Worker
+from hal.runtime.worker.channel import Channel
+from hal.runtime.worker.process import Launch, Worker
+from hal.system.interpreter import Interpreter
 from production.serving import eventually, gone
 
 

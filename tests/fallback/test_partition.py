@@ -6,8 +6,8 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hal.fallback.partition import CROWDED, MAX_PIECES, partition
 from hal.graph.cutting import Step
+from hal.session.fallback.partition import CROWDED, MAX_PIECES, partition
 
 
 def step(index, reads, idle=False, random=False):

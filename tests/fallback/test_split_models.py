@@ -12,7 +12,7 @@ import pytest
 
 import graphs
 import hal
-from hal.preparation import Preparation
+from hal.plugin.preparation import Preparation
 
 ORT = "onnxruntime"
 BOTH = pytest.mark.parametrize("backend", ["armnn", "mindspore-lite"])
@@ -209,7 +209,7 @@ def test_a_plugin_that_refuses_only_once_it_sees_the_model(fake, tmp_path, monke
         (job.folder / "factor").write_text("2")
 
     asked, path = [], tmp_path / "model.onnx"
-    (prepare,) = hal.registry.plugin("fake").hook.hal_prepare.get_hookimpls()
+    (prepare,) = hal.config.registry.plugin("fake").hook.hal_prepare.get_hookimpls()
     monkeypatch.setattr(prepare, "function", refuse_neg)
     onnx.save(graphs.model("(float[2] x) => (float[2] y) { a = Add(x, x)  y = Neg(a) }"), path)
     for _ in range(2):

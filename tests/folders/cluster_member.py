@@ -41,8 +41,8 @@ async def serve(server):
 
 
 def worker():
-    from hal import cpu
-    from hal.folders import guest
+    from hal.system import cpu
+    from hal.tools.folders import guest
 
     scheduler, folder, *quirks = arguments
     features, load = cpu.features(), guest.load

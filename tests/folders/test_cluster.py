@@ -20,10 +20,10 @@ import pytest
 
 import graphs
 import hal
-from hal.cache import Cache
-from hal.folders import cluster as cluster_module
-from hal.folders import guest, job, run_folder, shipment
 from hal.model import read_model
+from hal.storage.cache import Cache
+from hal.tools.folders import cluster as cluster_module
+from hal.tools.folders import guest, job, run_folder, shipment
 from hal.tuning import tuned_file
 from hal.tuning.entry import Entry, Hardware
 
@@ -232,7 +232,7 @@ def test_a_worker_forgets_a_silent_client_and_takes_the_model_again(pair, fill, 
     stalled = []
 
     def set_patience(seconds):
-        from hal.folders import guest
+        from hal.tools.folders import guest
 
         guest.IDLE_SECONDS = seconds
 
@@ -339,6 +339,6 @@ def test_what_cannot_work_is_refused_before_dask_is_asked(
 def test_without_dask_the_error_gives_the_command(fill, monkeypatch):
     fill(1)
     monkeypatch.setitem(sys.modules, "distributed", None)
-    monkeypatch.delitem(sys.modules, "hal.folders.cluster")
+    monkeypatch.delitem(sys.modules, "hal.tools.folders.cluster")
     with pytest.raises(hal.BackendUnavailableError, match=r"inference-hal\[dask\]"):
         run_folder("m.onnx", "in", "out", scheduler="127.0.0.1:1")

@@ -12,8 +12,8 @@ import pytest
 
 import graphs
 import hal
-from hal.folders import run_folder
-from hal.folders.tally import PATIENCE
+from hal.tools.folders import run_folder
+from hal.tools.folders.tally import PATIENCE
 
 OTHER = functools.partial(graphs.mlp_result, seed=5)
 
@@ -117,7 +117,7 @@ def test_inputs_that_differ_only_in_extension_get_outputs_of_their_own(fill, che
 
 
 def test_no_mix_of_names_shares_an_output(place):
-    from hal.folders.listing import InputFolder
+    from hal.tools.folders.listing import InputFolder
 
     endings = [".npz", ".npy", ".NPZ", ".inputs.npz", ".outputs.npz", ".outputs.npy"]
     names = ["a" + "".join(p) for n in (1, 2, 3) for p in itertools.product(endings, repeat=n)]
@@ -379,6 +379,6 @@ def test_a_dump_folder_replays_exactly(place):
         session.run({"../text": [""], "items": [x], "名前:0": -1, "maybe": x})
     assert counts(run_folder(model, "dumps", "out")) == (2, 0, 0)
     for dumped in Path("dumps").glob("*.outputs.npz"):
-        replayed = hal.npz.read_arrays(Path("out", dumped.name))
-        np.testing.assert_equal(replayed, hal.npz.read_arrays(dumped))
+        replayed = hal.storage.npz.read_arrays(Path("out", dumped.name))
+        np.testing.assert_equal(replayed, hal.storage.npz.read_arrays(dumped))
         assert list(replayed) == ["/text", "same items", "y", "has"]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import graphs
 import hal
-from hal import npz
+from hal.storage import npz
 
 X = graphs.random(2, 3)
 NARROW = ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn", "int4"]

@@ -6,10 +6,10 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import graphs
-from hal.cache import Cache
 from hal.graph import assemble, simplify
 from hal.graph.hazards import Hazards
 from hal.model import read_model
+from hal.storage.cache import Cache
 
 CONSTANTS = {
     "w": graphs.random(4, 4),

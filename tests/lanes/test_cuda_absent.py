@@ -18,7 +18,7 @@ pytestmark = [
 WITH_A_LISTED_GPU = """
     import pytest
     from hal.runtime import local
-    from hal import registry
+    from hal.config import registry
     backend = registry.plugin("onnxruntime").backend
     local._load_driver(backend.driver, backend.name).hardware._nvidia_names = lambda: ["a GPU"]
 """

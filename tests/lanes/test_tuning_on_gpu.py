@@ -10,8 +10,8 @@ import graphs
 import hal
 import provider_lanes
 import random_networks
-from hal.cache import Cache
 from hal.model import read_model
+from hal.storage.cache import Cache
 from hal.tuning.embedding import embed
 from hal.tuning.entry import Entry, Hardware
 from hal.tuning.target import Target

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import hal
-from hal import registry
+from hal.config import registry
 from hal.runtime.locate import locate
 from hal.runtime.remote import reuse_workers
 

@@ -10,7 +10,7 @@ import pytest
 
 import hal
 from graphs import model, random
-from hal.preparation import Preparation
+from hal.plugin.preparation import Preparation
 
 WIDE = model("(float[n, 900] x) => (float[n, 900] y) { y = MatMul(x, w) }", w=random(900, 900))
 

@@ -9,7 +9,7 @@ import pytest
 
 import hal
 import hal_mindspore_lite
-from hal import registry
+from hal.config import registry
 from hal.progress import silent
 from hal.runtime.locate import locate
 from hal_mindspore_lite import conda_forge, installer

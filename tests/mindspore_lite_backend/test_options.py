@@ -8,9 +8,10 @@ import pytest
 
 import hal
 from graphs import mlp, mlp_result, model, random
-from hal import cpu, registry
-from hal.request import Request
+from hal.config import registry
+from hal.plugin.request import Request
 from hal.runtime.connect import connect
+from hal.system import cpu
 from hal_mindspore_lite.options import MindSporeLiteOptions, configure, device_for
 
 ALLOWED = sorted(os.sched_getaffinity(0))

@@ -14,9 +14,9 @@ import pytest
 
 import graphs
 import hal
-from hal import configuring
 from hal.plugin import Preparation
 from hal.runtime.local import LocalRuntime
+from hal.session import configuring
 from hal_onnxruntime.driver import hardware, providers
 from hal_onnxruntime.driver.hardware import CUDA, QNN, TENSORRT, WEBGPU
 

@@ -7,7 +7,7 @@ import pytest
 
 import graphs
 import hal
-from hal.request import Request
+from hal.plugin.request import Request
 from hal_openvino import hal_choose_device
 from hal_openvino.options import OpenVinoOptions, configure
 

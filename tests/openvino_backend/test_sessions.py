@@ -13,7 +13,7 @@ import pytest
 
 import graphs
 import hal
-from hal import cpu
+from hal.system import cpu
 
 HERE = hal.Context(isolate=False, verify=False)
 

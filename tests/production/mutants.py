@@ -11,8 +11,8 @@ import numpy as np
 
 import graphs
 import hal
-from hal.random_inputs import random_inputs
 from hal.runtime.remote import reuse_workers
+from hal.tools.random_inputs import random_inputs
 from hal_conformance.network import Network
 from hal_conformance.random_networks import random_network
 from production import flatbuffer, oversized

@@ -10,8 +10,8 @@ import pytest
 from pydantic import Field
 
 import hal
-from hal import registry
-from hal.options import Location
+from hal.config import registry
+from hal.config.options import Location
 from hal.plugin import BackendOptions, Options
 
 

@@ -16,7 +16,7 @@ import pytest
 
 import graphs
 import hal
-from hal.worker import channel
+from hal.runtime.worker import channel
 from production import mutants
 
 BACKENDS = ["onnxruntime", "openvino", "armnn", "mindspore-lite"]

@@ -21,11 +21,12 @@ import pytest
 
 import graphs
 import hal
-from hal import files, npz, registry
-from hal.cache import Cache
+from hal.config import registry
 from hal.model import read_model
 from hal.runtime.install import install
 from hal.runtime.locate import private_copy
+from hal.storage import files, npz
+from hal.storage.cache import Cache
 from hal.tuning import embedding, tuned_file
 from hal.tuning.entry import Entry, Hardware
 from production.serving import apart, check, load, on_each, saved

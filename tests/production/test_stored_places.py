@@ -12,8 +12,8 @@ import pytest
 
 import graphs
 import hal
-from hal import files
 from hal.runtime.install import install
+from hal.storage import files
 from production.serving import BACKENDS, apart, check, eventually, gone, load, on_each, saved
 
 WIDTH = 256  # Its weights take 256 KiB.

@@ -15,8 +15,8 @@ from onnx import helper
 
 import graphs
 import hal
-from hal import npz
 from hal.cli import main
+from hal.storage import npz
 from production import flatbuffer
 
 BACKENDS = ["onnxruntime", "openvino", "armnn", "mindspore-lite"]

@@ -115,9 +115,9 @@ def test_growth_that_shows_only_while_folding_stops_there():
 
 
 def test_a_wide_window_is_left_to_the_runtime():
-    from hal.cache import Cache
     from hal.graph import simplify
     from hal.model import read_model
+    from hal.storage.cache import Cache
 
     draft = simplify(read_model(oversized.wide_window(), Cache(None)))
     assert "MaxPool" in [node.op_type for node in draft.nodes]

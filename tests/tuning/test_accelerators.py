@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 import graphs
 import hal
-from hal.cache import Cache
 from hal.cli import main
 from hal.model import read_model
+from hal.storage.cache import Cache
 from hal.tuning.entry import Hardware
 
 pytestmark = pytest.mark.usefixtures("card")

@@ -2,9 +2,9 @@
 
 import hal
 import random_networks
-from hal import registry
-from hal.cache import Cache
+from hal.config import registry
 from hal.model import read_model
+from hal.storage.cache import Cache
 from hal.tuning.target import Target
 
 CARD = {"kind": "gpu", "index": 0, "vendor": "nvidia", "hardware": "NVIDIA H100", "emulated": False}

@@ -6,11 +6,11 @@ import pytest
 
 import graphs
 import hal
-from hal import registry
-from hal.cache import Cache
+from hal.config import registry
 from hal.model import read_model
 from hal.plugin import Derivation, Recipe
 from hal.runtime.local import LocalRuntime
+from hal.storage.cache import Cache
 from hal.tuning.target import Target
 
 PLUGIN = registry.plugin("onnxruntime")

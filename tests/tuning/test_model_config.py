@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 
 import graphs
 import hal
-from hal.cache import Cache
 from hal.cli import main
 from hal.model import read_model
+from hal.storage.cache import Cache
 from hal.tuning.entry import Entry, Hardware, serialise
 
 VARIABLE = "ORT_LOAD_CONFIG_FROM_MODEL"

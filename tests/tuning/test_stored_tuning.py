@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 
 import graphs
 import hal
-from hal.cache import Cache
 from hal.cli import main
 from hal.model import read_model
+from hal.storage.cache import Cache
 from hal.tuning import tuned_file
 from hal.tuning.entry import Entry, Hardware
 
@@ -213,7 +213,7 @@ def test_a_full_disk_fails_tuning_but_no_run(monkeypatch):
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("hal.npz.write_arrays", full)
+    monkeypatch.setattr("hal.storage.npz.write_arrays", full)
     with pytest.raises(hal.RunError, match=r"No space left.*TMPDIR"):
         hal.tune("m.onnx", X, "tuned/t.json", backend="onnxruntime")
     with load("onnxruntime", tuning_mode="update") as session:

@@ -12,7 +12,7 @@ import pytest
 
 import graphs
 import hal
-from hal import opening
+from hal.session import opening
 
 # The optimiser makes 10 / x of (1 / x) * 10, which differs for integers.
 RECIPROCAL = graphs.model(

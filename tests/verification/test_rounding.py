@@ -5,7 +5,7 @@ import pytest
 
 import graphs
 import hal
-from hal.verification.tolerance import FP32, QUANTISED, excess
+from hal.session.verification.tolerance import FP32, QUANTISED, excess
 from hal_conformance.groups.rounding import SENSITIVE
 
 F = np.float32

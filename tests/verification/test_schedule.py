@@ -11,8 +11,8 @@ import pytest
 
 import graphs
 import hal
-from hal import opening
-from hal.verification.checker import Checker
+from hal.session import opening
+from hal.session.verification.checker import Checker
 
 
 @pytest.fixture
@@ -134,7 +134,7 @@ def test_a_check_that_ctrl_c_cuts_short_is_left_to_the_next_session(slow_later_c
 
 
 def test_a_dropped_session_leaves_no_reference_behind(monkeypatch):
-    monkeypatch.setattr("hal.verification.verifier._SMALL", 0)
+    monkeypatch.setattr("hal.session.verification.verifier._SMALL", 0)
 
     def threads_after_a_session():
         hal.load(graphs.mlp(), context=hal.Context(threads=3)).run(graphs.random(1, 8))

@@ -1,6 +1,6 @@
 """What a caller may count on from a session, on any backend."""
 
-from hal.backend import Backend
+from hal.config.backend import Backend
 from hal_conformance.case import Case
 from hal_conformance.groups import (
     arithmetic,

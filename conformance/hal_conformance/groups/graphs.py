@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import onnx
 
 import hal
-from hal.backend import Backend
+from hal.config.backend import Backend
 from hal_conformance import plain, whole_networks
 from hal_conformance.case import Case, Target, Wrong
 from hal_conformance.comparison import Tolerance

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import onnx
 
 import hal
-from hal import registry
-from hal.backend import REFERENCE, Backend
+from hal.config import registry
+from hal.config.backend import REFERENCE, Backend
 from hal_conformance.case import CLEAN_ERRORS, Case, Permitted, Target, Wrong, expect
 from hal_conformance.comparison import Tolerance, outputs_difference, rounding_of
 from hal_conformance.node_cases import NodeCase, node_cases

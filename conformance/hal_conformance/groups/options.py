@@ -9,7 +9,7 @@ import numpy as np
 
 import hal
 from hal import InputError
-from hal.backend import Backend
+from hal.config.backend import Backend
 from hal_conformance import layers, plain
 from hal_conformance.case import Case, Target, expect, raises
 from hal_conformance.groups import devices, processors, scheduling, services, tuning  # noqa: F401

@@ -4,7 +4,7 @@ import functools
 import os
 
 import hal
-from hal import cpu
+from hal.system import cpu
 from hal_conformance import plain
 from hal_conformance.case import Wrong, expect, raises
 from hal_conformance.plain import expect_right

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 
 import hal
-from hal import npz
-from hal.backend import REFERENCE
+from hal.config.backend import REFERENCE
+from hal.storage import npz
 from hal_conformance import layers, plain
 from hal_conformance.case import expect, raises
 from hal_conformance.network import Network

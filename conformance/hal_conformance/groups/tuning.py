@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import hal
-from hal import registry
-from hal.cache import Cache
+from hal.config import registry
 from hal.model import read_model
 from hal.runtime.connect import runtime_facts
+from hal.storage.cache import Cache
 from hal.tuning.embedding import embed
 from hal.tuning.entry import Entry, Hardware, serialise
 from hal.tuning.tuned_file import read_entries

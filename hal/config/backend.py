@@ -1,0 +1,99 @@
+"""How a plugin describes its backend."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hal.config.context import Context
+from hal.config.options import BackendOptions, Options
+
+API_VERSION = 1
+"""The version of the plugin API that this release of hal speaks."""
+
+REFERENCE = "onnxruntime"
+"""The default backend, and the one whose results the others are verified against."""
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Another spelling of an option on the command line, such as the runtime's own."""
+
+    spelling: str
+    """With its dashes."""
+    target: str
+    """A field of the Context, or one of the backend's own options."""
+    bare: str | None = None
+    """The value if none follows. Any other then needs `=`, and another flag's value wins."""
+    convert: Callable[[str], Any] | None = None
+    """From the flag's text to the option's value. It raises ValueError for a bad one."""
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """How to switch a runtime's graph optimiser off, when verification finds it at fault."""
+
+    off: Mapping[str, Any]
+    """The backend's own options that switch all of it off."""
+    passes: tuple[str, ...] = ()
+    """Those that can be switched off singly, the likeliest to be at fault first."""
+    without: Callable[[Mapping[str, Any], str], Mapping[str, Any]] = lambda options, _: options
+    """The backend's own options, changed to skip these passes, which are joined by semicolons."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    name: str
+    """The same as the name of the plugin's entry point."""
+
+    api_version: int
+    """The plugin API that the plugin was written for. Write the number, not `API_VERSION`."""
+
+    driver: Path
+    """The file that talks to the runtime. It imports neither hal nor its own package."""
+
+    module: str
+    """The runtime's import name, to see whether this interpreter has it."""
+
+    install_hint: str = ""
+    """The command that gets the runtime, if `hal install NAME` doesn't."""
+
+    formats: tuple[str, ...] = ("onnx",)
+    """The kinds of model file that it takes, by extension."""
+
+    options: type[BackendOptions] = BackendOptions
+
+    run_options: type[Options] = Options
+    """What `RunOptions(options=...)` takes for it. A field's alias is its native key."""
+
+    flags: tuple[Flag, ...] = ()
+
+    optimizer: Optimizer | None = None
+
+    isolate: bool = False
+    """Run in a worker by default, because the runtime can crash or hang."""
+
+    thread_safe: bool = False
+    """One network can serve several threads at once. Otherwise hal makes them take turns."""
+
+    static_shapes: bool = False
+    """The runtime has no dynamic shapes, so hal prepares a network for each set of them."""
+
+    int8_kernels: bool = False
+    """It runs quantised ONNX models quickly, so tuning tries other plugins' recipes on it."""
+
+    refuses_nan: bool = False
+    """It raises for a NaN that int8 would hide, so hal needn't scan a tuned model's inputs."""
+
+    operators: frozenset[str] = frozenset()
+    """ONNX operators that it promises for ordinary float32 use. Conformance holds it to them."""
+
+    known_differences: Mapping[str, str] = field(default_factory=dict)
+    """Conformance cases whose result differs in a way that ONNX permits, each with the reason."""
+
+    never_run: Mapping[str, str] = field(default_factory=dict)
+    """The options and paths that have never run on real hardware, each with a sentence."""
+
+    def options_in(self, context: Context) -> Any:
+        """The backend's own options, as an instance of its class."""
+        return self.options(**context.options.get(self.name, {}))

@@ -1,0 +1,161 @@
+"""The base of every set of options: immutable, validated when built, plain about mistakes."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, NoReturn, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from hal.errors import BackendUnavailableError, ContextError, suggest
+
+MAX_SECONDS = 2_000_000  # Just under what poll() can wait for.
+
+
+def _refuse_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _listed(value: object) -> object:
+    """Let one item, or several joined by commas, stand for a list."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return [value] if isinstance(value, int) else value
+
+
+def _anchored(path: Path) -> Path:
+    if b"\0" in os.fsencode(path):
+        raise ValueError("a path can't hold a null character")
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("expected printable text")
+    return text
+
+
+Integer = Annotated[int, BeforeValidator(_refuse_bool)]
+Number = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
+Seconds = Annotated[Number, Field(gt=0, le=MAX_SECONDS)]
+Label = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_printable)]
+Location = Annotated[Path, AfterValidator(_anchored)]
+"""A path, made absolute at once, so that a later change of folder doesn't move it."""
+Listed = BeforeValidator(_listed)
+
+
+class FrozenDict(dict[str, Any]):
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise ContextError("options are immutable: use replace(options=...) for a changed copy")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+class Options(BaseModel):
+    """A field's docstring is its help on the command line and its line in the docs."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        defer_build=True,
+        populate_by_name=True,
+    )
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise ContextError("; ".join(map(self._explain, error.errors()))) from None
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        name = str(problem["loc"][0]) if problem["loc"] else "options"
+        if problem["type"] == "extra_forbidden":
+            known = {*cls.model_fields, *map(cls.native_name, cls.model_fields)}
+            return f"unknown option {name!r}: {suggest(name, known)}"
+        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        return f"bad value {problem['input']!r:.80} for {name}: {reason}"
+
+    @classmethod
+    def native_name(cls, name: str) -> str:
+        """The runtime's own key for a field, which is its alias, or else the name as it is."""
+        field = cls.model_fields.get(name)
+        return (field and field.alias) or name
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise ContextError(f"options are immutable: use replace({name}=...) for a changed copy")
+
+    def to_json(self) -> str:
+        """The fields that were set, for `from_json`."""
+        return json.dumps(self.given(), default=os.fspath)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**json.loads(text))
+
+    def given(self) -> dict[str, Any]:
+        """The fields that were set, as opposed to left at their defaults."""
+        return {name: value for name, value in self if name in self.model_fields_set}
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return type(self)(**self.given() | changes)
+
+    def without(self, *names: str) -> Self:
+        """A copy with some fields back at their defaults."""
+        known = type(self).model_fields
+        for name in names:
+            if name not in known:
+                raise ContextError(f"unknown option {name!r}: {suggest(name, known)}")
+        return type(self)(**{k: v for k, v in self.given().items() if k not in names})
+
+    def __repr_args__(self) -> list[tuple[str, Any]]:
+        return list(self.given().items())
+
+    def __str__(self) -> str:
+        return repr(self)
+
+
+class BackendOptions(Options):
+    """What `Context(options={name: {...}})` takes for a backend. Plugins add their own fields."""
+
+    python: str | None = None
+    """The interpreter that has the runtime. Naming one runs the model in a worker."""
+
+
+def checked_by_plugins(options: Mapping[str, Mapping[str, Any]], kind: str) -> FrozenDict:
+    """`kind` is the attribute of each plugin's `Backend` that has the class to check against."""
+    from hal.config import registry
+
+    checked: dict[str, FrozenDict] = {}
+    for name, fields in options.items():
+        try:
+            plugin = registry.plugin(name)
+            parsed = getattr(plugin.backend, kind)(**fields)
+        except (BackendUnavailableError, ContextError) as error:
+            raise ContextError(f"in the {kind.replace('_', ' ')} for {name!r}: {error}") from None
+        if plugin.name in checked:
+            raise ContextError(f"the options name {plugin.name!r} twice")
+        checked[plugin.name] = FrozenDict(parsed.given())
+    return FrozenDict(checked)
+
+
+def overlaid(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """One backend's options over its defaults. A table among them is overlaid too."""
+    tables = {
+        name: {**defaults[name], **value}
+        for name, value in own.items()
+        if isinstance(value, Mapping) and isinstance(defaults.get(name), Mapping)
+    }
+    return {**defaults, **own, **tables}

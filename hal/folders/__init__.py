@@ -1,6 +1,0 @@
-"""Running a model on every input in a folder, here or on a Dask cluster."""
-
-from hal.folders.job import run_folder
-from hal.folders.tally import Failure, FolderRun
-
-__all__ = ["Failure", "FolderRun", "run_folder"]

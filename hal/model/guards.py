@@ -1,0 +1,40 @@
+"""Guards: ranges that a network's tensors must stay in, for its results to be right.
+
+Plugins and `hal.graph` declare them. A session enforces them, always as an InputError.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from hal.errors import InputError
+from hal.tensors import Array
+
+_FLOAT32 = np.dtype(np.float32)
+_LARGE = 4096
+
+
+class Guard(NamedTuple):
+    """A run fails if the tensor holds NaN, or a number outside `low` to `high` inclusive."""
+
+    tensor: str | int
+    """The name of one of the model's inputs, or a position among the network's results."""
+    low: float
+    high: float
+    problem: str
+    """What to tell the caller. `{value}` in it stands for the offending number."""
+
+    def check(self, array: Array) -> None:
+        _, low, high, problem = self
+        size = array.size
+        # The norm bounds every item, and takes one quick pass where the extremes take two.
+        large = size > _LARGE and array.dtype == _FLOAT32 and low == -high
+        if not size or (large and math.sqrt(np.vdot(array, array)) * 2 < high):
+            return
+        # These point at a NaN too, and a call costs a tenth of one of min or max.
+        value = array.item(array.argmax())
+        if value <= high and low > -math.inf:
+            value = array.item(array.argmin())
+        if not low <= value <= high:
+            raise InputError(problem.replace("{value}", str(value)))

@@ -1,0 +1,102 @@
+"""The job that a plugin's `hal_prepare` is given."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hal.config.registry import Plugin
+from hal.model import Model
+from hal.model.boundary import save_boundary
+from hal.model.guards import Guard
+from hal.runtime.base import Runtime
+from hal.tensors import Shapes, TensorSpec
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from hal.graph import Lowered
+
+
+class Preparation:
+    def __init__(
+        self,
+        plugin: Plugin,
+        runtime: Runtime,
+        model: Model,
+        settings: Mapping[str, Any],
+        shapes: Shapes | None,
+        folder: Path,
+        kept: bool,
+    ) -> None:
+        self.model = model
+        self.settings = settings
+        """`Settings.prepare`, from `hal_configure`."""
+        self.folder = folder
+        """Empty, and moved once it is filled: store no absolute path in or about it."""
+        self.kept = kept
+        """Whether the folder will be cached. If not, skip work that only speeds up later loads."""
+        self._plugin = plugin
+        self._runtime = runtime
+        self._shapes = shapes
+        self._lowered: Lowered | None = None
+        self._outputs: list[TensorSpec] = []
+        self._guards: list[Guard] = []
+
+    def guard(self, *guards: Guard) -> None:
+        """Have hal check these ranges on every run, and raise InputError for a value outside.
+
+        The network may give further results for them, after its outputs. hal drops those.
+        """
+        self._guards += guards
+
+    def call(self, function: str, /, **arguments: Any) -> Any:
+        """Call a function of the driver, wherever the runtime is."""
+        return self._runtime.call(function, **arguments)
+
+    def graph(self) -> ir.Model:
+        """The ONNX model, simplified and rewritten until `hal_check_node` accepts every node.
+
+        The plugin may change it further. The driver's network must take and give this graph's
+        inputs and outputs as `hal_prepare` leaves them. Their names and shapes have to stay, but
+        their dtypes may be narrowed: hal then checks and casts the values on each run.
+        """
+        from hal.graph import lower
+
+        if self._lowered is None:
+            self._lowered = lower(self.model, self._plugin, self._shapes)
+            inferred = {value.name: _spec(value) for value in self._lowered.model.graph.outputs}
+            self._outputs = [
+                dataclasses.replace(inferred[name], dtype=spec.dtype)
+                if (name := self._lowered.renamed.get(spec.name, spec.name)) in inferred
+                else TensorSpec(spec.name, spec.dtype, None)
+                for spec in self.model.description.outputs
+            ]
+        return self._lowered.model
+
+    def run(self) -> dict[str, Any]:
+        """Have the plugin prepare the model, and give the record to cache."""
+        record: dict[str, Any] = {"prepared": self._plugin.hook.hal_prepare(job=self) or {}}
+        if lowered := self._lowered:
+            graph = lowered.model.graph
+            inputs, outputs = list(map(_spec, graph.inputs)), [x.name or "" for x in graph.outputs]
+            record["boundary"] = save_boundary(
+                self.folder, inputs, outputs, self._outputs, lowered.constants
+            )
+            # Indices first, as a bad one may be the cause of any other trouble.
+            self._guards[:0] = [
+                guard._replace(tensor=outputs.index(name))
+                if (name := str(guard.tensor)) in outputs
+                else guard
+                for guard in lowered.limits
+            ]
+        return record | {"guards": self._guards}
+
+
+def _spec(value: ir.Value) -> TensorSpec:
+    shape = None
+    if value.shape is not None:
+        shape = tuple(size if isinstance(size, int) else None for size in value.shape)
+    return TensorSpec(value.name or "", None if value.dtype is None else value.dtype.numpy(), shape)

@@ -1,0 +1,306 @@
+"""From a model to open networks: one for all shapes or, where that can't be had, one for each."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from hal.config.backend import REFERENCE
+from hal.config.registry import Plugin
+from hal.config.report import Placement
+from hal.errors import (
+    BackendUnavailableError,
+    InputError,
+    MismatchError,
+    ModelError,
+    RunError,
+    UnsupportedError,
+)
+from hal.model import Model
+from hal.model.boundary import Boundary
+from hal.model.guards import Guard
+from hal.plugin.preparation import Preparation
+from hal.plugin.request import Request, Settings
+from hal.runtime.base import Call, Compute, Runtime, closed_error
+from hal.session.guards import enforce
+from hal.session.verification import how_to_compare
+from hal.storage import files
+from hal.storage.cache import Build, Cache, Entry
+from hal.storage.fingerprint import code_beside, own_code
+from hal.system import cpu, forking
+from hal.tensors import Feeds, Shapes
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from hal.session.profiler import Recorder, TimedNetwork
+
+OPEN_NETWORKS_PER_SESSION = 8
+
+
+class Engine(Protocol):
+    entry: Entry | None
+    """Where notes about this model on this backend are kept."""
+
+    run: Compute
+
+    def ask(self, method: str) -> list[Any]:
+        """Join the lists that this method of each open network gives."""
+
+    def placement(self) -> Sequence[Placement]: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Factory:
+    """Prepares one model for one backend, through the cache."""
+
+    plugin: Plugin
+    runtime: Runtime
+    request: Request
+    settings: Settings
+    cache: Cache
+    recorder: Recorder | None
+    model: Model
+    """The request's, or a piece of it."""
+    label: str = "model"
+
+    def fetch(self, what: object, build: Build) -> Entry:
+        version = self.request.runtime["version"]
+        identity = [self.model.digest, self.plugin.name, version, self.settings.prepare]
+        if self.cache.folder:
+            identity += [
+                own_code(),
+                code_beside(self.plugin.backend.driver),
+                sorted(cpu.features()),
+            ]
+        key = files.digest_json([what, *identity])
+        try:
+            return self.cache.fetch(key, build, model=self.model.name, backend=self.plugin.name)
+        except UnsupportedError as error:
+            raise self.with_the_way_out(error) from error.__cause__
+
+    def with_the_way_out(self, error: UnsupportedError) -> UnsupportedError:
+        if self.request.context.fallback or self.model.format != "onnx":
+            return error
+        other = "a backend that can" if self.plugin.name == REFERENCE else REFERENCE
+        hint = (
+            f"To run what {self.plugin.name} can't elsewhere, set fallback (--fallback) to {other}"
+        )
+        return UnsupportedError(f"{error}\n{hint}", error.refusals)
+
+    def _prepare(self, shapes: Shapes | None, folder: Path) -> dict[str, Any]:
+        kept = folder.parent == self.cache.folder
+        job = Preparation(
+            self.plugin, self.runtime, self.model, self.settings.prepare, shapes, folder, kept
+        )
+        try:
+            record = job.run()
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            if self.model.format != "tflite":
+                raise
+            # That format has no schema to check a node against, so plugins meet what is missing.
+            raise ModelError(f"{self.model.name} has a malformed node ({error!r})") from None
+        except MemoryError:
+            raise BackendUnavailableError(
+                f"{self.model.name} needs more memory to prepare than this process can have"
+            ) from None
+        self.model.check_unchanged()  # Or another model would be stored under this one's key.
+        return record
+
+    def engine(self) -> Engine:
+        if not self.plugin.implements("hal_prepare"):
+            return Single(self, None)
+        lowers = self.model.format == "onnx" and self.plugin.implements("hal_check_node")
+        if not (lowers and self.model.description.has_free_shapes):
+            return self.single(None)
+        entry = self.fetch(None, self._prepare_dynamic)
+        if entry.record.get("per_shape"):
+            return PerShape(self.model, entry, self.single, self.placement)
+        return Single(self, entry)
+
+    def _prepare_dynamic(self, folder: Path) -> dict[str, Any]:
+        from hal.graph import check_ahead
+
+        if not self.plugin.backend.static_shapes:
+            try:
+                return self._prepare(None, folder)
+            except UnsupportedError:
+                pass  # What it refuses may fold away, or become possible, once shapes are fixed.
+        check_ahead(self.model, self.plugin)
+        return {"per_shape": True}
+
+    def single(self, shapes: Shapes | None) -> Single:
+        return Single(self, self.fetch(shapes, lambda folder: self._prepare(shapes, folder)))
+
+    def placement(self) -> list[Placement]:
+        request = self.request
+        usual = (request.device, "")
+        return [
+            Placement(name, op_type, request.backend, *request.places.get(name, usual))
+            for name, op_type in self.model.description.nodes
+        ]
+
+
+class Single:
+    """One open network."""
+
+    def __init__(self, factory: Factory, entry: Entry | None) -> None:
+        self.entry = entry
+        self._factory = factory
+        self._timed: TimedNetwork | None = None
+        record, folder = (entry.record, entry.folder) if entry else ({}, None)
+        converted, openings = "boundary" in record, itertools.count()
+
+        def arguments() -> dict[str, Any]:
+            if factory.request.loaded and not converted:
+                factory.model.check_unchanged()
+            if entry and next(openings):
+                entry.check_unchanged()
+            return factory.plugin.hook.hal_open(  # type: ignore[no-any-return]
+                model=factory.model,
+                folder=folder,
+                prepared=record.get("prepared", {}),
+                settings=factory.settings.open,
+            )
+
+        try:
+            self.network = network = factory.runtime.open(arguments)
+        except BaseException as error:
+            if entry:
+                entry.release()
+            if isinstance(error, UnsupportedError):
+                raise factory.with_the_way_out(error) from error.__cause__
+            raise
+        try:
+            factory.plugin.hook.hal_opened(
+                request=factory.request, prepared=record.get("prepared", {}), info=network.info
+            )
+        except BaseException:
+            self.close()
+            raise
+        run: Compute = network.run
+        if factory.recorder:
+            nodes = len(factory.model.description.nodes)
+            self._timed = factory.recorder.timed(network, factory.label, factory.request, nodes)
+            run = self._timed.run
+        guards = [Guard(*fields) for fields in record.get("guards", ())]
+        outputs = factory.model.description.outputs or network.info.get("outputs", ())
+        count = len(record["boundary"]["network_outputs"] if converted else outputs)
+        positions = [guard.tensor for guard in guards if isinstance(guard.tensor, int)]
+        if converted or factory.request.isolated:
+            run = _with_results_checked(run, factory, max([count - 1, *positions]) + 1)
+        if not (converted and folder):
+            self.run = enforce(guards, run, count)
+            return
+        # Inputs are checked as the caller gave them, and results as the network gives them.
+        run = enforce([guard for guard in guards if guard.tensor in positions], run, count)
+        boundary = Boundary(record["boundary"], folder, factory.plugin.name)
+        early = [guard for guard in guards if guard.tensor not in positions]
+        self.run = enforce(early, _across(boundary, run, factory.request), len(outputs))
+
+    def ask(self, method: str) -> list[Any]:
+        return list(self.network.ask(method) or ())
+
+    def placement(self) -> Sequence[Placement]:
+        model, request = self._factory.model, self._factory.request
+        if model.description.outputs:
+            return self._factory.placement()
+        return [Placement("network", model.format, request.backend, request.device)]
+
+    def close(self) -> None:
+        if self._timed:
+            self._timed.fetch(wait=False)
+        self.network.close()
+        if self.entry:
+            self.entry.release()
+
+
+def _across(boundary: Boundary, run: Compute, request: Request) -> Compute:
+    def converted(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+        try:
+            return boundary.outward(run(boundary.inward(feeds), call))
+        except MismatchError as error:
+            raise MismatchError(f"{error}. {how_to_compare(request)}") from None
+
+    return converted
+
+
+def _with_results_checked(run: Compute, factory: Factory, count: int) -> Compute:
+    specs = factory.model.description.outputs
+    plain = all(spec.kind == "tensor" and not spec.optional for spec in specs)
+    kinds = (np.ndarray, np.generic) if plain else object
+
+    def checked(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+        results = run(feeds, call)
+        listed = isinstance(results, list | tuple)
+        if listed and len(results) != count:
+            raise RunError(f"{factory.plugin.name} gave {len(results)} outputs, not {count}")
+        if not (listed and all(isinstance(result, kinds) for result in results)):
+            raise RunError(f"{factory.plugin.name} didn't give an array for each output")
+        return results
+
+    return checked
+
+
+class PerShape:
+    """An engine for each set of input shapes, of which the most recently used stay open."""
+
+    def __init__(
+        self,
+        model: Model,
+        entry: Entry,
+        open_for: Callable[[Shapes], Engine],
+        expected: Callable[[], Sequence[Placement]],
+    ) -> None:
+        """`expected` gives the placement until the first run."""
+        self.entry: Entry | None = entry
+        self.run: Compute = self._run
+        self._model = model
+        self._open_for = open_for
+        self._placement = expected
+        self._open: dict[tuple[tuple[int, ...], ...], Engine] = {}
+        self._lock = forking.Lock()
+
+    def _run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+        shapes = {spec.name: feeds[spec.name].shape for spec in self._model.description.inputs}
+        key = tuple(shapes.values())
+        with self._lock:
+            if self.entry is None:
+                raise closed_error()
+            engine = self._open.pop(key) if key in self._open else self._prepare(shapes)
+            self._open[key], self._placement = engine, engine.placement
+            if len(self._open) > OPEN_NETWORKS_PER_SESSION:
+                self._open.pop(next(iter(self._open))).close()
+            return engine.run(feeds, call)
+
+    def _prepare(self, shapes: Shapes) -> Engine:
+        try:
+            return self._open_for(shapes)
+        except ModelError as error:
+            self._model.check_unchanged()
+            sizes = ", ".join(f"{name!r} {list(shape)}" for name, shape in shapes.items())
+            raise InputError(f"the model can't take the shapes {sizes}: {error}") from error
+        except BackendUnavailableError as error:  # In a run, the machine's fault has another class.
+            raise RunError(str(error)) from error
+
+    def ask(self, method: str) -> list[Any]:
+        with self._lock:
+            return [item for engine in self._open.values() for item in engine.ask(method)]
+
+    def placement(self) -> Sequence[Placement]:
+        return self._placement()
+
+    def close(self) -> None:
+        with self._lock:
+            while self._open:
+                self._open.popitem()[1].close()
+            if self.entry:
+                self.entry.release()
+            self.entry = None

@@ -1,0 +1,74 @@
+"""Writing a model's pieces. Importing this imports onnx, which a warm load does without."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from hal.config.registry import Plugin
+from hal.errors import ModelError
+from hal.graph.cutting import Cutter, save
+from hal.graph.trials import trial_shapes
+from hal.model import Model
+from hal.session.fallback.layout import Layout, Part
+from hal.session.fallback.partition import partition
+from hal.session.fallback.survey import survey
+from hal.tensors import Shapes
+
+
+class _Split:
+    def __init__(
+        self, model: Model, plugin: Plugin, shapes: Shapes | None, known: Mapping[int, str]
+    ) -> None:
+        self._cutter = cutter = Cutter(model, shapes)
+        refused = survey(cutter, plugin, known)
+        inputs = {spec.name for spec in model.description.inputs}
+        outputs = [spec.name for spec in model.description.outputs if spec.name not in inputs]
+        free = shapes is None and model.description.has_free_shapes
+        self._pieces, self.reasons = partition(
+            cutter.steps, outputs, refused, cutter.can_cross, free
+        )
+
+    def layout(self, folder: Path | None) -> Layout:
+        """With a folder, the pieces are written to it."""
+        if len(self._pieces) <= 1:
+            return Layout.whole(
+                self._cutter.model, all(p.native for p in self._pieces), self.reasons
+            )
+        parts = []
+        for number, piece in enumerate(self._pieces):
+            file = f"{number}.onnx"
+            if folder:
+                save(self._cutter.cut(piece.steps, piece.outputs), folder / file)
+            parts.append(Part(piece.native, [step.index for step in piece.steps], file))
+        return Layout(parts, self.reasons)
+
+
+def _for_any_shapes(model: Model, plugin: Plugin, known: Mapping[int, str], folder: Path) -> Layout:
+    """One split serves all shapes, unless the backend can run nothing until they are fixed."""
+    free = None if plugin.backend.static_shapes else _Split(model, plugin, None, known)
+    if free and (free.reasons.keys() <= known.keys() or free.layout(None).has_native):
+        return free.layout(folder)
+    for shapes in trial_shapes(model):
+        with contextlib.suppress(ModelError):  # It doesn't take these shapes.
+            fixed = _Split(model, plugin, shapes, known)
+            break
+    else:
+        return free.layout(folder) if free else Layout.whole(model, True, {}).for_each_shape()
+    expected = fixed.layout(None)
+    return expected.for_each_shape() if expected.has_native else expected
+
+
+def split(
+    model: Model, plugin: Plugin, shapes: Shapes | None, known: Mapping[int, str], folder: Path
+) -> Layout:
+    """`known` has the nodes that fall back whatever the plugin says, with the reasons."""
+    if shapes is not None:
+        return _Split(model, plugin, shapes, known).layout(folder)
+    try:
+        if model.description.has_free_shapes and plugin.implements("hal_check_node"):
+            return _for_any_shapes(model, plugin, known, folder)
+        return _Split(model, plugin, None, known).layout(folder)
+    except ModelError as error:
+        # If the model really is invalid, the fallback will say so.
+        everything = range(len(model.description.nodes))
+        return Layout.whole(model, False, dict.fromkeys(everything, f"it can't be split: {error}"))

@@ -1,0 +1,114 @@
+"""What a session will really run, once any tuning has had its say."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from hal.config import registry
+from hal.config.context import Context
+from hal.config.report import Outcome
+from hal.model import Model
+
+
+def _set_by(context: Context, source: str) -> dict[str, str]:
+    own = [f"{backend}.{name}" for backend, names in context.options.items() for name in names]
+    run = [
+        f"run.{backend}.{name}" for backend, names in context.run_options.items() for name in names
+    ]
+    return dict.fromkeys([*context.given(), *own, *run], source)
+
+
+class Cure(NamedTuple):
+    """The part of a backend's graph optimiser that miscomputes a model."""
+
+    backend: str
+    passes: str
+    """Joined by semicolons. With none, it is the whole optimiser."""
+
+    def __str__(self) -> str:
+        passes = self.passes.replace(";", " + ")
+        return f"{self.backend}'s {f'optimiser pass {passes}' if passes else 'optimiser'}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    """The caller's, whose inputs and outputs are the contract."""
+    runs: Model
+    """That model, or one derived from it."""
+    backend: str
+    context: Context
+    sources: Mapping[str, str]
+    lossy: bool = False
+    """Tuning has traded accuracy for speed, within a budget."""
+    measured_batch: int = 1
+    """The batch size at which that accuracy was measured."""
+    tuning: Mapping[str, tuple[bool, str]] = field(default_factory=dict)
+    """For `tuned_file` and `embedded_tuning`: whether it took effect, and how or why not."""
+    tuning_results: Sequence[Mapping[str, Any]] = ()
+    """What the runtime's own tuner found. Its source is under `BACKEND.tuning_results`."""
+    outcomes: Mapping[str, Outcome] = field(default_factory=dict)
+    """What became of the configuration in the model, where no option of hal's tells of it."""
+    cures: tuple[Cure, ...] = ()
+    """What verification has switched off. The context has the options for it."""
+    quiet: bool = False
+    """It is for a further network of a session, which has given its warnings already."""
+
+    @classmethod
+    def untuned(cls, model: Model, backend: str, context: Context) -> Self:
+        return cls(model, model, backend, context, _set_by(context, "caller"))
+
+    @classmethod
+    def tuned(
+        cls,
+        model: Model,
+        runs: Model,
+        backend: str,
+        context: Context,
+        *,
+        fields: Mapping[str, Any],
+        options: Mapping[str, Any],
+        lossy: bool,
+        source: str,
+    ) -> Self:
+        """The caller's `context` laid over the fields and backend options that tuning chose."""
+        chosen = Context(**fields, options={backend: options})
+        sources, batch = _set_by(context, "caller"), chosen.max_batch if lossy else 1
+        return cls(model, runs, backend, context, sources, lossy, batch).over(chosen, source)
+
+    def over(self, below: Context, source: str) -> Self:
+        """With the settings of `below`, wherever it has none of its own."""
+        fields = below.given() | self.context.given()
+        for name in ("options", "run_options"):
+            lower, upper = getattr(below, name), getattr(self.context, name)
+            if lower:
+                fields[name] = {
+                    b: {**lower.get(b, {}), **upper.get(b, {})} for b in {**lower, **upper}
+                }
+        sources = {**_set_by(below, source), **self.sources}
+        return dataclasses.replace(self, context=Context(**fields), sources=sources)
+
+    def with_tuning_results(self, results: Sequence[Mapping[str, Any]], source: str = "") -> Self:
+        """With no source, those that don't suit the session give no warning."""
+        named = {f"{self.backend}.tuning_results": source} if results and source else {}
+        return dataclasses.replace(self, tuning_results=results, sources={**self.sources, **named})
+
+    def of_a_copy(self, **changes: Any) -> Self:
+        """For a further network of the same session, which does no accounting or dumping."""
+        alone: dict[str, Any] = {"streams": 1, "max_batch": 1, "dump_dir": None, "run_options": {}}
+        context = self.context.replace(**alone | changes)
+        return dataclasses.replace(self, context=context, sources={}, outcomes={}, quiet=True)
+
+    def cured(self, cure: Cure) -> Self:
+        optimizer = registry.plugin(cure.backend).backend.optimizer
+        assert optimizer
+        old = self.context.options.get(cure.backend, {})
+        new = optimizer.without(old, cure.passes) if cure.passes else {**old, **optimizer.off}
+        changed = [f"{cure.backend}.{name}" for name in new if new[name] != old.get(name)]
+        return dataclasses.replace(
+            self,
+            context=self.context.replace(options={**self.context.options, cure.backend: new}),
+            sources={**self.sources, **dict.fromkeys(changed, "verify")},
+            cures=(*self.cures, cure),
+        )

@@ -1,0 +1,27 @@
+"""The safety net: some of a session's runs are also computed by the reference.
+
+`verifier` decides which runs, and keeps the verdict. `checker` makes one check, and finds the
+optimiser pass that is to blame. A result within `tolerance` passes at once. Any other passes only
+if `rounding` explains it, which it tells from the edited models of `probes`.
+"""
+
+from hal.session.verification.checker import reference_context
+from hal.session.verification.tolerance import lowers_precision, tolerance_for
+from hal.session.verification.verifier import (
+    Verifier,
+    digest_inputs,
+    how_to_compare,
+    is_constant,
+    start_verifying,
+)
+
+__all__ = [
+    "Verifier",
+    "digest_inputs",
+    "how_to_compare",
+    "is_constant",
+    "lowers_precision",
+    "reference_context",
+    "start_verifying",
+    "tolerance_for",
+]

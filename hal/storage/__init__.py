@@ -1,0 +1,1 @@
+"""Files that outlast a process: the cache, atomic writes, locks and `.npz`."""

@@ -1,0 +1,1 @@
+"""This process and its machine: CPU topology, fork, and other interpreters."""

@@ -1,0 +1,1 @@
+"""Jobs that are built on sessions: comparing, benchmarking and running folders."""

@@ -1,0 +1,221 @@
+"""A job's runs as tasks on a Dask cluster. Dask places them, and repeats those that it loses."""
+
+import contextlib
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from hal.config.context import Context
+from hal.config.report import Status
+from hal.config.run_options import RunOptions
+from hal.errors import BackendUnavailableError, ContextError, Error, OptionWarning, WorkerError
+from hal.model import ModelSource
+from hal.progress import Progress
+from hal.tools.folders.runner import Deliver, Runner, Setup, Task, Write
+from hal.tools.folders.shipment import Shipment
+
+try:
+    import distributed
+except ModuleNotFoundError:
+    raise BackendUnavailableError(
+        "running on a cluster needs Dask: pip install 'inference-hal[dask]'"
+    ) from None
+
+from hal.tools.folders import guest
+from hal.tools.folders.flight import Flight, reaching_the_scheduler
+from hal.tools.folders.guest import Chunk, Reply
+
+CHUNKS_PER_WORKER = 3
+MAX_CHUNK_FILES = 256
+CHUNK_BYTES = 4 << 20
+_CHUNK_SECONDS = 0.5
+_MOST_RETURNS = 5
+_POLL_SECONDS = 1.0
+
+
+@contextlib.contextmanager
+def running_on(
+    scheduler: str | distributed.Client,
+    model: ModelSource,
+    backend: str | None,
+    context: Context,
+    options: RunOptions | None,
+    progress: Progress,
+) -> Iterator[Runner]:
+    shipment = Shipment(model, backend, context, options)
+    with _connected(scheduler) as client:
+        runner = ClusterRunner(client, shipment, progress)
+        try:
+            runner.load_everywhere()
+            yield runner
+        finally:
+            runner.dismiss()
+
+
+def _connected(scheduler: Any) -> contextlib.AbstractContextManager[distributed.Client]:
+    if isinstance(scheduler, distributed.Client):
+        return contextlib.nullcontext(scheduler)
+    # With no address Dask starts a cluster, and for inproc:// it aims a socket at a public host.
+    if not isinstance(scheduler, str) or not scheduler.strip() or scheduler.startswith("inproc:"):
+        raise ContextError(f"scheduler must be an address like tcp://HOST:8786, not {scheduler!r}")
+    try:
+        return distributed.Client(scheduler, set_as_default=False)  # type: ignore[no-untyped-call]
+    except OSError as error:
+        raise BackendUnavailableError(
+            f"no Dask scheduler answers at {scheduler}: {error}"
+        ) from None
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ContextError(f"can't use {scheduler!r} as a scheduler's address: {error}") from None
+
+
+def _writing(content: bytes) -> Write:
+    return lambda file: file.write(content)
+
+
+class ClusterRunner:
+    def __init__(self, client: Any, shipment: Shipment, progress: Progress) -> None:
+        self.job = f"hal-run-{uuid.uuid4().hex}"
+        self._client, self._shipment, self._progress = client, shipment, progress
+        self._setups: dict[str, Setup] = {}
+        self._digests: set[str] = set()
+        self._warned: set[str] = set()
+        self._model_wanted = threading.Event()
+        self._chunk_files = self._width = 1
+        self._workers: tuple[float, list[str]] = (-_POLL_SECONDS, [])
+
+    def digests(self) -> set[str]:
+        return self._digests
+
+    def setups(self) -> dict[str, Setup]:
+        return dict(self._setups)
+
+    def load_everywhere(self) -> None:
+        """An empty chunk for each worker, to learn what it loads before any output is judged."""
+        with reaching_the_scheduler():
+            self._client.subscribe_topic(self.job, lambda _: self._model_wanted.set())
+        self._send_model()
+        with Flight(self._client) as flight:
+            for worker in self._addresses():
+                flight.submit(Chunk(self.job, [], worker))
+            if not flight:
+                flight.submit(Chunk(self.job, []))
+            while flight:
+                self._land(flight, lambda task, outcome: None)
+
+    def dismiss(self) -> None:
+        with contextlib.suppress(WorkerError), reaching_the_scheduler():
+            if self._client.status == "running":
+                self._client.unsubscribe_topic(self.job)
+                self._client.run(guest.dismiss, self.job, on_error="ignore")
+
+    def run(self, tasks: Iterable[Task], deliver: Deliver) -> None:
+        with Flight(self._client) as flight:
+            for chunk in self._chunks(tasks):
+                flight.submit(chunk)
+                while len(flight) >= CHUNKS_PER_WORKER * max(1, len(self._addresses())):
+                    self._land(flight, deliver)
+            while flight:
+                self._land(flight, deliver)
+
+    def _addresses(self) -> Sequence[str]:
+        if time.monotonic() - self._workers[0] >= _POLL_SECONDS:
+            with reaching_the_scheduler():
+                self._workers = (time.monotonic(), list(self._client.nthreads()))
+        return self._workers[1]
+
+    def _chunks(self, tasks: Iterable[Task]) -> Iterator[Chunk]:
+        """A Dask task costs milliseconds, so it takes many small files."""
+        held: list[Task] = []
+        size = 0
+        for task in tasks:
+            held.append(task)
+            size += len(task.content)
+            full = len(held) >= self._chunk_files or size >= CHUNK_BYTES
+            if full and len(held) >= self._width:
+                yield Chunk(self.job, held)
+                held, size = [], 0
+        if held:
+            yield Chunk(self.job, held)
+
+    def _land(self, flight: Flight, deliver: Deliver) -> None:
+        """Deal with a chunk that has finished, if one does soon."""
+        if self._model_wanted.is_set():
+            self._send_model()
+        if (finished := flight.next(_POLL_SECONDS)) is None:
+            flight.free_stranded(self._addresses())
+            if not self._addresses():
+                self._progress("Waiting for a worker")
+            return
+        chunk, reply = finished
+        if reply is None:
+            self._after_deaths(chunk, deliver)
+        elif error := reply.load_error:
+            raise type(error)(f"on the worker {reply.worker}: {error}")
+        elif reply.setup is None:
+            chunk.returned += 1
+            if chunk.returned > _MOST_RETURNS:
+                raise WorkerError(f"the model keeps failing to reach the worker {reply.worker}")
+            self._send_model()
+            flight.submit(chunk)
+        else:
+            self._learn(reply, reply.setup)
+            for task, outcome in zip(chunk.tasks, reply.outcomes, strict=True):
+                deliver(task, outcome if isinstance(outcome, Error) else _writing(outcome))
+
+    def _after_deaths(self, chunk: Chunk, deliver: Deliver) -> None:
+        """Dask has given up on a chunk. Its files are tried singly, so only the bad one fails."""
+        what = "running it" if chunk.tasks else "loading the model"
+        error = WorkerError(f"several Dask workers died while {what}: --isolate would spare them")
+        if not chunk.tasks:
+            raise error
+        if len(chunk.tasks) == 1:
+            deliver(chunk.tasks[0], error)
+            return
+        for task in chunk.tasks:
+            self.run([task], deliver)
+
+    def _learn(self, reply: Reply, setup: Setup) -> None:
+        self._setups[reply.worker] = setup
+        self._digests.add(reply.digest)
+        self._width = reply.width
+        if count := len(reply.outcomes):
+            size = sum(len(outcome) for outcome in reply.outcomes if isinstance(outcome, bytes))
+            growth = min(2, _CHUNK_SECONDS / (reply.seconds + 1e-9), CHUNK_BYTES / (size + 1))
+            self._chunk_files = min(int(count * growth), MAX_CHUNK_FILES)
+        for name, outcome in setup.report.items():
+            ignored = outcome.status is Status.UNSUPPORTED and outcome.source != "default"
+            backend, dotted, _ = name.removeprefix("run.").partition(".")
+            if dotted and backend != setup.backend:
+                continue  # One context may serve several backends.
+            if ignored and (problem := f"{name} ({outcome.reason})") not in self._warned:
+                self._warned.add(problem)
+                message = f"unsupported on {setup.backend} at {reply.worker}: {problem}"
+                warnings.warn(message, OptionWarning, stacklevel=1)
+
+    def _send_model(self) -> None:
+        """To each worker that lacks it, in pieces, so that nobody holds all of it in memory."""
+        self._model_wanted.clear()
+        workers = [w for w, lacks in self._ask(None, guest.lacks_model).items() if lacks]
+        for piece in self._shipment.pieces() if workers else ():
+            workers = list(self._ask(workers, guest.receive, *piece))
+        self._ask(workers, guest.accept, self._shipment.order)
+
+    def _ask(
+        self, workers: list[str] | None, function: Callable[..., Any], *arguments: Any
+    ) -> dict[str, Any]:
+        """The answers of those that are still alive."""
+        if workers == []:
+            return {}
+        with reaching_the_scheduler():
+            answers = self._client.run(
+                function, self.job, *arguments, workers=workers, on_error="return"
+            )
+        for worker, answer in answers.items():
+            gone = isinstance(answer, ConnectionError) or getattr(answer, "errno", 0) is None
+            if isinstance(answer, Exception) and not gone:
+                hint = ": install the same hal there" if isinstance(answer, ImportError) else ""
+                raise WorkerError(f"the worker {worker} can't take the model ({answer}){hint}")
+        return {w: answer for w, answer in answers.items() if not isinstance(answer, Exception)}
