@@ -14,7 +14,7 @@ from hal.errors import BackendWarning, OptionWarning, UnsupportedError, printabl
 from hal.model import Model
 
 _AS_ASKED: Any = object()
-_OWN_FOLDER = str(Path(__file__).parent)
+_OWN_FOLDER = str(Path(__file__).parents[1])
 
 
 @dataclass(frozen=True)
