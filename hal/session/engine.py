@@ -30,7 +30,7 @@ from hal.runtime.base import Call, Compute, Runtime, closed_error
 from hal.session.guards import enforce
 from hal.session.verification import how_to_compare
 from hal.storage import files
-from hal.storage.cache import Build, Cache, Entry
+from hal.storage.cache import Build, Cache, CacheEntry
 from hal.storage.fingerprint import code_beside, own_code
 from hal.system import cpu, forking
 from hal.tensors import Feeds, Shapes
@@ -44,7 +44,7 @@ OPEN_NETWORKS_PER_SESSION = 8
 
 
 class Engine(Protocol):
-    entry: Entry | None
+    entry: CacheEntry | None
     """Where notes about this model on this backend are kept."""
 
     run: Compute
@@ -71,7 +71,7 @@ class Factory:
     """The request's, or a piece of it."""
     label: str = "model"
 
-    def fetch(self, what: object, build: Build) -> Entry:
+    def fetch(self, what: object, build: Build) -> CacheEntry:
         version = self.request.runtime["version"]
         identity = [self.model.digest, self.plugin.name, version, self.settings.prepare]
         if self.cache.folder:
@@ -151,7 +151,7 @@ class Factory:
 class Single:
     """One open network."""
 
-    def __init__(self, factory: Factory, entry: Entry | None) -> None:
+    def __init__(self, factory: Factory, entry: CacheEntry | None) -> None:
         self.entry = entry
         self._factory = factory
         self._timed: TimedNetwork | None = None
@@ -255,12 +255,12 @@ class PerShape:
     def __init__(
         self,
         model: Model,
-        entry: Entry,
+        entry: CacheEntry,
         open_for: Callable[[Shapes], Engine],
         expected: Callable[[], Sequence[Placement]],
     ) -> None:
         """`expected` gives the placement until the first run."""
-        self.entry: Entry | None = entry
+        self.entry: CacheEntry | None = entry
         self.run: Compute = self._run
         self._model = model
         self._open_for = open_for

@@ -54,7 +54,7 @@ def _sound_manifest(folder: Path) -> Any:
     return None
 
 
-class Entry:
+class CacheEntry:
     """A folder of prepared files, kept from eviction until it is released."""
 
     def __init__(self, hold: holding.Hold, persistent: bool) -> None:
@@ -113,8 +113,8 @@ class _Crowded(OSError):
         self.free = free
 
 
-def _built(parent: Path, build: Build, persistent: bool) -> Entry:
-    entry = Entry(holding.new_folder(parent), persistent)
+def _built(parent: Path, build: Build, persistent: bool) -> CacheEntry:
+    entry = CacheEntry(holding.new_folder(parent), persistent)
     try:
         try:
             entry.record = build(entry.folder)
@@ -133,7 +133,7 @@ def _built(parent: Path, build: Build, persistent: bool) -> Entry:
     return entry
 
 
-def _built_for_now(build: Build, model: str) -> Entry:
+def _built_for_now(build: Build, model: str) -> CacheEntry:
     failures: dict[Path, OSError] = {}
     for place in holding.temporary_places():
         try:
@@ -159,7 +159,7 @@ class Cache:
         self.problem = ""
         """Why an entry couldn't be stored, if that has happened."""
 
-    def fetch(self, key: str, build: Build, *, model: str, backend: str) -> Entry:
+    def fetch(self, key: str, build: Build, *, model: str, backend: str) -> CacheEntry:
         """The entry for `key`. If there is no sound one, `build` fills an empty folder."""
         if self.folder:
             target = self.folder / (key + _ENTRY)
@@ -176,11 +176,11 @@ class Cache:
                 self.problem = f"can't write to {self.folder}: {error.strerror or error}"
         return _built_for_now(build, model)
 
-    def _find(self, folder: Path) -> Entry | None:
+    def _find(self, folder: Path) -> CacheEntry | None:
         try:
             if files.other_writers(folder):
                 holding.remove(folder)
-            entry = Entry(holding.Hold(folder), persistent=True)
+            entry = CacheEntry(holding.Hold(folder), persistent=True)
         except OSError:
             return None
         if manifest := _sound_manifest(folder):
@@ -193,7 +193,7 @@ class Cache:
             holding.remove(folder)
         return None
 
-    def _store(self, target: Path, build: Build, model: str, backend: str) -> Entry:
+    def _store(self, target: Path, build: Build, model: str, backend: str) -> CacheEntry:
         limit = _limit()
         entry = _built(target.parent, build, persistent=True)
         partial = entry.folder

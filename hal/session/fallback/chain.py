@@ -14,7 +14,7 @@ from hal.model import Description
 from hal.runtime.base import Call, Compute, closed_error
 from hal.session.engine import Engine
 from hal.session.inputs import InputChecker
-from hal.storage.cache import Entry
+from hal.storage.cache import CacheEntry
 from hal.system import forking
 from hal.tensors import Feeds
 
@@ -71,12 +71,12 @@ class Chain:
         self,
         whole: Description,
         links: Sequence[Link],
-        entry: Entry,
+        entry: CacheEntry,
         timeout: float | None,
         place: Callable[[Sequence[Sequence[Placement]]], Sequence[Placement]],
     ) -> None:
         """`place` merges the links' placements into the whole model's."""
-        self.entry: Entry | None = entry
+        self.entry: CacheEntry | None = entry
         self.run: Compute = self._run if len(links) > 1 else self._run_whole
         self._links = links
         self._timeout = timeout

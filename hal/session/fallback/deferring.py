@@ -11,7 +11,7 @@ from hal.errors import InputError, ModelError, UnsupportedError
 from hal.model import Model
 from hal.runtime.base import Call, Compute, StandIn, closed_error
 from hal.session.engine import OPEN_NETWORKS_PER_SESSION, Engine, PerShape
-from hal.storage.cache import Entry
+from hal.storage.cache import CacheEntry
 from hal.tensors import Feeds, Shapes
 
 _SHAPES_REMEMBERED = 1024
@@ -34,7 +34,7 @@ class Deferred(PerShape):
     def __init__(
         self,
         model: Model,
-        entry: Entry,
+        entry: CacheEntry,
         open_for: Callable[[Shapes], Engine],
         expected: Callable[[], Sequence[Placement]],
         fallback: Engine,
@@ -107,7 +107,7 @@ class RecurringOnly:
     fallback answers a shape the first time, except in the session's first run."""
 
     def __init__(self, model: Model, split: Engine, fallback: Engine) -> None:
-        self.entry: Entry | None = split.entry
+        self.entry: CacheEntry | None = split.entry
         self.run: Compute = self._run
         self._names = [spec.name for spec in model.description.inputs]
         self._split, self._fallback = split, fallback

@@ -15,7 +15,7 @@ from hal.session.engine import Engine, Factory, PerShape
 from hal.session.fallback.chain import Chain, Link
 from hal.session.fallback.deferring import Deferred, RecurringOnly
 from hal.session.fallback.layout import Layout, Part
-from hal.storage.cache import Entry
+from hal.storage.cache import CacheEntry
 from hal.tensors import Shapes
 
 _NOTE = "refused"
@@ -64,7 +64,7 @@ class Splitter:
             held.pop_all()
         return engine
 
-    def _split(self, shapes: Shapes | None, learnt: Mapping[int, str]) -> Entry:
+    def _split(self, shapes: Shapes | None, learnt: Mapping[int, str]) -> CacheEntry:
         known = {**learnt, **self._forced}
 
         def build(folder: Path) -> dict[str, Any]:
@@ -78,7 +78,7 @@ class Splitter:
 
         return self._native.fetch(["split", shapes, sorted(known.items()), self._can_wait], build)
 
-    def _open(self, entry: Entry, shapes: Shapes | None, patient: bool) -> Engine:
+    def _open(self, entry: CacheEntry, shapes: Shapes | None, patient: bool) -> Engine:
         layout = Layout.from_json(entry.record)
         if layout.per_shape:
             return self._per_shape(entry, layout)
@@ -145,7 +145,7 @@ class Splitter:
             if part.native and link.description.has_free_shapes
         )
 
-    def _per_shape(self, entry: Entry, layout: Layout) -> Engine:
+    def _per_shape(self, entry: CacheEntry, layout: Layout) -> Engine:
         self._report(layout)
         expected = functools.partial(self._placement, layout, ())
         if not self._can_wait and (whole := self._whole_on_the_fallback()):

@@ -10,7 +10,7 @@ from hal.errors import Error, ModelError
 from hal.plugin.request import Request
 from hal.session.difference import FP32_TOLERANCE, QUANTISED_TOLERANCE, disagreement
 from hal.storage import files
-from hal.storage.cache import Entry
+from hal.storage.cache import CacheEntry
 from hal.tensors import Feeds, Shapes
 
 Outputs = dict[str, Any]
@@ -38,7 +38,9 @@ def _kind(feeds: Feeds, names: Sequence[str]) -> Hashable:
 class Batcher:
     """Reports what becomes of `max_batch`, and runs requests together where it may."""
 
-    def __init__(self, request: Request, entry: Entry | None, lossy: bool, measured: int) -> None:
+    def __init__(
+        self, request: Request, entry: CacheEntry | None, lossy: bool, measured: int
+    ) -> None:
         """`measured` is the batch size at which a lossy model's accuracy was judged."""
         self._request = request
         self._entry = entry

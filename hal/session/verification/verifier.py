@@ -25,7 +25,7 @@ from hal.session.plan import Cure, Plan
 from hal.session.verification.checker import Checker, NoReference, Open, Undecided, Verdict
 from hal.session.verification.tolerance import lowers_precision, precision_of
 from hal.storage import files
-from hal.storage.cache import Entry
+from hal.storage.cache import CacheEntry
 from hal.system import forking
 from hal.tensors import Feeds
 
@@ -123,7 +123,7 @@ def how_to_compare(request: Request, inputs: Path | None = None) -> str:
 def start_verifying(
     plan: Plan,
     request: Request,
-    entry: Entry | None,
+    entry: CacheEntry | None,
     runtime: Runtime,
     open_plan: Open,
 ) -> "Verifier | None":
@@ -151,7 +151,7 @@ class Verifier:
         self,
         plan: Plan,
         request: Request,
-        entry: Entry | None,
+        entry: CacheEntry | None,
         runtime: Runtime,
         open_plan: Open,
     ) -> None:
