@@ -5,7 +5,6 @@ type, an odd name, a place in a sequence or a map), the member's comment holds i
 reads these files as any other and `read_arrays` gives back what was written.
 """
 
-import functools
 import io
 import json
 import math
@@ -19,6 +18,7 @@ from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy
 
 from hal.errors import InputError
 from hal.storage import files
@@ -30,8 +30,7 @@ _DAMAGE = (
     *(ValueError, LookupError, TypeError, AttributeError, EOFError, RuntimeError, OverflowError),
     *(SyntaxError, TokenError, MemoryError, struct.error, zipfile.BadZipFile, zlib.error),
 )
-_NPY = b"\x93NUMPY"
-_CHUNK = 1 << 18
+_LONGEST_HEADER = 1 << 14
 _LONGEST_NAME = 240
 _LONGEST_COMMENT = 0xFFFF
 _EMPTY: dict[str, Callable[[], Any]] = {"absent": lambda: None, "sequence": list, "map": dict}
@@ -45,32 +44,24 @@ _Place = tuple[Any, ...]
 """A name, then an index for each sequence and a key in a list for each map on the way down."""
 
 
-@functools.lru_cache(maxsize=256)
-def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    # Remembered, because parsing one takes longer than reading a small array.
-    stream, npy = io.BytesIO(header), np.lib.format
-    version = npy.read_magic(stream)
-    parse = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-    return parse(stream)
-
-
 def _read_npy(stream: IO[bytes], size: int) -> Array:
-    header = stream.read(10)
-    if not header.startswith(_NPY):
+    """NumPy allocates whatever a header claims, so the claim is checked against `size` first."""
+    head = io.BytesIO(stream.read(_LONGEST_HEADER))
+    if not head.getvalue().startswith(npy.MAGIC_PREFIX):
         raise ValueError("it has a member that isn't an array")
-    if header[6] > 1:
-        header += stream.read(2)
-    header += stream.read(min(int.from_bytes(header[8:], "little"), 1 << 16))
-    shape, fortran, dtype = _parse_header(header)
+    first_version = npy.read_magic(head) == (1, 0)
+    read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+    shape, fortran, dtype = read_header(head)
     if dtype.hasobject:
         raise ValueError("Python objects are never unpickled, so store text with .astype(str)")
-    needed, present = math.prod(shape) * dtype.itemsize, size - len(header)
+    needed, present = math.prod(shape) * dtype.itemsize, size - head.tell()
     if needed != present or not dtype.itemsize:
         raise ValueError(f"{dtype}{list(shape)} takes {needed} bytes, and {present} are there")
-    content = np.empty(needed, np.uint8)
-    for start in range(0, needed, _CHUNK):
-        content.data[start : start + _CHUNK] = stream.read(min(_CHUNK, needed - start))
-    return content.view(dtype).reshape(shape, order="F" if fortran else "C")
+    if size <= _LONGEST_HEADER:  # Parsing the header again would take longer than all the rest.
+        order: Any = "F" if fortran else "C"
+        return np.frombuffer(head.read(), dtype).reshape(shape, order=order).copy(order)
+    stream.seek(0)
+    return npy.read_array(stream, allow_pickle=False)
 
 
 def _restored(array: Array, note: Mapping[str, Any]) -> Any:
@@ -132,7 +123,7 @@ def _read(source: Path | bytes, name: str) -> dict[str, Any]:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
             head, size = file.read(6), file.seek(0, io.SEEK_END)
             file.seek(0)
-            if head == _NPY:
+            if head == npy.MAGIC_PREFIX:
                 return {"arr_0": _read_npy(file, size)}
             if head.startswith(b"PK"):
                 return _read_npz(file, size, name)
@@ -238,13 +229,6 @@ def _members(values: Mapping[str, Any]) -> Iterator[tuple[zipfile.ZipInfo, Array
             yield member, array
 
 
-@functools.lru_cache(maxsize=256)
-def _header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
-    fields = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
-    np.lib.format.write_array_header_1_0(stream := io.BytesIO(), fields)
-    return stream.getvalue()
-
-
 def write_to(file: IO[bytes], values: Mapping[str, Any], label: bytes = b"") -> None:
     """`label` is a zip extra field for the first member, which puts it at the head of the file."""
     # Not numpy.savez, which would take a tensor named "file" for its own argument.
@@ -252,9 +236,7 @@ def write_to(file: IO[bytes], values: Mapping[str, Any], label: bytes = b"") -> 
         for member, array in _members(values):
             member.extra, label = label, b""
             with archive.open(member, "w") as stream:
-                # Not write_array, which copies the data.
-                stream.write(_header(array.shape, array.dtype))
-                stream.write(array.ravel().view(np.uint8).data)
+                npy.write_array(stream, array, allow_pickle=False)
 
 
 def write_arrays(path: Path, values: Mapping[str, Any]) -> None:

@@ -68,6 +68,7 @@ def assert_stays_inside(content):
         np.array(7, np.uint64),
         np.zeros((0, 3), np.float16),
         graphs.random(300, 301),
+        np.asfortranarray(graphs.random(300, 301)),
         np.array([["a", ""], ["汉字", "x\0y"]], object),
         np.array(["ends in\0", "", "\0"], object),
         np.array("", object),
