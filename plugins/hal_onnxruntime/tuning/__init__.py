@@ -1,7 +1,7 @@
 """What this backend offers the tuner. The modules that carry a recipe out are slow to import.
 
 ONNX Runtime's quantiser makes every int8 model. What is here gives it a float model that
-quantises well (`conditioning`), the ranges to use (`calibration`) and the layers to leave alone
+quantises well (`smoothquant`), the ranges to use (`calibration`) and the layers to leave alone
 (`sensitivity`).
 """
 

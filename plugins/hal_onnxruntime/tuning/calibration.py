@@ -20,7 +20,7 @@ _ROWS_PER_SAMPLE = 128
 
 
 @dataclass
-class Spread:
+class TensorStats:
     """The values of one tensor."""
 
     lows: list[float] = field(default_factory=list)
@@ -39,21 +39,21 @@ class Spread:
         )
 
 
-def _least_error(spread: Spread) -> tuple[float, float]:
+def _least_error(stats: TensorStats) -> tuple[float, float]:
     """Clipping the rare extremes buys finer steps for everything else."""
-    low, high, values = min(spread.lows), max(spread.highs), np.concatenate(spread.drawn)
+    low, high, values = min(stats.lows), max(stats.highs), np.concatenate(stats.drawn)
     counts, edges = np.histogram(values[values != 0], 1024, (low, high if high > low else low + 1))
     centres, shares = (edges[1:] + edges[:-1]) / 2, np.linspace(0.3, 1, 15)[:, None]
     clipping = (centres - np.clip(centres, low * shares, high * shares)) ** 2
     rounding = ((high - low) * shares / 255) ** 2 / 12
     share = float(shares[np.argmin((clipping + rounding) @ counts), 0])
     # A draw can miss the extremes that every sample has, and that may carry the signal.
-    return min(low * share, max(spread.lows)), max(high * share, min(spread.highs))
+    return min(low * share, max(stats.lows)), max(high * share, min(stats.highs))
 
 
-RANGES: dict[str, Callable[[Spread], tuple[float, float]]] = {
-    "extremes": lambda spread: (min(spread.lows), max(spread.highs)),
-    "average": lambda spread: (float(np.mean(spread.lows)), float(np.mean(spread.highs))),
+RANGES: dict[str, Callable[[TensorStats], tuple[float, float]]] = {
+    "extremes": lambda stats: (min(stats.lows), max(stats.highs)),
+    "average": lambda stats: (float(np.mean(stats.lows)), float(np.mean(stats.highs))),
     "least_error": _least_error,
 }
 
@@ -82,7 +82,7 @@ def _patches(layer: Layer, array: Array, generator: np.random.Generator) -> Arra
 
 
 @dataclass
-class Intake:
+class ActivationStats:
     """What one layer multiplies its weights by."""
 
     peaks: Any = 0
@@ -119,10 +119,12 @@ class Intake:
         return np.asarray(self.products / self.rows - mean @ mean.transpose(0, 2, 1))
 
 
-def intakes(job: Derivation, model: ir.Model, layers: Sequence[Layer]) -> dict[str, Intake]:
+def activation_stats(
+    job: Derivation, model: ir.Model, layers: Sequence[Layer]
+) -> dict[str, ActivationStats]:
     """By layer name. Matrix products that read one tensor share one."""
     readers = {layer.node if layer.is_convolution else layer.source: layer for layer in layers}
-    found = {key: Intake() for key in readers}
+    found = {key: ActivationStats() for key in readers}
     sources = list(dict.fromkeys(layer.source for layer in layers))
     run, generator = runner(job, model, sources), np.random.default_rng(0)
     for feeds in job.samples:
@@ -134,10 +136,12 @@ def intakes(job: Derivation, model: ir.Model, layers: Sequence[Layer]) -> dict[s
     }
 
 
-def spreads(job: Derivation, model: ir.Model, values: Sequence[ir.Value]) -> dict[str, Spread]:
-    found = {value.name or "": Spread() for value in values}
+def tensor_stats(
+    job: Derivation, model: ir.Model, values: Sequence[ir.Value]
+) -> dict[str, TensorStats]:
+    found = {value.name or "": TensorStats() for value in values}
     run, generator = runner(job, model, values), np.random.default_rng(0)
     for feeds in job.samples:
-        for spread, array in zip(found.values(), run(feeds), strict=True):
-            spread.add(array, _VALUES_KEPT // len(job.samples), generator)
+        for stats, array in zip(found.values(), run(feeds), strict=True):
+            stats.add(array, _VALUES_KEPT // len(job.samples), generator)
     return found

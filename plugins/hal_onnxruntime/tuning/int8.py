@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from hal.plugin import Array, Derivation, UnsupportedError
-from hal_onnxruntime.tuning import calibration, conditioning
+from hal_onnxruntime.tuning import calibration, gptq, smoothquant
 from hal_onnxruntime.tuning.float_model import finished, float_model
 from hal_onnxruntime.tuning.layers import Layer, find_layers
 
@@ -31,17 +31,17 @@ class Quantisation:
         layers = [x for x in find_layers(graph) if self.static or not x.is_convolution]
         if not layers:
             raise UnsupportedError("it has no float32 layer with constant weights to quantise")
-        self.intakes = self._remembered(
-            "intakes", lambda: calibration.intakes(job, self.model, layers)
+        self.stats = self._remembered(
+            "stats", lambda: calibration.activation_stats(job, self.model, layers)
         )
-        self.costs = {x.name: x.multiply_adds(self.intakes[x.name].size) for x in layers}
+        self.costs = {x.name: x.multiply_adds(self.stats[x.name].size) for x in layers}
         self.layers = [x for x in layers if x.name not in job.keep_float and self._worth_it(x)]
-        self._factors = conditioning.smooth(
-            graph, self.layers, self.intakes, recipe["smoothing"], recipe["least_gain"]
+        self._factors = smoothquant.smooth(
+            graph, self.layers, self.stats, recipe["smoothing"], recipe["least_gain"]
         )
 
     def _worth_it(self, layer: Layer) -> bool:
-        rows = self.intakes[layer.name].rows
+        rows = self.stats[layer.name].rows
         # A classifier's head sees one row of each sample, too few to fix a range, and costs little.
         head = rows <= len(self.job.samples) and not layer.is_convolution
         slight = self.costs[layer.name] < _SLIGHT_SHARE * sum(self.costs.values())
@@ -58,23 +58,23 @@ class Quantisation:
         recipe = self.job.parameters
         levels, per_channel = 64 if recipe["reduce_range"] else 127, recipe["per_channel"]
         weights = layer.weights.reshape(len(layer.weights), -1)
-        sizes = conditioning.step_sizes(weights, levels, per_channel)
+        sizes = gptq.step_sizes(weights, levels, per_channel)
         if not recipe["correction"]:
             return np.asarray(np.rint(weights / sizes) * sizes)
-        intake, factors = self.intakes[layer.name], self._factors.get(layer.name, np.ones(1))
+        stats, factors = self.stats[layer.name], self._factors.get(layer.name, np.ones(1))
         steps = self._remembered(
             (layer.name, levels, per_channel, factors.tobytes()),
-            lambda: conditioning.settle(layer, intake, factors, levels, per_channel),
+            lambda: gptq.gptq_round(layer, stats, factors, levels, per_channel),
         )
         return np.asarray(steps * sizes)
 
     def mean_input(self, layer: Layer) -> Array:
-        return np.asarray(self.intakes[layer.name].mean / self._factors.get(layer.name, 1))
+        return np.asarray(self.stats[layer.name].mean / self._factors.get(layer.name, 1))
 
     def ranges(self, values: Sequence[ir.Value]) -> dict[str, tuple[float, float]]:
-        spreads = calibration.spreads(self.job, self.model, values)
+        found = calibration.tensor_stats(self.job, self.model, values)
         choose = calibration.RANGES[self.job.parameters["ranges"]]
-        return {name: choose(spread) for name, spread in spreads.items()}
+        return {name: choose(stats) for name, stats in found.items()}
 
 
 def _data(node: ir.Node) -> list[ir.Value]:
@@ -141,6 +141,6 @@ def quantise(job: Derivation) -> None:
 
     def correct() -> None:
         for layer in work.layers if job.parameters["correction"] else ():
-            conditioning.correct(layer, work.rounded(layer), work.mean_input(layer))
+            gptq.correct_bias(layer, work.rounded(layer), work.mean_input(layer))
 
     (_quantise_statically if work.static else _quantise_dynamically)(work, correct)

@@ -1,4 +1,4 @@
-"""How much each layer's quantisation harms the model's outputs.
+"""Each layer's sensitivity to quantisation: the error in the outputs when it alone is int8.
 
 One model has every layer both ways behind a switch, so that trying a layer costs only a run.
 """
@@ -63,15 +63,15 @@ def _add_switch(work: Quantisation, layer: Layer, span: tuple[float, float] | No
     return switch.name or ""
 
 
-def _harm(actual: Sequence[Any], expected: Sequence[Any]) -> float:
+def _relative_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
     """The squared error as a share of the outputs' own variation."""
     pairs = [
         (a.astype(np.float64), b.astype(np.float64))
         for a, b in zip(actual, expected, strict=True)
         if isinstance(b, np.ndarray) and b.dtype.kind == "f" and b.size and a.shape == b.shape
     ]
-    harm = sum(np.square(a - b).mean() / (np.square(b).mean() + 1e-30) for a, b in pairs)
-    return float(np.nan_to_num(harm, nan=1e6, posinf=1e6))
+    error = sum(np.square(a - b).mean() / (np.square(b).mean() + 1e-30) for a, b in pairs)
+    return float(np.nan_to_num(error, nan=1e6, posinf=1e6))
 
 
 def rank_layers(job: Derivation) -> list[tuple[str, float]]:
@@ -82,11 +82,14 @@ def rank_layers(job: Derivation) -> list[tuple[str, float]]:
     switches = [_add_switch(work, layer, spans.get(layer.source.name or "")) for layer in layers]
     run = runner(job, work.model, list(work.model.graph.outputs))
     all_off = dict.fromkeys(switches, np.array(False))
-    harms, deadline = np.full(len(layers), 1e-30), time.monotonic() + _SECONDS
+    errors, deadline = np.full(len(layers), 1e-30), time.monotonic() + _SECONDS
     for feeds in job.samples[:_MOST_SAMPLES]:
         expected = run(feeds | all_off)
-        harms += [_harm(run(feeds | all_off | {on: np.array(True)}), expected) for on in switches]
+        errors += [
+            _relative_error(run(feeds | all_off | {on: np.array(True)}), expected)
+            for on in switches
+        ]
         if time.monotonic() > deadline:
             break
-    order = np.argsort(-harms / (costs / costs.sum() + _LEAST_COST))
-    return [(layers[index].name, float(harms[index] / harms.sum())) for index in order]
+    order = np.argsort(-errors / (costs / costs.sum() + _LEAST_COST))
+    return [(layers[index].name, float(errors[index] / errors.sum())) for index in order]

@@ -1,4 +1,4 @@
-"""Changes to a float model that make int8 cost it less accuracy."""
+"""SmoothQuant: moving the range of outlier channels from activations into weights."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.plugin import Array
-from hal_onnxruntime.tuning.calibration import Intake, in_blocks
+from hal_onnxruntime.tuning.calibration import ActivationStats
 from hal_onnxruntime.tuning.layers import Layer, add_constant
 
-_FAINTEST = 1e-3
+_MIN_MAGNITUDE = 1e-3
 
 
 def _smoothing_factors(readers: Sequence[Layer], peaks: Array, strength: float) -> Array:
@@ -18,8 +18,8 @@ def _smoothing_factors(readers: Sequence[Layer], peaks: Array, strength: float) 
     weights = np.max(
         [(r / r.max(axis=1, keepdims=True, initial=1e-30)).max(axis=0) for r in rows], 0
     )
-    activations = np.maximum(peaks / peaks.max(initial=1e-30), _FAINTEST)
-    return np.asarray(activations**strength / np.maximum(weights, _FAINTEST) ** (1 - strength))
+    activations = np.maximum(peaks / peaks.max(initial=1e-30), _MIN_MAGNITUDE)
+    return np.asarray(activations**strength / np.maximum(weights, _MIN_MAGNITUDE) ** (1 - strength))
 
 
 def _noise(readers: Sequence[Layer], peaks: Array, factors: Array) -> float:
@@ -49,7 +49,7 @@ def _divided(graph: ir.Graph, readers: Sequence[Layer], factors: Array) -> ir.Va
 def smooth(
     graph: ir.Graph,
     layers: Sequence[Layer],
-    intakes: Mapping[str, Intake],
+    stats: Mapping[str, ActivationStats],
     strength: float,
     least_gain: float,
 ) -> dict[str, Array]:
@@ -65,7 +65,7 @@ def smooth(
             groups.setdefault(layer.source, []).append(layer)
     applied = {}
     for readers in groups.values():
-        peaks = intakes[readers[0].name].peaks
+        peaks = stats[readers[0].name].peaks
         factors = _smoothing_factors(readers, peaks, strength)
         if _noise(readers, peaks, np.ones(1)) < least_gain * _noise(readers, peaks, factors):
             continue
@@ -75,54 +75,3 @@ def smooth(
             layer.set_weights(layer.weights * factors)
             applied[layer.name] = factors
     return applied
-
-
-def step_sizes(weights: Array, levels: int, per_channel: bool) -> Array:
-    """The quantiser's step for each row of weights."""
-    peaks = np.abs(weights).max(axis=1 if per_channel else None, keepdims=True, initial=1e-30)
-    return np.broadcast_to(peaks / levels, (len(weights), 1))
-
-
-def _compensated(steps: Array, covariance: Array, rows: int, levels: int) -> Array:
-    """Round each input's weights in turn, passing the error on to inputs that move with it.
-
-    This is the method of GPTQ (Frantar et al., 2022), within blocks to keep it quick.
-    """
-    size = covariance.shape[1]
-    variance = np.einsum("bii->b", covariance)[:, None, None] / size
-    # Few rows say little about a covariance, so it is trusted less.
-    damping = np.abs(variance) * (0.02 + 0.25 * size / rows) + 1e-20
-    inverse = np.linalg.inv(covariance.astype(np.float64) + damping * np.eye(size))
-    lower = np.linalg.cholesky(inverse)
-    lower = (lower / np.einsum("bii->bi", lower)[:, None, :]).astype(np.float32)
-    blocks = in_blocks(steps)
-    errors = np.zeros_like(blocks)
-    for i in range(size):
-        wanted = blocks[:, i] - (lower[:, i : i + 1, :i] @ errors[:, :i])[:, 0]
-        # The largest weight stays, since the quantiser takes its step from that.
-        settled = np.where(np.abs(blocks[:, i]) > levels - 1e-3, blocks[:, i], wanted)
-        blocks[:, i] = np.clip(np.rint(settled), -levels, levels)
-        errors[:, i] = wanted - blocks[:, i]
-    return blocks.reshape(-1, len(steps))[: steps.shape[1]].T
-
-
-def settle(layer: Layer, intake: Intake, factors: Array, levels: int, per_channel: bool) -> Array:
-    """The multiple of its step that each weight is best moved to, before the quantiser rounds."""
-    weights = layer.weights.reshape(len(layer.weights), -1)
-    steps = weights / step_sizes(weights, levels, per_channel)
-    if layer.groups > 1:
-        return np.asarray(np.rint(steps), np.int8)
-    scale = in_blocks(np.broadcast_to(1 / factors, (1, weights.shape[1])))
-    covariance = intake.covariance * scale * scale.transpose(0, 2, 1)
-    try:
-        return _compensated(steps, covariance, intake.rows, levels).astype(np.int8)
-    except np.linalg.LinAlgError:  # Inputs that never vary have no covariance to speak of.
-        return np.asarray(np.rint(steps), np.int8)
-
-
-def correct(layer: Layer, moved: Array, mean_input: Array) -> None:
-    """Take the moved weights, and add to the bias what they lose on the mean input."""
-    lost = layer.weights.reshape(moved.shape) - moved
-    by_group = lost.reshape(layer.groups, -1, moved.shape[1])
-    layer.add_to_bias((by_group @ mean_input.reshape(layer.groups, -1, 1)).reshape(-1))
-    layer.set_weights(moved.reshape(layer.weights.shape))
