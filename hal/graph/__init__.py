@@ -6,12 +6,12 @@
 import logging
 
 from hal.errors import printable
-from hal.graph.builder import Rewrite
-from hal.graph.draft import Draft, assemble
+from hal.graph.building.builder import Rewrite
+from hal.graph.building.draft import Draft, assemble
+from hal.graph.guards.indices import add_limits
 from hal.graph.legalize import legalize
-from hal.graph.limits import add_limits
 from hal.graph.lowering import Lowered, lower
-from hal.graph.simplify import simplify
+from hal.graph.reading.simplify import simplify
 from hal.graph.trials import check_ahead
 
 __all__ = [

@@ -7,12 +7,12 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from hal.graph.draft import is_tensor
-from hal.graph.inference import type_proto
+from hal.graph.building.draft import is_tensor
+from hal.graph.building.inference import type_proto
 from hal.graph.nodes import constant, dimensions, origin
-from hal.graph.reader import free_names, in_order
-from hal.graph.simplify import read
-from hal.graph.weights import Weights
+from hal.graph.reading.reader import free_names, in_order
+from hal.graph.reading.simplify import read
+from hal.graph.reading.weights import Weights
 from hal.model import Model, embedded
 from hal.model.onnx_format import all_tensors, is_random, nested, node_name
 from hal.tensors import Shapes, TensorSpec

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.graph.builder import Builder
-from hal.graph.editing import Editor, all_nodes
-from hal.graph.folding import RESHAPES
-from hal.graph.growth import PRODUCTS
+from hal.graph.analysis.growth import PRODUCTS
+from hal.graph.analysis.ranges import is_float
+from hal.graph.building.builder import Builder
+from hal.graph.building.editing import Editor, all_nodes
+from hal.graph.building.folding import RESHAPES
 from hal.graph.nodes import attribute, attributes, constant, operand, static_shape
-from hal.graph.ranges import is_float
 from hal.graph.rewrites.dtypes import centred
 from hal.graph.rewrites.table import EXACT_IN_FLOAT, INT32
 

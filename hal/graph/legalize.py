@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from hal.errors import ModelError
-from hal.graph import inference
-from hal.graph.allowance import Allowance
-from hal.graph.builder import Builder, NotApplicableError, Rewrite, detach, folded
-from hal.graph.draft import Draft, copy_of, is_tensor, prune
+from hal.graph.building import inference
+from hal.graph.building.allowance import Allowance
+from hal.graph.building.builder import Builder, NotApplicableError, Rewrite, detach, folded
+from hal.graph.building.draft import Draft, copy_of, is_tensor, prune
 from hal.graph.nodes import nested, origin, signature, static_shape, subgraphs
 from hal.graph.rewrites import shared_rewrites
 

@@ -7,12 +7,12 @@ import onnx_ir as ir
 
 from hal.config.registry import Plugin
 from hal.errors import Refusal, UnsupportedError, printable
-from hal.graph.draft import Draft, Names, assemble
+from hal.graph.analysis.masking import add_marks
+from hal.graph.building.draft import Draft, Names, assemble
+from hal.graph.guards.indices import add_limits
 from hal.graph.legalize import legalize
-from hal.graph.limits import add_limits
-from hal.graph.masking import add_marks
 from hal.graph.nodes import constant, origin
-from hal.graph.simplify import blaming, simplify
+from hal.graph.reading.simplify import blaming, simplify
 from hal.model import Model
 from hal.model.guards import Guard
 from hal.tensors import Array, Shapes

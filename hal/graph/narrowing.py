@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.errors import Refusal, UnsupportedError, printable
-from hal.graph.builder import constant_value
-from hal.graph.draft import Names
-from hal.graph.inference import input_kind, schema
+from hal.graph.building.builder import constant_value
+from hal.graph.building.draft import Names
+from hal.graph.building.inference import input_kind, schema
 from hal.graph.nodes import attribute, constant, origin
 from hal.tensors import Array
 

@@ -8,7 +8,7 @@ from hal.config.registry import Plugin
 from hal.errors import ModelError, UnsupportedError
 from hal.graph.lowering import lower, refusals_of, require_tensors, unsupported
 from hal.graph.nodes import dimensions
-from hal.graph.simplify import read, simplify
+from hal.graph.reading.simplify import read, simplify
 from hal.model import Model
 from hal.tensors import Shapes
 

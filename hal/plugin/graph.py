@@ -3,13 +3,15 @@
 Importing this imports onnx, so do it inside the hooks that need it.
 """
 
-from hal.graph.alarms import Alarms, guard_inner_indices
-from hal.graph.builder import Builder, Rewrite
-from hal.graph.editing import Editor, all_nodes
-from hal.graph.fp16 import overflow_witnesses
-from hal.graph.hazards import Hazards
+from hal.graph.analysis.fp16 import overflow_witnesses
+from hal.graph.analysis.hazards import Hazards
+from hal.graph.analysis.masking import Marks
+from hal.graph.analysis.ranges import is_float
+from hal.graph.building.builder import Builder, Rewrite
+from hal.graph.building.editing import Editor, all_nodes
+from hal.graph.guards.alarms import Alarms, guard_inner_indices
+from hal.graph.guards.integers import guard_integers
 from hal.graph.int8 import exact_integer_product, mend_quantised, qlinear_as_qdq
-from hal.graph.masking import Marks
 from hal.graph.narrowing import narrow
 from hal.graph.nodes import (
     Origin,
@@ -25,8 +27,6 @@ from hal.graph.nodes import (
     static_shape,
     subgraphs,
 )
-from hal.graph.overflow import guard_integers
-from hal.graph.ranges import is_float
 
 __all__ = [
     "Alarms",

@@ -214,7 +214,7 @@ class NanFlow:
         if node.graph is self._model.graph:
             return True
         inside = all(x.graph is node.graph for x in self.hazards.assumptions(value))
-        return inside and self.hazards.span(value).within(limit)
+        return inside and self.hazards.range_of(value).within(limit)
 
     def _check_beside(self, value: ir.Value, node: ir.Node, limit: float) -> None:
         copy = self.checks.at(node).op("Cast", value, to=FLOAT)
@@ -261,16 +261,16 @@ class NanFlow:
                 self._watch(value, node, Hazards.FINITE)
 
     def _may_be_nan(self, value: ir.Value) -> bool:
-        return self.hazards.span(value).nan or bool(self.hazards.assumptions(value))
+        return self.hazards.range_of(value).nan or bool(self.hazards.assumptions(value))
 
     def _may_be_undefined(self, softmax: Any) -> bool:
         """A row that is masked whole holds no NaN, and yet it gives one."""
-        return self.hazards.span(softmax.inputs[0]).infinite
+        return self.hazards.range_of(softmax.inputs[0]).infinite
 
     def _needs_only_inputs(self, node: Any) -> bool:
         """A second MaxPool would slow a network by far more than a check of its image does."""
         x = node.inputs[0]
-        usual = node.op_type == "MaxPool" and x.dtype == FLOAT and not self.hazards.span(x).nan
+        usual = node.op_type == "MaxPool" and x.dtype == FLOAT and not self.hazards.range_of(x).nan
         if not (usual and self._can_require(x, node, Hazards.NOT_NAN)):
             return False
         return all(value.is_graph_input() for value in self.hazards.assumptions(x))

@@ -43,7 +43,9 @@ def _mask_alone(hazards: Hazards, node: Any) -> tuple[Any, ...]:
     masking, last = x.producer(), (-1, len(x.shape or ()) - 1)
     if masking and masking.op_type in ("Add", "Where") and attribute(node, "axis") in last:
         kept: list[Any] = [
-            np.float32(0) if is_float(v) and hazards.span(v).within(Hazards.SAFE_MAGNITUDE) else v
+            np.float32(0)
+            if is_float(v) and hazards.range_of(v).within(Hazards.SAFE_MAGNITUDE)
+            else v
             for v in masking.inputs
         ]
         if x.dtype == ir.DataType.FLOAT and any(value and value.shape for value in kept):
@@ -65,8 +67,8 @@ def _guard_softmax(alarms: Alarms, hazards: Hazards, node: Any, seen: set[object
     x, y = node.inputs[0], node.outputs[0]
     hazards.rely_on(x, node)
     hazards.note(node)
-    span, mended = hazards.span(x), any(user.op_type == "Equal" for user in y.consumers())
-    if not (span.nan or span.high == math.inf or (span.low == -math.inf and not mended)):
+    bounds, mended = hazards.range_of(x), any(user.op_type == "Equal" for user in y.consumers())
+    if not (bounds.nan or bounds.high == math.inf or (bounds.low == -math.inf and not mended)):
         return
     # The model may choose around such rows. Their sum is 0, so dividing by it gives the NaN.
     if _is_only_chosen_from(y) or hazards.is_masked(y):
@@ -90,7 +92,7 @@ def _guard_softmax(alarms: Alarms, hazards: Hazards, node: Any, seen: set[object
 def _guard_elementwise(alarms: Alarms, hazards: Hazards, node: ir.Node) -> None:
     """Put the operands' NaNs back into the result."""
     for value in _floats(node):
-        if not hazards.span(value).nan:
+        if not hazards.range_of(value).nan:
             hazards.rely_on(value, node)
     hazards.note(node)
 
@@ -100,7 +102,7 @@ def _guard_elementwise(alarms: Alarms, hazards: Hazards, node: ir.Node) -> None:
             result = b.Where(b.Equal(x, x), result, x)
         return result
 
-    if doubtful := [value for value in _floats(node) if hazards.span(value).nan]:
+    if doubtful := [value for value in _floats(node) if hazards.range_of(value).nan]:
         for added in alarms.amend_output(node.outputs[0], keep_nan):
             hazards.note(added)
 

@@ -7,7 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 import graphs
 from hal.graph import assemble, simplify
-from hal.graph.hazards import Hazards
+from hal.graph.analysis.hazards import Hazards
 from hal.model import read_model
 from hal.storage.cache import Cache
 

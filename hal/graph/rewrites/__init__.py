@@ -5,9 +5,9 @@ A rewrite may use any operator, even its own: `legalize` tries each until one is
 
 import onnx_ir as ir
 
-from hal.graph.builder import Builder, Rewrite
-from hal.graph.folding import fold
-from hal.graph.reader import function_body
+from hal.graph.building.builder import Builder, Rewrite
+from hal.graph.building.folding import fold
+from hal.graph.reading.reader import function_body
 from hal.graph.rewrites import (  # noqa: F401 (Importing them fills the table.)
     arithmetic,
     broadcasting,

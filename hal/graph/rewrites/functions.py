@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from onnx_ir import Node, Value
 
-from hal.graph.builder import Builder
+from hal.graph.building.builder import Builder
 from hal.graph.nodes import (
     attribute,
 )

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from onnx_ir import Node, Value
 
-from hal.graph.builder import Builder
+from hal.graph.building.builder import Builder
 from hal.graph.nodes import (
     attribute,
     non_negative,

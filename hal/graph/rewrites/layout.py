@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from onnx_ir import Node, Value
 
-from hal.graph.builder import Builder
-from hal.graph.folding import MAX_FOLDED_ITEMS
-from hal.graph.inference import input_kind
+from hal.graph.building.builder import Builder
+from hal.graph.building.folding import MAX_FOLDED_ITEMS
+from hal.graph.building.inference import input_kind
 from hal.graph.nodes import attribute, dimensions, operand
 from hal.graph.rewrites.steps import (
     around,

@@ -3,7 +3,7 @@
 import ml_dtypes
 from onnx_ir import Node, Value
 
-from hal.graph.builder import Builder
+from hal.graph.building.builder import Builder
 from hal.graph.nodes import attribute
 from hal.graph.rewrites.steps import add_up, around, cut, filled, move_axis, reshape, restore
 from hal.graph.rewrites.table import (

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from onnx_ir import Node, Value
 
-from hal.graph.builder import Builder
-from hal.graph.folding import MAX_FOLDED_ITEMS
+from hal.graph.building.builder import Builder
+from hal.graph.building.folding import MAX_FOLDED_ITEMS
 from hal.graph.nodes import attribute
 from hal.graph.rewrites.steps import move_axis, reshape, restore, scaled, take
 from hal.graph.rewrites.table import (

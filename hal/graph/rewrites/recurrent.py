@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from onnx_ir import Node, Value
 
-from hal.graph.builder import Builder
+from hal.graph.building.builder import Builder
 from hal.graph.nodes import attribute, integers, operand
 from hal.graph.rewrites.steps import add_up, cut, filled, reshape
 from hal.graph.rewrites.table import Maybe, Values, known, require, rewrites, shape, size

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from onnx_ir import Node, Value
 
-from hal.graph.builder import Builder
+from hal.graph.building.builder import Builder
 from hal.graph.nodes import (
     attribute,
     integers,

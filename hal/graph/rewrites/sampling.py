@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx_ir import Node, Value
 
-from hal.graph.builder import Builder
+from hal.graph.building.builder import Builder
 from hal.graph.nodes import (
     attribute,
     operand,

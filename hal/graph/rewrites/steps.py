@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.graph import nodes
-from hal.graph.builder import Builder
+from hal.graph.building.builder import Builder
 from hal.graph.rewrites.table import (
     EXACT_IN_FLOAT,
     FLOAT,

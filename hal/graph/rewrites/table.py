@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 import onnx_ir as ir
 
 from hal.graph import nodes
-from hal.graph.builder import MALFORMED, Builder, NotApplicableError, Rewrite
+from hal.graph.building.builder import MALFORMED, Builder, NotApplicableError, Rewrite
 from hal.tensors import Array
 
 Maybe: TypeAlias = ir.Value | None

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from onnx_ir import Node, Value
 
-from hal.graph.builder import Builder
-from hal.graph.defaults import spans
+from hal.graph.building.builder import Builder
+from hal.graph.building.defaults import spans
 from hal.graph.nodes import attribute, attributes, constant
 from hal.graph.rewrites.steps import (
     as_float,

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from hal.graph.cutting import Cutter
-from hal.graph.reader import free_names
+from hal.graph.reading.reader import free_names
 from hal.model import Model
 from hal.tensors import Feeds, TensorSpec
 

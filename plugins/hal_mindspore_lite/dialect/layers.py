@@ -149,7 +149,7 @@ def _pool_pads(node: ir.Node) -> list[int] | None:
 def _pooled(w: Writer, node: ir.Node, image: str) -> str:
     """The kernels skip NaN, and cut their results to finite numbers."""
     x = operand(node)
-    if "Max" in node.op_type and w.hazards.span(x).low == -np.inf and not x.is_graph_input():
+    if "Max" in node.op_type and w.hazards.range_of(x).low == -np.inf and not x.is_graph_input():
         w.hazards.require(x, node)  # Minus infinity may be padding, which does no harm.
         w.bound(image, w.hazards.FINITE / 2, f"node {node.name!r} can't give an infinity")
     else:

@@ -79,12 +79,12 @@ def _against_bad_operands(flow: NanFlow, graph: ir.Graph, nodes: list[Any]) -> N
     for node in nodes:
         if not (node.inputs and is_float(operand := node.inputs[-1])):
             continue
-        b, span = checks.at(node), hazards.span(operand)
+        b, bounds = checks.at(node), hazards.range_of(operand)
         problem = f"{named(node)} has {{}}, for which this device makes up a result"
-        if node.op_type == "Div" and span.has_zero:
+        if node.op_type == "Div" and bounds.has_zero:
             least = b.op("ReduceMin", b.op("Abs", b.floats(operand)))
             checks.guard_sum(least, math.ulp(0), math.inf, problem.format("a zero divisor"))
-        elif node.op_type in ("Log", "Sqrt") and span.low < 0:
+        elif node.op_type in ("Log", "Sqrt") and bounds.low < 0:
             below = b.op("Relu", b.op("Neg", b.floats(operand)))
             checks.guard_sum(below, 0, 0, problem.format("a negative number"))
         elif node.op_type == "Mul" and all(x.is_graph_input() for x in node.inputs):

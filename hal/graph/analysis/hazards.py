@@ -17,11 +17,11 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.errors import UnsupportedError, printable
-from hal.graph import masking, ranges
-from hal.graph.folding import RESHAPES
-from hal.graph.growth import PRODUCTS, Growth
+from hal.graph.analysis import masking, ranges
+from hal.graph.analysis.growth import PRODUCTS, Growth
+from hal.graph.analysis.ranges import LARGEST, SAFE_MAGNITUDE, ValueRange, is_float
+from hal.graph.building.folding import RESHAPES
 from hal.graph.nodes import constant, named
-from hal.graph.ranges import LARGEST, SAFE_MAGNITUDE, ValueRange, is_float
 from hal.tensors import Array
 
 # If NaN or infinity goes into one of these, one comes out, so the check can be made earlier.
@@ -36,7 +36,7 @@ _Step = tuple[ir.Value, float, bool]
 
 
 @dataclass(frozen=True)
-class Watch:
+class RangeCheck:
     """A value that must hold no NaN, and no number of a size over `limit`, on any run."""
 
     value: ir.Value
@@ -61,34 +61,34 @@ class Hazards:
         """
         self._fp16 = fp16
         self._read = read
-        self._growth = Growth(self.span, read)
+        self._growth = Growth(self.range_of, read)
         self._masked = masking.masked_values(graph)
         self._overflowing: set[ir.Node] = set()
-        self._watches: dict[ir.Value, Watch] = {}
-        self._spans: dict[ir.Value, ValueRange] = {}
-        # For a node whose span takes something on trust: the values and their limit.
+        self._watches: dict[ir.Value, RangeCheck] = {}
+        self._ranges: dict[ir.Value, ValueRange] = {}
+        # For a node whose range takes something on trust: the values and their limit.
         self._trusted: dict[ir.Node, tuple[list[ir.Value], float]] = {}
         self._relied_on: set[ir.Value] = set()
         if fp16:
             _require_fp16_weights(graph)
             for value in filter(is_float, graph.inputs):
-                self._spans[value] = ValueRange(-_LARGEST_HALF, _LARGEST_HALF)
+                self._ranges[value] = ValueRange(-_LARGEST_HALF, _LARGEST_HALF)
                 self._watch_for_overflow(value)
 
     @property
-    def watches(self) -> list[Watch]:
+    def watches(self) -> list[RangeCheck]:
         """The checks that the plugin has to make, once it has been through the graph."""
         return list(self._watches.values())
 
-    def span(self, value: ir.Value) -> ValueRange:
+    def range_of(self, value: ir.Value) -> ValueRange:
         """What the value can hold, provided that `rely_on` is called for it."""
-        if value not in self._spans:
-            self._spans[value] = ranges.of_source(value, self._read)
-        return self._spans[value]
+        if value not in self._ranges:
+            self._ranges[value] = ranges.of_source(value, self._read)
+        return self._ranges[value]
 
     def doubtful(self, value: ir.Value) -> bool:
         """Whether it can hold NaN or infinity."""
-        return not self.span(value).within(LARGEST)
+        return not self.range_of(value).within(LARGEST)
 
     def is_masked(self, value: ir.Value) -> bool:
         """Whether the model may yet mask a NaN in it. If so, pass that on: don't refuse it."""
@@ -97,25 +97,25 @@ class Hazards:
     def note(self, node: ir.Node) -> None:
         """Call it for each node in order, after any other call about the node."""
         if results := list(filter(is_float, node.outputs)):
-            self._spans.update(dict.fromkeys(results, self._span_of(node)))
+            self._ranges.update(dict.fromkeys(results, self._result_range(node)))
         if self._fp16:
             losing = () if node.op_type in _KEEPING_OVERFLOW else filter(None, node.inputs)
             for value in (*losing, *(value for value in results if value.is_graph_output())):
                 self._watch_for_overflow(value)
 
-    def _span_of(self, node: ir.Node) -> ValueRange:
-        span, unusual = ranges.of_result(node, self.span), self._beyond(node, SAFE_MAGNITUDE)
+    def _result_range(self, node: ir.Node) -> ValueRange:
+        bounds, unusual = ranges.of_result(node, self.range_of), self._beyond(node, SAFE_MAGNITUDE)
         if ranges.operator_of(node) in PRODUCTS and self._can_check(unusual, node):
-            span, self._trusted[node] = ranges.ANY_SAFE, (unusual, SAFE_MAGNITUDE)
-        elif node.op_type == "Mul" and span.infinite and not self._beyond(node, LARGEST):
+            bounds, self._trusted[node] = ranges.ANY_SAFE, (unusual, SAFE_MAGNITUDE)
+        elif node.op_type == "Mul" and bounds.infinite and not self._beyond(node, LARGEST):
             # An attention mask of integers times the lowest float, which is small to check.
-            span, self._trusted[node] = span.cut_to(LARGEST), (list(node.outputs), LARGEST)
-        if overflowed := self._growth.note(node, span):
+            bounds, self._trusted[node] = bounds.cut_to(LARGEST), (list(node.outputs), LARGEST)
+        if overflowed := self._growth.note(node, bounds):
             self._overflowing.add(node)
-            if span.within(SAFE_MAGNITUDE):
+            if bounds.within(SAFE_MAGNITUDE):
                 self._trusted.pop(node, None)
                 return overflowed
-        return span
+        return bounds
 
     def _can_check(self, operands: list[ir.Value], node: ir.Node) -> bool:
         """Not weights, and not for a NaN that arises in a row which the model goes on to mask."""
@@ -127,17 +127,17 @@ class Hazards:
 
     def assume_not_nan(self, value: ir.Value) -> None:
         """The plugin has a check of its own that keeps NaN out of this value."""
-        self._spans[value] = self.span(value)._replace(nan=False)
+        self._ranges[value] = self.range_of(value)._replace(nan=False)
 
     def _beyond(self, node: ir.Node, limit: float) -> list[ir.Value]:
-        return [x for x in filter(None, node.inputs) if not self.span(x).within(limit)]
+        return [x for x in filter(None, node.inputs) if not self.range_of(x).within(limit)]
 
     def assumptions(self, value: ir.Value) -> list[ir.Value]:
         """The values that `rely_on` would start to watch."""
         return [x for x, _, checked in self._trust(value, set(self._relied_on)) if checked]
 
     def rely_on(self, value: ir.Value, user: ir.Node) -> None:
-        """Make the value's span hold, by checking all that it took on trust."""
+        """Make the value's range hold, by checking all that it took on trust."""
         self._enforce(self._trust(value, self._relied_on), user)
 
     def require(self, value: ir.Value, user: ir.Node, limit: float = NOT_NAN) -> None:
@@ -150,7 +150,7 @@ class Hazards:
 
     def _enforce(self, steps: Iterator[_Step], user: ir.Node) -> None:
         for value, limit, checked in steps:
-            self._spans[value] = self.span(value).cut_to(limit)
+            self._ranges[value] = self.range_of(value).cut_to(limit)
             if checked:
                 self.watch(value, user, limit)
 
@@ -172,7 +172,7 @@ class Hazards:
         pending, met = [value], set()
         while pending:
             value = pending.pop()
-            if value in met or self.span(value).within(limit):
+            if value in met or self.range_of(value).within(limit):
                 continue
             met.add(value)
             node = value.producer()
@@ -188,7 +188,7 @@ class Hazards:
             and node not in self._overflowing
             and (node.op_type != "Mul" or len(unusual) < 2)
             and all(value.const_value is None for value in unusual)
-            and ranges.of_result(node, lambda x: self.span(x).cut_to(SAFE_MAGNITUDE)).within(
+            and ranges.of_result(node, lambda x: self.range_of(x).cut_to(SAFE_MAGNITUDE)).within(
                 SAFE_MAGNITUDE
             )
         )
@@ -197,14 +197,15 @@ class Hazards:
         """Check this very value, which takes nothing on trust."""
         beyond = f"NaN, infinity or a number beyond {limit:.2g}"
         held = {math.inf: "NaN", LARGEST: "NaN or infinity"}.get(limit, beyond)
-        self._keep(Watch(value, limit, f"{_place(value)} {held}, which {named(user)} would hide"))
+        problem = f"{_place(value)} {held}, which {named(user)} would hide"
+        self._keep(RangeCheck(value, limit, problem))
 
     def _watch_for_overflow(self, value: ir.Value) -> None:
         if is_float(value) and value.const_value is None and not self.doubtful(value):
             problem = f"{_place(value)} NaN or a number that overflows fp16: run it in fp32"
-            self._keep(Watch(value, _LARGEST_HALF, problem))
+            self._keep(RangeCheck(value, _LARGEST_HALF, problem))
 
-    def _keep(self, watch: Watch) -> None:
+    def _keep(self, watch: RangeCheck) -> None:
         if watch.value not in self._watches or watch.limit < self._watches[watch.value].limit:
             self._watches[watch.value] = watch
 

@@ -12,12 +12,13 @@ import onnx
 import onnx_ir as ir
 
 from hal.errors import ModelError
-from hal.graph import control_flow, inference
-from hal.graph.builder import Builder, NotApplicableError, constant_value
-from hal.graph.defaults import decoded
+from hal.graph.building import inference
+from hal.graph.building.builder import Builder, NotApplicableError, constant_value
+from hal.graph.building.defaults import decoded
 from hal.graph.nodes import OPSET, static_shape, subgraphs
-from hal.graph.upgrades import Call, upgrade
-from hal.graph.weights import Weights
+from hal.graph.reading import control_flow
+from hal.graph.reading.upgrades import NodeSpec, upgrade
+from hal.graph.reading.weights import Weights
 
 Scope = MutableMapping[str, ir.Value]
 STANDARD = ("", "ai.onnx")
@@ -139,13 +140,13 @@ class Reader:
             if not inference.schema(node.op_type, self.opset):
                 raise NotApplicableError(f"opset {self.opset} of ONNX has no such operator")
             attrs = {name: self._attribute(proto) for name, proto in protos.items()}
-            call = Call(node.op_type, list(inputs), attrs, count)
-            upgrade(b, call, self.opset)
-            if any(isinstance(value, onnx.GraphProto) for value in call.attrs.values()):
+            spec = NodeSpec(node.op_type, list(inputs), attrs, count)
+            upgrade(b, spec, self.opset)
+            if any(isinstance(value, onnx.GraphProto) for value in spec.attrs.values()):
                 return control_flow.read(
-                    b, call, lambda b, graph, given: self.graph(b, graph, scope, given)
+                    b, spec, lambda b, graph, given: self.graph(b, graph, scope, given)
                 )
-            return _emit(b, call)
+            return _emit(b, spec)
         except NotApplicableError as reason:
             captured = [scope[name] for name in free_names(node) if name not in ("", *node.input)]
             foreign = ir.Node(node.domain, node.op_type, inputs + captured, num_outputs=count)
@@ -205,23 +206,23 @@ def _infer_through_body(node: ir.Node, memo: inference.Memo) -> None:
         scratch.discard()
 
 
-def _emit(b: Builder, call: Call) -> Sequence[ir.Value]:
-    if call.op_type == "Constant":
-        ((name, value),) = call.attrs.items()
+def _emit(b: Builder, spec: NodeSpec) -> Sequence[ir.Value]:
+    if spec.op_type == "Constant":
+        ((name, value),) = spec.attrs.items()
         return [constant_value(value, _CONSTANT_TYPES.get(name))]
-    if call.op_type == "CastLike" and call.inputs[1].dtype:
-        call.op_type, call.attrs["to"] = "Cast", call.inputs.pop().dtype
-    if (items := control_flow.from_sequence(b, call)) is not None:
+    if spec.op_type == "CastLike" and spec.inputs[1].dtype:
+        spec.op_type, spec.attrs["to"] = "Cast", spec.inputs.pop().dtype
+    if (items := control_flow.from_sequence(b, spec)) is not None:
         return items
     count = len(b.nodes)
     try:
-        results = b.ops(call.op_type, call.outputs, *call.inputs, **call.attrs)
+        results = b.ops(spec.op_type, spec.outputs, *spec.inputs, **spec.attrs)
     except inference.RankError as error:
         raise NotApplicableError(
             f"its inputs have ranks that ONNX doesn't define: {error}"
         ) from None
     for node in b.nodes[count:]:
         _infer_through_body(node, b.memo)
-    if (like := call.reshape_like) is not None:
+    if (like := spec.reshape_like) is not None:
         return [b.Reshape(results[0], b.Shape(like))]
     return results

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from hal.graph.builder import Builder
-from hal.graph.draft import Names, copy_of, prune
-from hal.graph.inference import Memo
+from hal.graph.building.builder import Builder
+from hal.graph.building.draft import Names, copy_of, prune
+from hal.graph.building.inference import Memo
 from hal.graph.nodes import nested, origin, subgraphs
 
 

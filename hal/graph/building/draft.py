@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
-from hal.graph.allowance import Allowance
-from hal.graph.builder import Builder, detach
+from hal.graph.building.allowance import Allowance
+from hal.graph.building.builder import Builder, detach
 from hal.graph.nodes import OPSET, Origin, nested, origin, reads, subgraphs
 
 

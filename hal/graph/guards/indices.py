@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.errors import ModelError, printable
-from hal.graph.builder import Builder, NotApplicableError
-from hal.graph.draft import Draft, Names
-from hal.graph.folding import RESHAPES
+from hal.graph.building.builder import Builder, NotApplicableError
+from hal.graph.building.draft import Draft, Names
+from hal.graph.building.folding import RESHAPES
 from hal.graph.nodes import attribute, constant, dimensions, integers, operand, origin
 from hal.model.guards import Guard
 

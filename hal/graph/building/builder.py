@@ -11,8 +11,8 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
 from hal.errors import ModelError
-from hal.graph import defaults, folding, inference, sizes
-from hal.graph.allowance import Allowance
+from hal.graph.building import defaults, folding, inference, sizes
+from hal.graph.building.allowance import Allowance
 from hal.graph.nodes import Origin, attributes, dimensions, static_shape
 
 Operand: TypeAlias = "ir.Value | ArrayLike | None"

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.graph.allowance import Allowance
-from hal.graph.inference import node_proto
+from hal.graph.building.allowance import Allowance
+from hal.graph.building.inference import node_proto
 from hal.graph.nodes import (
     OPSET,
     attribute,

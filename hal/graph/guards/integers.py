@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.graph.alarms import Alarms, outside
-from hal.graph.builder import Builder
+from hal.graph.building.builder import Builder
+from hal.graph.guards.alarms import Alarms, outside
 from hal.graph.nodes import attribute, integers, operand, origin, subgraphs
 
 _INT32 = 2**31 - 512  # With room for the rounding in float32.

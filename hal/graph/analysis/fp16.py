@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
-from hal.graph.folding import RESHAPES
-from hal.graph.growth import PRODUCTS
-from hal.graph.hazards import Hazards
-from hal.graph.ranges import is_float
+from hal.graph.analysis.growth import PRODUCTS
+from hal.graph.analysis.hazards import Hazards
+from hal.graph.analysis.ranges import is_float
+from hal.graph.building.folding import RESHAPES
 
 _GROWING = {*PRODUCTS, "Add", "AveragePool", "Div", "GlobalAveragePool", "LayerNormalization"}
 _GROWING |= {"Mul", "PRelu", "Sub"}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from hal.graph.builder import MALFORMED
+from hal.graph.building.builder import MALFORMED
 from hal.graph.nodes import attribute
 from hal.tensors import Array
 
@@ -46,7 +46,7 @@ class ValueRange(NamedTuple):
 ANYTHING = ValueRange(-math.inf, math.inf, nan=True)
 ANY_SAFE = ValueRange(-SAFE_MAGNITUDE, SAFE_MAGNITUDE)
 _Rule = Callable[..., ValueRange]
-"""From a node and the span of each input, which is None for one that is left out."""
+"""From a node and the range of each input, which is None for one that is left out."""
 
 
 def is_float(value: ir.Value | None) -> bool:
@@ -62,8 +62,8 @@ def of_numbers(numbers: Iterable[float], nan: bool = False, dtype: type = np.flo
     return ANYTHING if math.isnan(low) else ValueRange(low, high, nan)
 
 
-def _union(spans: Iterable[ValueRange | None]) -> ValueRange:
-    lows, highs, nans = zip(*filter(None, spans), strict=True)
+def _union(operands: Iterable[ValueRange | None]) -> ValueRange:
+    lows, highs, nans = zip(*filter(None, operands), strict=True)
     return ValueRange(min(lows), max(highs), any(nans))
 
 
@@ -123,8 +123,8 @@ def _rising(function: np.ufunc, node: ir.Node, a: ValueRange) -> ValueRange:
         return of_numbers(function(a[:2]), a.nan)
 
 
-def _extreme(pick: Callable[..., float], spans: Iterable[ValueRange | None]) -> ValueRange:
-    lows, highs, nans = zip(*filter(None, spans), strict=True)
+def _extreme(pick: Callable[..., float], operands: Iterable[ValueRange | None]) -> ValueRange:
+    lows, highs, nans = zip(*filter(None, operands), strict=True)
     return ValueRange(pick(lows), pick(highs), any(nans))
 
 
@@ -154,7 +154,7 @@ def _normalised(node: ir.Node, *operands: ValueRange) -> ValueRange:
 def _moved(node: ir.Node, *operands: ValueRange | None) -> ValueRange:
     if attribute(node, "reduction", "none") != "none":
         return _layer(node, *operands)
-    return _union(span for span, x in zip(operands, node.inputs, strict=True) if is_float(x))
+    return _union(bounds for bounds, x in zip(operands, node.inputs, strict=True) if is_float(x))
 
 
 def _tested_for_nan(condition: ir.Value | None) -> ir.Value | None:
@@ -219,8 +219,8 @@ _RULES: dict[str, _Rule] = {
     "Exp": functools.partial(_rising, np.exp),
     "Log": functools.partial(_rising, np.log),
     "LogSoftmax": _log_softmax,
-    "Max": lambda _, *spans: _extreme(max, spans),
-    "Min": lambda _, *spans: _extreme(min, spans),
+    "Max": lambda _, *operands: _extreme(max, operands),
+    "Min": lambda _, *operands: _extreme(min, operands),
     "Mul": lambda node, a, b: _square(a) if len(set(node.inputs)) == 1 else _multiply(a, b),
     "Neg": lambda _, a: _negated(a),
     "Pow": _power,
@@ -231,7 +231,7 @@ _RULES: dict[str, _Rule] = {
     "Sub": lambda _, a, b: _add(a, _negated(b)),
     "Where": _where,
     **_each("Cast CastLike", _cast),
-    **_each("Add Sum", lambda _, *spans: functools.reduce(_add, spans)),
+    **_each("Add Sum", lambda _, *operands: functools.reduce(_add, operands)),
     **_each("HardSigmoid Sigmoid", lambda _, a: ValueRange(0.0, 1.0, a.nan)),
     **_each("Erf Sign Tanh", lambda _, a: ValueRange(-1.0, 1.0, a.nan)),
     **_each("Cos Sin", lambda _, a: ValueRange(-1.0, 1.0, not a.within(LARGEST))),
@@ -273,11 +273,11 @@ def operator_of(node: ir.Node) -> str:
     return str(node.meta.get("like", "" if node.domain else node.op_type))
 
 
-def of_result(node: ir.Node, span_of: Callable[[ir.Value], ValueRange]) -> ValueRange:
+def of_result(node: ir.Node, range_of: Callable[[ir.Value], ValueRange]) -> ValueRange:
     """For each of the node's float outputs."""
     if (rule := _RULES.get(operator_of(node))) is None:
         return ANYTHING
     try:
-        return rule(node, *(x and span_of(x) for x in node.inputs))
+        return rule(node, *(x and range_of(x) for x in node.inputs))
     except MALFORMED:  # ONNX's inference lets many a malformed node through.
         return ANYTHING

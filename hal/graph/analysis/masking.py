@@ -10,11 +10,11 @@ from typing import Any, Protocol
 import numpy as np
 import onnx_ir as ir
 
-from hal.graph.builder import Builder
-from hal.graph.draft import Draft, Names
-from hal.graph.folding import RESHAPES
+from hal.graph.analysis.ranges import is_float
+from hal.graph.building.builder import Builder
+from hal.graph.building.draft import Draft, Names
+from hal.graph.building.folding import RESHAPES
 from hal.graph.nodes import SHAPES, Origin, attribute, dimensions, named, origin, reads, subgraphs
-from hal.graph.ranges import is_float
 from hal.model.guards import Guard
 
 _FLOAT = ir.DataType.FLOAT

@@ -11,10 +11,10 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from hal.graph import ranges
-from hal.graph.builder import MALFORMED
+from hal.graph.analysis import ranges
+from hal.graph.analysis.ranges import SAFE_MAGNITUDE, ValueRange, is_float
+from hal.graph.building.builder import MALFORMED
 from hal.graph.nodes import attribute
-from hal.graph.ranges import SAFE_MAGNITUDE, ValueRange, is_float
 from hal.tensors import Array
 
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
@@ -40,34 +40,34 @@ def _is_deviation(value: ir.Value | None) -> bool:
 
 class Growth:
     def __init__(
-        self, span: Callable[[ir.Value], ValueRange], read: Callable[[ir.Value], Array | None]
+        self, range_of: Callable[[ir.Value], ValueRange], read: Callable[[ir.Value], Array | None]
     ) -> None:
-        self._span = span
+        self._range_of = range_of
         self._read = read
         self._scales: dict[ir.Value, float] = {}
 
-    def note(self, node: ir.Node, span: ValueRange) -> ValueRange | None:
-        """If the node's result may overflow, what it can then hold instead of `span`."""
+    def note(self, node: ir.Node, bounds: ValueRange) -> ValueRange | None:
+        """If the node's result may overflow, what it can then hold instead of `bounds`."""
         try:
-            scale = self._of_result(node, span)
+            scale = self._of_result(node, bounds)
         except MALFORMED:
             scale = SAFE_MAGNITUDE
         overflows = not scale < _OVERFLOWS
         # What isn't known to be ordinary is checked for that, before anything counts on it.
-        if overflows or span.magnitude > SAFE_MAGNITUDE:
+        if overflows or bounds.magnitude > SAFE_MAGNITUDE:
             scale = SAFE_MAGNITUDE if overflows else max(scale, SAFE_MAGNITUDE)
         self._scales.update(dict.fromkeys(filter(is_float, node.outputs), scale))
         if not overflows:
             return None
         if node.op_type in ("Div", "Mul", "Pow"):  # With no sum, infinities can't cancel.
-            low, high = -math.inf if span.low < 0 else 0.0, math.inf if span.high > 0 else 0.0
-            return ValueRange(low, high, span.nan)
+            low, high = -math.inf if bounds.low < 0 else 0.0, math.inf if bounds.high > 0 else 0.0
+            return ValueRange(low, high, bounds.nan)
         return ranges.ANYTHING
 
     def _scale(self, value: ir.Value) -> float:
         if value in self._scales:
             return self._scales[value]
-        return min(self._span(value).magnitude, SAFE_MAGNITUDE if is_float(value) else _INTEGER)
+        return min(self._range_of(value).magnitude, SAFE_MAGNITUDE if is_float(value) else _INTEGER)
 
     def _gain(self, node: ir.Node, value: ir.Value) -> float:
         """What an operand of a product multiplies the other by."""
@@ -80,11 +80,11 @@ class Growth:
             return float(scale * terms)
         return math.sqrt(terms * float(np.vdot(weights, weights)) / weights.size)
 
-    def _of_result(self, node: ir.Node, span: ValueRange) -> float:
+    def _of_result(self, node: ir.Node, bounds: ValueRange) -> float:
         kind, operands = ranges.operator_of(node), list(filter(None, node.inputs))
         scales = list(map(self._scale, operands))
-        if kind in _BOUNDED and span.magnitude < SAFE_MAGNITUDE:
-            return span.magnitude
+        if kind in _BOUNDED and bounds.magnitude < SAFE_MAGNITUDE:
+            return bounds.magnitude
         if kind in _NORMS:
             return _NORMALISED * max([1.0, *scales[1:]])
         if kind in ("Div", "Mul") and any(map(_is_deviation, operands[kind == "Div" :])):
@@ -96,9 +96,9 @@ class Growth:
         if kind == "Mul":
             return math.prod(scales)
         if kind == "Div":
-            divisor = self._span(operands[1])
+            divisor = self._range_of(operands[1])
             return scales[0] / (1 if divisor.has_zero else min(map(abs, divisor[:2])))
-        if kind == "Pow" and (exponent := self._span(operands[1])).low == exponent.high > 0:
+        if kind == "Pow" and (exponent := self._range_of(operands[1])).low == exponent.high > 0:
             return float(min(scales[0] ** exponent.high, _OVERFLOWS))
         if kind == "BatchNormalization":
             return max(scales[0], scales[3]) * self._batch_norm_gain(node)

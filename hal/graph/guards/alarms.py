@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.graph.builder import Builder, constant_value
-from hal.graph.draft import prune
-from hal.graph.editing import Editor, all_nodes
-from hal.graph.limits import index_ranges
+from hal.graph.building.builder import Builder, constant_value
+from hal.graph.building.draft import prune
+from hal.graph.building.editing import Editor, all_nodes
+from hal.graph.guards.indices import index_ranges
 from hal.graph.nodes import constant, origin, subgraphs
 from hal.model.guards import Guard
 

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.errors import InputError, UnsupportedError, printable
-from hal.graph.builder import constant_value
-from hal.graph.hazards import Hazards
+from hal.graph.analysis.hazards import Hazards
+from hal.graph.building.builder import constant_value
 from hal.graph.nodes import Origin, constant
 from hal.model.guards import Guard
 from hal.model.skeleton import Operator, Skeleton
@@ -104,7 +104,8 @@ class _Mirror:
             self._hazards.require(value, node, high)
             return
         self._hazards.rely_on(value, node)
-        if (span := self._hazards.span(value)).nan or not low <= span.low <= span.high <= high:
+        bounds = self._hazards.range_of(value)
+        if bounds.nan or not low <= bounds.low <= bounds.high <= high:
             at = node.meta["origin"]
             problem = (
                 f"node {at.name!r} ({at.op_type}) got {{value}}, and can't take NaN or a number"

@@ -8,11 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from hal.errors import ModelError
-from hal.graph.builder import Builder, NotApplicableError
-from hal.graph.draft import copy_of, is_tensor, prune
-from hal.graph.inference import read_type
+from hal.graph.building.builder import Builder, NotApplicableError
+from hal.graph.building.draft import copy_of, is_tensor, prune
+from hal.graph.building.inference import read_type
 from hal.graph.nodes import constant, dimensions, integers
-from hal.graph.upgrades import Call
+from hal.graph.reading.upgrades import NodeSpec
 
 ReadGraph = Callable[[Builder, onnx.GraphProto, Sequence[ir.Value]], list[ir.Value]]
 MAX_UNROLLED_NODES = 20_000
@@ -34,17 +34,17 @@ def _is_out_of_room(b: Builder, start: int) -> bool:
     return len(b.nodes) > start + MAX_UNROLLED_NODES or b.allowance.nodes <= 0
 
 
-def _if(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value] | None:
-    if (condition := integers(call.inputs[0])) is None:
+def _if(b: Builder, spec: NodeSpec, read_graph: ReadGraph) -> list[ir.Value] | None:
+    if (condition := integers(spec.inputs[0])) is None:
         return None
-    return read_graph(b, call.attrs["then_branch" if condition[0] else "else_branch"], ())
+    return read_graph(b, spec.attrs["then_branch" if condition[0] else "else_branch"], ())
 
 
-def _loop(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value] | None:
-    limit, condition, *state = call.inputs
+def _loop(b: Builder, spec: NodeSpec, read_graph: ReadGraph) -> list[ir.Value] | None:
+    limit, condition, *state = spec.inputs
     (steps,) = integers(limit) or [0]
     going = b.constant(True) if condition is None else condition
-    if integers(going) != [1] or not _is_short(b, steps, call.attrs["body"]):
+    if integers(going) != [1] or not _is_short(b, steps, spec.attrs["body"]):
         return None
     rows, start = [], len(b.nodes)
     for step in range(steps):
@@ -52,22 +52,22 @@ def _loop(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value] | Non
             return None
         if integers(going) == [0]:
             break
-        going, *results = read_graph(b, call.attrs["body"], [b.constant(step), going, *state])
+        going, *results = read_graph(b, spec.attrs["body"], [b.constant(step), going, *state])
         state = results[: len(state)]
         rows.append(results[len(state) :])
     return state + [_stack(b, column, 0) for column in zip(*rows, strict=True)]
 
 
-def _scan(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value] | None:
-    count = call.attrs["num_scan_inputs"]
-    state, scanned = call.inputs[:-count], call.inputs[-count:]
+def _scan(b: Builder, spec: NodeSpec, read_graph: ReadGraph) -> list[ir.Value] | None:
+    count = spec.attrs["num_scan_inputs"]
+    state, scanned = spec.inputs[:-count], spec.inputs[-count:]
     in_axes, in_reversed, out_axes, out_reversed = (
-        call.attrs.get(f"scan_{name}", [0] * (count + call.outputs))
+        spec.attrs.get(f"scan_{name}", [0] * (count + spec.outputs))
         for name in ("input_axes", "input_directions", "output_axes", "output_directions")
     )
     sizes = dimensions(scanned[0])
     steps: Any = sizes and sizes[in_axes[0]]
-    if not _is_short(b, steps, call.attrs["body"]):
+    if not _is_short(b, steps, spec.attrs["body"]):
         return None
     rows, start = [], len(b.nodes)
     for step in range(steps):
@@ -77,7 +77,7 @@ def _scan(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value] | Non
             b.Gather(x, steps - 1 - step if in_reversed[i] else step, axis=in_axes[i])
             for i, x in enumerate(scanned)
         ]
-        results = read_graph(b, call.attrs["body"], state + items)
+        results = read_graph(b, spec.attrs["body"], state + items)
         state = results[: len(state)]
         rows.append(results[len(state) :])
     return state + [
@@ -102,18 +102,18 @@ def _subgraph(b: Builder, proto: onnx.GraphProto, read_graph: ReadGraph) -> ir.G
     return ir.Graph(inputs, outputs, nodes=prune(inner.nodes, outputs), name=proto.name)
 
 
-def _whole(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value]:
-    protos = {k: v for k, v in call.attrs.items() if isinstance(v, onnx.GraphProto)}
+def _whole(b: Builder, spec: NodeSpec, read_graph: ReadGraph) -> list[ir.Value]:
+    protos = {k: v for k, v in spec.attrs.items() if isinstance(v, onnx.GraphProto)}
     try:
         graphs = {name: _subgraph(b, proto, read_graph) for name, proto in protos.items()}
     except ModelError as error:  # The run may never go that way, so the model may still be good.
         raise NotApplicableError(f"one of its subgraphs can't take these inputs: {error}") from None
-    node = b.make(call.op_type, call.outputs, call.inputs, call.attrs | graphs)
-    skipped = int(call.op_type == "Loop")  # Its body's first output is the condition.
+    node = b.make(spec.op_type, spec.outputs, spec.inputs, spec.attrs | graphs)
+    skipped = int(spec.op_type == "Loop")  # Its body's first output is the condition.
     branches = [graph.outputs[skipped:] for graph in graphs.values()]
     for output, first, *others in zip(node.outputs, *branches, strict=False):
         output.type = first.type
-        if call.op_type == "SequenceMap" and first.type:
+        if spec.op_type == "SequenceMap" and first.type:
             output.type = ir.SequenceType(first.type)
         if others and all(dimensions(other) == dimensions(first) for other in others):
             output.shape = first.shape
@@ -123,9 +123,9 @@ def _whole(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value]:
 _UNROLLERS = {"If": _if, "Loop": _loop, "Scan": _scan}
 
 
-def read(b: Builder, call: Call, read_graph: ReadGraph) -> list[ir.Value]:
-    unroll = _UNROLLERS.get(call.op_type)
-    return (unroll and unroll(b, call, read_graph)) or _whole(b, call, read_graph)
+def read(b: Builder, spec: NodeSpec, read_graph: ReadGraph) -> list[ir.Value]:
+    unroll = _UNROLLERS.get(spec.op_type)
+    return (unroll and unroll(b, spec, read_graph)) or _whole(b, spec, read_graph)
 
 
 def _items(b: Builder, sequence: ir.Value) -> list[Any] | None:
@@ -167,18 +167,18 @@ _SEQUENCE_MAKERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def from_sequence(b: Builder, call: Call) -> list[ir.Value] | None:
+def from_sequence(b: Builder, spec: NodeSpec) -> list[ir.Value] | None:
     """The result of reading from a sequence, without the sequence."""
-    if call.op_type not in ("ConcatFromSequence", "SequenceAt", "SequenceLength"):
+    if spec.op_type not in ("ConcatFromSequence", "SequenceAt", "SequenceLength"):
         return None
-    if is_tensor(call.inputs[0]) or not (items := _items(b, call.inputs[0])):
+    if is_tensor(spec.inputs[0]) or not (items := _items(b, spec.inputs[0])):
         return None
-    if call.op_type == "SequenceLength":
+    if spec.op_type == "SequenceLength":
         return [b.constant(len(items))]
-    if call.op_type == "ConcatFromSequence":
-        axis = call.attrs["axis"]
-        return [_stack(b, items, axis) if call.attrs["new_axis"] else b.Concat(*items, axis=axis)]
-    if (position := integers(call.inputs[1])) is None:
+    if spec.op_type == "ConcatFromSequence":
+        axis = spec.attrs["axis"]
+        return [_stack(b, items, axis) if spec.attrs["new_axis"] else b.Concat(*items, axis=axis)]
+    if (position := integers(spec.inputs[1])) is None:
         return None
     if not -len(items) <= position[0] < len(items):
         raise ModelError(f"a sequence of {len(items)} has no item {position[0]}")

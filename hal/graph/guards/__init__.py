@@ -1,0 +1,1 @@
+"""Adding run-time checks to a graph, for bad indices, NaN and integer overflow."""

@@ -1,0 +1,1 @@
+"""Importing an ONNX model of any opset: inlined, upgraded to the newest, inferred and folded."""
