@@ -1,44 +1,55 @@
-"""A bounded queue in front of a session's streams."""
+"""A bounded queue in front of a session's streams.
+
+A stream has a thread only while there is work. These threads aren't daemons, so Python finishes
+the queue before it exits. A ThreadPoolExecutor would refuse work once the main thread has ended.
+"""
+
+from __future__ import annotations
 
 import collections
-import itertools
-import queue
+import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hal.errors import InputError
+from hal.errors import InputError, RunError
 from hal.runtime.base import Call, closed_error
 from hal.session.dumps import Dumper
 from hal.session.scheduling.batching import Batcher, Outputs
 from hal.system import forking
 from hal.tensors import Feeds
 
-_BATCHES_WAITING_PER_STREAM = 4
-Lane = Callable[[Feeds, Call | None], Outputs]
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+_QUEUED_BATCHES_PER_STREAM = 4
+_IDLE_SECONDS = 0.1
+"""How long a thread waits for more work, and so the most that it delays the process's exit."""
+_THREAD_NAME = "hal-stream"
+
+Stream = Callable[[Feeds, Call | None], Outputs]
+Select = Callable[[Outputs], Outputs]
+Results = list[Outputs | Exception]
 
 
-@dataclass
-class _Job:
+class _WorkItem(NamedTuple):
     requests: list[Feeds]
-    finish: Callable[[list[Outputs | Exception]], Any]
-    """Turns the requests' outcomes into the future's result."""
+    finish: Callable[[Results], Any]
+    """Turns the requests' results into the future's."""
     call: Call | None
-    future: Future[Any] = field(default_factory=Future)
+    future: Future[Any]
 
 
 class Scheduler:
     def __init__(
         self,
         check: Callable[[Any], Feeds],
-        lanes: Sequence[Lane],
+        streams: Sequence[Stream],
         batcher: Batcher,
         dumper: Dumper | None,
     ) -> None:
         self._check = check
-        self._lanes = lanes
+        self._streams = streams
         self._batcher = batcher
         self._dumper = dumper
         self._closed = False
@@ -46,103 +57,154 @@ class Scheduler:
         forking.watch(self)
 
     def after_fork(self) -> None:
-        self._waiting: collections.deque[_Job] = collections.deque()
-        self._lock = threading.Lock()
-        self._room = threading.Semaphore(
-            _BATCHES_WAITING_PER_STREAM * len(self._lanes) * self._batcher.size
-        )
-        self._idle: queue.SimpleQueue[Lane] = queue.SimpleQueue()
-        for lane in self._lanes:
-            self._idle.put(lane)
-        self._threads = ThreadPoolExecutor(len(self._lanes), "hal-stream")
+        self._lock = threading.RLock()  # Re-entrant, since a signal handler may close the session.
+        self._has_work = threading.Condition(self._lock)
+        self._has_room = threading.Condition(self._lock)
+        self._queue: collections.deque[_WorkItem] = collections.deque()
+        self._dequeued = 0
+        self._idle_threads = 0
+        self._free_streams = list(reversed(self._streams))
 
     def _snapshot(self, inputs: Any) -> Feeds:
         """A copy, because the caller may reuse its arrays before the request's turn comes."""
         return {name: _copy(value) for name, value in self._check(inputs).items()}
 
     def submit(
-        self, inputs: Any, select: Callable[[Outputs], Outputs], call: Call | None
+        self, inputs: Any, select: Select, call: Call | None, block: bool = True
     ) -> Future[Outputs]:
-        def finish(outcomes: list[Outputs | Exception]) -> Outputs:
-            return select(_delivered(outcomes[0]))
-
         try:
-            return self._enqueue(_Job([self._snapshot(inputs)], finish, call))
+            feeds = self._snapshot(inputs)
         except InputError as error:
-            failed: Future[Outputs] = Future()
+            failed = _new_future()
             failed.set_exception(error)
             return failed
+        return self._enqueue([feeds], lambda results: select(_unwrap(results[0])), call, block)
 
-    def _enqueue(self, job: _Job) -> Future[Any]:
-        self._room.acquire()
+    async def run_async(self, inputs: Any, select: Select, call: Call | None) -> Outputs:
+        import asyncio
+
+        # Each waiting task has one request, so the application's own concurrency is the bound.
+        return await asyncio.wrap_future(self.submit(inputs, select, call, block=False))
+
+    def _enqueue(
+        self,
+        requests: list[Feeds],
+        finish: Callable[[Results], Any],
+        call: Call | None,
+        block: bool,
+    ) -> Future[Any]:
+        if _only_daemons_remain():  # Or a daemon could keep the process from ever ending.
+            raise RunError("Python is exiting, so a daemon thread can't queue requests")
+        future = _new_future()
+        capacity = _QUEUED_BATCHES_PER_STREAM * len(self._streams) * self._batcher.size
         with self._lock:
             if self._closed:
-                self._room.release()
                 raise closed_error()
-            self._waiting.append(job)
-            self._threads.submit(self._serve)
-        return job.future
+            self._queue.append(_WorkItem(requests, finish, call, future))
+            queued = len(self._queue)
+            admitted_at = self._dequeued + queued - capacity
+            needs_thread = queued > self._idle_threads and bool(self._free_streams)
+            self._has_work.notify()
+        try:
+            if needs_thread:
+                self._start_thread()
+            # A future's callback runs on a stream's thread, which would wait for itself.
+            if block and queued > capacity and threading.current_thread().name != _THREAD_NAME:
+                with self._lock:
+                    self._has_room.wait_for(lambda: self._closed or self._dequeued >= admitted_at)
+        except BaseException:
+            future.cancel()
+            raise
+        return future
 
-    def _take(self) -> list[_Job]:
-        """The jobs that are waiting now, up to one batch. Nothing waits for a batch to fill."""
-        jobs: list[_Job] = []
-        room = self._batcher.size
+    def _start_thread(self) -> None:
+        """Where Python wouldn't wait for a new thread, or can't start one, the caller's serves."""
+        main = threading.main_thread()
+        in_atexit = threading.current_thread() is main and not main.is_alive()
+        if not in_atexit:
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=self._serve, name=_THREAD_NAME, daemon=False).start()
+                return
+        self._serve(idle_seconds=0)
+
+    def _serve(self, idle_seconds: float = _IDLE_SECONDS) -> None:
         with self._lock:
-            while self._waiting:
-                job = self._waiting[0]
-                if jobs and (len(job.requests) > room or job.call != jobs[0].call):
-                    break
-                self._waiting.popleft()
-                self._room.release()
-                if job.future.set_running_or_notify_cancel():
-                    jobs.append(job)
-                    room -= len(job.requests)
-        return jobs
+            if not self._free_streams:
+                return
+            stream = self._free_streams.pop()
+        while True:
+            with self._lock:
+                if not (self._queue or self._closed):
+                    self._idle_threads += 1
+                    self._has_work.wait(idle_seconds)
+                    self._idle_threads -= 1
+                if not self._queue:
+                    self._free_streams.append(stream)
+                    return
+                batch = self._dequeue_batch()
+            try:
+                self._complete(stream, batch)
+            except BaseException:
+                self._free_streams.append(stream)
+                raise
 
-    def _run_all(
-        self, lane: Lane, requests: list[Feeds], call: Call | None
-    ) -> list[Outputs | Exception]:
+    def _dequeue_batch(self) -> list[_WorkItem]:
+        """What is queued now, up to one batch. Nothing waits for a batch to fill."""
+        batch: list[_WorkItem] = []
+        room = self._batcher.size
+        while self._queue:
+            item = self._queue[0]
+            if batch and (len(item.requests) > room or item.call != batch[0].call):
+                break
+            self._queue.popleft()
+            self._dequeued += 1
+            if item.future.set_running_or_notify_cancel():
+                batch.append(item)
+                room -= len(item.requests)
+        self._has_room.notify_all()
+        return batch
+
+    def _complete(self, stream: Stream, batch: list[_WorkItem]) -> None:
+        if not batch:
+            return
+        requests = [feeds for item in batch for feeds in item.requests]
+        try:
+            results = self._run_all(stream, requests, batch[0].call)
+        except Exception as error:
+            results = [error] * len(requests)
+        start = 0
+        for item in batch:
+            end = start + len(item.requests)
+            try:
+                item.future.set_result(item.finish(results[start:end]))
+            except Exception as error:
+                item.future.set_exception(error)
+            start = end
+
+    def _run_all(self, stream: Stream, requests: list[Feeds], call: Call | None) -> Results:
         dumper = self._dumper
         prefixes = [dumper.save_inputs(feeds, call) for feeds in requests] if dumper else []
-        outcomes = self._batcher.run_all(lambda feeds: lane(feeds, call), requests)
-        for prefix, outcome in zip(prefixes, outcomes, strict=False):
-            if dumper and not isinstance(outcome, Exception):
-                dumper.save_outputs(prefix, outcome)
-        return outcomes
+        results = self._batcher.run_all(lambda feeds: stream(feeds, call), requests)
+        for prefix, result in zip(prefixes, results, strict=False):
+            if dumper and not isinstance(result, Exception):
+                dumper.save_outputs(prefix, result)
+        return results
 
-    def _serve(self) -> None:
-        jobs, lane = self._take(), self._idle.get()
-        requests = [feeds for job in jobs for feeds in job.requests]
-        try:
-            outcomes = iter(self._run_all(lane, requests, jobs[0].call if jobs else None))
-        except Exception as error:
-            outcomes = itertools.repeat(error)
-        self._idle.put(lane)
-        for job in jobs:
-            try:
-                job.future.set_result(job.finish([next(outcomes) for _ in job.requests]))
-            except Exception as error:
-                job.future.set_exception(error)
+    def map(self, requests: Iterable[Any], select: Select, call: Call | None) -> Iterator[Outputs]:
+        # Unlike a generator, the built-in map can be resumed after it has raised.
+        return map(select, map(_unwrap, self._results(iter(requests), call)))
 
-    def map(
-        self, requests: Iterable[Any], select: Callable[[Outputs], Outputs], call: Call | None
-    ) -> Iterator[Outputs]:
-        # Unlike a generator, the built-in map can be carried on with after it has raised.
-        return map(select, map(_delivered, self._outcomes(iter(requests), call)))
-
-    def _outcomes(
-        self, requests: Iterator[Any], call: Call | None
-    ) -> Iterator[Outputs | Exception]:
-        # A job is a whole batch, since a future costs more than a small request does.
+    def _results(self, requests: Iterator[Any], call: Call | None) -> Iterator[Outputs | Exception]:
+        # A work item is a whole batch, since a future costs more than a small request does.
         started: collections.deque[tuple[list[Any], Future[Any]]] = collections.deque()
         try:
             while chunk := self._read(requests):
                 good = [item for item in chunk if not isinstance(item, Exception)]
-                if len(self._lanes) == 1:
-                    yield from _merged(chunk, self._run_all(self._lanes[0], good, call))
+                if len(self._streams) == 1:
+                    yield from _merged(chunk, self._run_all(self._streams[0], good, call))
                     continue
-                started.append((chunk, self._enqueue(_Job(good, list, call))))
-                if len(started) > 2 * len(self._lanes):
+                started.append((chunk, self._enqueue(good, list, call, block=False)))
+                if len(started) > 2 * len(self._streams):
                     chunk, future = started.popleft()
                     yield from _merged(chunk, future.result())
             for chunk, future in started:
@@ -153,7 +215,7 @@ class Scheduler:
 
     def _read(self, requests: Iterator[Any]) -> list[Feeds | Exception]:
         chunk: list[Feeds | Exception] = []
-        while len(chunk) < self._batcher.size:
+        for _ in range(self._batcher.size):
             try:
                 chunk.append(self._snapshot(next(requests)))
             except StopIteration:
@@ -163,10 +225,27 @@ class Scheduler:
         return chunk
 
     def close(self) -> None:
-        """Jobs that are still waiting then fail, as their session is closed."""
+        """Requests that are still queued then fail, as their session is closed."""
         with self._lock:
             self._closed = True
-        self._threads.shutdown(wait=False)
+            self._has_work.notify_all()
+            self._has_room.notify_all()
+
+
+def _new_future() -> Future[Any]:
+    import concurrent.futures  # It imports logging, which a program that only calls `run` can skip.
+
+    return concurrent.futures.Future()
+
+
+def _only_daemons_remain() -> bool:
+    """Whether the caller is a daemon thread, and Python waits for nothing but hal's own."""
+    if not threading.current_thread().daemon or threading.main_thread().is_alive():
+        return False
+    return not any(
+        not thread.daemon and thread.is_alive() and not thread.name.startswith("hal-")
+        for thread in threading.enumerate()
+    )
 
 
 def _copy(value: Any) -> Any:
@@ -175,12 +254,14 @@ def _copy(value: Any) -> Any:
     return None if value is None else value.copy()
 
 
-def _delivered(outcome: Outputs | Exception) -> Outputs:
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
+def _unwrap(result: Outputs | Exception) -> Outputs:
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
-def _merged(chunk: list[Any], results: Iterable[Any]) -> list[Outputs | Exception]:
+def _merged(chunk: list[Any], results: Results) -> Results:
+    if len(results) == len(chunk):
+        return results
     computed = iter(results)
     return [item if isinstance(item, Exception) else next(computed) for item in chunk]
