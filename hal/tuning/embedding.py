@@ -12,11 +12,11 @@ from hal.model import Model
 from hal.plugin.tuning import ResultsFormat
 from hal.session.model_config import embedded_results
 from hal.storage import files
-from hal.tuning.entry import Entry, parse, serialise
+from hal.tuning.entry import TunedEntry, parse, serialise
 from hal.tuning.tuned_file import read_entries
 
 
-def embedded_entries(model: Model) -> list[Entry]:
+def embedded_entries(model: Model) -> list[TunedEntry]:
     text = model.description.tuning
     try:
         entries = [] if text is None else parse(text.encode())
@@ -33,7 +33,7 @@ def embedded_entries(model: Model) -> list[Entry]:
     return entries
 
 
-def checked_results(entry: Entry) -> list[dict[str, Any]]:
+def checked_results(entry: TunedEntry) -> list[dict[str, Any]]:
     if not entry.tuning_results:
         return []
     form: ResultsFormat | None = registry.plugin(entry.backend).hook.hal_tuning_results_format()
@@ -58,11 +58,13 @@ def native_results(model: Model) -> dict[str, list[dict[str, Any]]]:
     return {key: results for key, results in found.items() if results}
 
 
-def _results_of(entries: list[Entry], backend: str) -> list[dict[str, Any]]:
+def _results_of(entries: list[TunedEntry], backend: str) -> list[dict[str, Any]]:
     return [x for entry in entries if entry.backend == backend for x in checked_results(entry)]
 
 
-def _native_changes(model: Model, old: list[Entry], new: list[Entry]) -> dict[str, str | None]:
+def _native_changes(
+    model: Model, old: list[TunedEntry], new: list[TunedEntry]
+) -> dict[str, str | None]:
     """The results of the new entries take the place of the old ones'. Another tool's stay."""
     changes: dict[str, str | None] = {}
     for backend, form in _formats():
@@ -80,7 +82,7 @@ def _native_changes(model: Model, old: list[Entry], new: list[Entry]) -> dict[st
     return changes
 
 
-def _write(model: Model, target: Path, old: list[Entry], new: list[Entry]) -> None:
+def _write(model: Model, target: Path, old: list[TunedEntry], new: list[TunedEntry]) -> None:
     from hal.model.embedded import KEY, with_metadata
 
     if model.format != "onnx":
@@ -101,7 +103,7 @@ def _write(model: Model, target: Path, old: list[Entry], new: list[Entry]) -> No
         file.write(content)
 
 
-def embed(model: Model, tuned_file: Path, target: Path) -> list[Entry]:
+def embed(model: Model, tuned_file: Path, target: Path) -> list[TunedEntry]:
     """Add the file's entries for this model to those that it has, and give them all."""
     entries = [entry for entry in read_entries(tuned_file) if entry.model == model.identity]
     if not entries:

@@ -84,7 +84,7 @@ class Derived(_Record):
     checksum: str
 
 
-class Entry(_Record):
+class TunedEntry(_Record):
     model: str
     """The model's content, less its metadata."""
     model_name: str = ""
@@ -129,7 +129,7 @@ class Entry(_Record):
 
 class _Document(_Record):
     format: Literal[1]
-    entries: list[Entry]
+    entries: list[TunedEntry]
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -140,7 +140,7 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def parse(content: bytes) -> list[Entry]:
+def parse(content: bytes) -> list[TunedEntry]:
     """Raises ValueError, with the cause."""
     if len(content) > MAX_BYTES:
         raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
@@ -161,7 +161,7 @@ def parse(content: bytes) -> list[Entry]:
         raise ValueError("it nests too deeply") from None
 
 
-def serialise(entries: list[Entry]) -> bytes:
+def serialise(entries: list[TunedEntry]) -> bytes:
     document = {"format": FORMAT, "entries": [entry.model_dump(mode="json") for entry in entries]}
     content = json.dumps(document, indent=2).encode() + b"\n"
     if len(content) > MAX_BYTES:

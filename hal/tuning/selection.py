@@ -12,12 +12,12 @@ from hal.plugin.tuning import Variant
 from hal.session.plan import Plan
 from hal.storage.cache import Cache
 from hal.tuning.embedding import checked_results, embedded_entries
-from hal.tuning.entry import PRECISION, Entry, Hardware, Split
+from hal.tuning.entry import PRECISION, Hardware, Split, TunedEntry
 from hal.tuning.target import Target, rank
 from hal.tuning.tuned_file import read_derived, read_entries
 
 
-def _other_cpu(entry: Entry) -> str:
+def _other_cpu(entry: TunedEntry) -> str:
     here, there = Hardware.here(entry.hardware.device), entry.hardware
     if here.cores != there.cores:
         return f"it was tuned for {there.cores} cores, and {here.cores} are usable here"
@@ -25,7 +25,7 @@ def _other_cpu(entry: Entry) -> str:
     return f"it was tuned on a CPU that differs in {', '.join(different)}" if different else ""
 
 
-def _other_precision(entry: Entry, context: Context) -> str:
+def _other_precision(entry: TunedEntry, context: Context) -> str:
     for name, value in context.given().items():
         if name not in PRECISION[entry.hardware.device]:
             continue
@@ -35,7 +35,7 @@ def _other_precision(entry: Entry, context: Context) -> str:
     return ""
 
 
-def _other_split(entry: Entry, context: Context) -> str:
+def _other_split(entry: TunedEntry, context: Context) -> str:
     here, there = Split.of(context), entry.split
     if there.fallback not in (None, here.fallback):
         return f"it was tuned with fallback={there.fallback!r}"
@@ -44,7 +44,7 @@ def _other_split(entry: Entry, context: Context) -> str:
     return ""
 
 
-def _other_device(entry: Entry, context: Context) -> str:
+def _other_device(entry: TunedEntry, context: Context) -> str:
     try:
         here, there = Target.of(entry.backend, context).kind, entry.hardware.device
     except Error as error:
@@ -53,7 +53,7 @@ def _other_device(entry: Entry, context: Context) -> str:
     return "" if here == there else f"it was tuned for the {there}, not the {here}{hint}"
 
 
-def _better_device(entry: Entry, model: Model, context: Context) -> str:
+def _better_device(entry: TunedEntry, model: Model, context: Context) -> str:
     """An entry's backend may lack the device that the default backend would have run on."""
     has_choice = context.devices[1:] or REFERENCE in context.options
     if entry.backend == REFERENCE or model.format != "onnx" or not has_choice:
@@ -65,7 +65,7 @@ def _better_device(entry: Entry, model: Model, context: Context) -> str:
     return ""
 
 
-def _other_runtime(entry: Entry, target: Target) -> str:
+def _other_runtime(entry: TunedEntry, target: Target) -> str:
     if (here := target.hardware) != entry.hardware:
         return f"it was tuned on another device ({entry.hardware}) than this one ({here})"
     if (version := target.runtime["version"]) != entry.runtime_version:
@@ -74,10 +74,14 @@ def _other_runtime(entry: Entry, target: Target) -> str:
 
 
 def _pick(
-    entries: Sequence[Entry], model: Model, backend: str | None, context: Context, lossy_ok: bool
-) -> Entry | str:
+    entries: Sequence[TunedEntry],
+    model: Model,
+    backend: str | None,
+    context: Context,
+    lossy_ok: bool,
+) -> TunedEntry | str:
     """The first that suits, on the most preferred device, or why the nearest doesn't."""
-    objections: list[Callable[[Entry], str]] = [
+    objections: list[Callable[[TunedEntry], str]] = [
         lambda e: "" if e.model == model.identity else "no entry is for this model",
         _other_cpu,
         lambda e: "" if e.goal == context.tuning_goal else f"it was tuned for {e.goal}",
@@ -104,7 +108,7 @@ def _pick(
     return nearest[1]
 
 
-def _check_options(entry: Entry, model: Model, target: Target) -> None:
+def _check_options(entry: TunedEntry, model: Model, target: Target) -> None:
     """Among a backend's switches are some that write files or lower precision."""
     try:
         offers = target.offers(model, "exhaustive", one_shape=True) if entry.options else ()
@@ -121,7 +125,7 @@ def _check_options(entry: Entry, model: Model, target: Target) -> None:
             raise ContextError(f"tuning can't set {name!r:.80} to {value} in such an entry")
 
 
-def _plan(entry: Entry, model: Model, runs: Model, context: Context, source: str) -> Plan:
+def _plan(entry: TunedEntry, model: Model, runs: Model, context: Context, source: str) -> Plan:
     _check_options(entry, model, Target.of(entry.backend, context))
     return Plan.tuned(
         model,
@@ -135,7 +139,7 @@ def _plan(entry: Entry, model: Model, runs: Model, context: Context, source: str
     ).with_tuning_results(checked_results(entry), source)
 
 
-def _applied(entry: Entry) -> tuple[bool, str]:
+def _applied(entry: TunedEntry) -> tuple[bool, str]:
     return True, f"{entry.candidate}, {entry.speedup:.2f}x when tuned; {entry.accuracy}"
 
 
@@ -145,7 +149,7 @@ def select(model: Model, backend: str | None, context: Context, cache: Cache) ->
         entries = read_entries(path, missing_ok=context.tuning_mode == "update")
         found = _pick(entries, model, backend, context, lossy_ok=True)
         said["tuned_file"] = (False, found) if isinstance(found, str) else _applied(found)
-        if isinstance(found, Entry):
+        if isinstance(found, TunedEntry):
             runs = read_derived(path, found.derived, cache) if found.derived else model
             try:
                 plan = _plan(found, model, runs, context, "tuned file")
@@ -157,7 +161,7 @@ def select(model: Model, backend: str | None, context: Context, cache: Cache) ->
             lossy_ok = context.embedded_tuning == "all"
             found = _pick(embedded_entries(model), model, backend, context, lossy_ok)
         said["embedded_tuning"] = (False, found) if isinstance(found, str) else _applied(found)
-        if isinstance(found, Entry):
+        if isinstance(found, TunedEntry):
             try:
                 plan = _plan(found, model, model, context, "model")
             except ContextError as error:

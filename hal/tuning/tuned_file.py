@@ -10,10 +10,10 @@ from hal.errors import ContextError, ModelError
 from hal.model import Model, read_model
 from hal.storage import files
 from hal.storage.cache import Cache
-from hal.tuning.entry import MAX_BYTES, Derived, Entry, parse, serialise
+from hal.tuning.entry import MAX_BYTES, Derived, TunedEntry, parse, serialise
 
 
-def read_entries(path: Path, missing_ok: bool = False) -> list[Entry]:
+def read_entries(path: Path, missing_ok: bool = False) -> list[TunedEntry]:
     try:
         with path.open("rb") as file:
             return parse(file.read(MAX_BYTES + 1))
@@ -62,7 +62,9 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def update(
-    path: Path, change: Callable[[list[Entry]], list[Entry]], model_file: Path | None = None
+    path: Path,
+    change: Callable[[list[TunedEntry]], list[TunedEntry]],
+    model_file: Path | None = None,
 ) -> None:
     """Change the entries as they are now, so that what another process has added is kept.
 

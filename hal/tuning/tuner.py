@@ -21,7 +21,7 @@ from hal.tuning import tuned_file
 from hal.tuning.arena import Arena, Contender
 from hal.tuning.budget import Budget, Metric
 from hal.tuning.candidate import Attempt
-from hal.tuning.entry import PRECISION, Entry, Split
+from hal.tuning.entry import PRECISION, Split, TunedEntry
 from hal.tuning.lineup import Lineup
 from hal.tuning.recipes import Recipes
 from hal.tuning.samples import Samples, gather
@@ -49,7 +49,7 @@ _LOSSLESS_SAMPLES = 32
 @dataclass(frozen=True)
 class Tuning:
     file: Path
-    entry: Entry
+    entry: TunedEntry
     """What was written: the `backend`, `candidate`, `speedup` and `accuracy`, among the rest."""
     attempts: list[Attempt]
     """Every candidate, each with its `speedup`, `accuracy` and `verdict`."""
@@ -131,7 +131,7 @@ class Job:
                 # The entries that this search could have found again.
                 outdated = [entry.model_copy(update=_where(x)).key for x in lineup.targets.values()]
 
-                def change(entries: list[Entry]) -> list[Entry]:
+                def change(entries: list[TunedEntry]) -> list[TunedEntry]:
                     if not only_if_missing:
                         return [entry, *(other for other in entries if other.key not in outdated)]
                     present = any(e.key == entry.key and not e.lowers_precision for e in entries)
@@ -146,7 +146,7 @@ class Job:
 
     def _search(
         self, lineup: Lineup, samples: Any, folder: Path, deadline: float
-    ) -> tuple[Entry, Path | None, list[Attempt]]:
+    ) -> tuple[TunedEntry, Path | None, list[Attempt]]:
         """The winner's entry, the derived model that it runs, and the table of candidates."""
         self.progress("Reading the samples")
         calibration, judged = self._split(samples, next(iter(lineup.targets)), folder)
@@ -210,10 +210,10 @@ class Job:
         dropped = ("tuned_file", "tuning_mode", "strict", "dump_dir", "profiling")
         return self.context.without(*dropped).replace(cache=True, cache_dir=folder / "cache")
 
-    def _entry(self, winner: Contender, tournament: Tournament, target: Target) -> Entry:
+    def _entry(self, winner: Contender, tournament: Tournament, target: Target) -> TunedEntry:
         candidate, path = winner.candidate, self._checked_path()
         form = target.plugin.hook.hal_tuning_results_format()
-        return Entry(
+        return TunedEntry(
             model=self.model.identity,
             model_name=ascii(self.model.path.name)[1:-1] if self.model.path else "",
             goal=self.context.tuning_goal,

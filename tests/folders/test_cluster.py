@@ -25,7 +25,7 @@ from hal.storage.cache import Cache
 from hal.tools.folders import cluster as cluster_module
 from hal.tools.folders import guest, job, run_folder, shipment
 from hal.tuning import tuned_file
-from hal.tuning.entry import Entry, Hardware
+from hal.tuning.entry import Hardware, TunedEntry
 
 MEMBER = Path(__file__).with_name("cluster_member.py")
 
@@ -179,7 +179,7 @@ def test_each_worker_picks_its_own_entry_of_the_tuned_file(pair, fill, place, mo
     # The derived model computes something else, so an output shows which entry made it.
     monkeypatch.setattr(cluster_module, "MAX_CHUNK_FILES", 4)
     inputs, path, here = fill(200), place / "tuned.json", Hardware.here()
-    entry = Entry(
+    entry = TunedEntry(
         model=read_model("m.onnx", Cache(None)).identity,
         hardware=here,
         goal="latency",

@@ -13,7 +13,7 @@ import random_networks
 from hal.model import read_model
 from hal.storage.cache import Cache
 from hal.tuning.embedding import embed
-from hal.tuning.entry import Entry, Hardware
+from hal.tuning.entry import Hardware, TunedEntry
 from hal.tuning.target import Target
 from hal.tuning.tuned_file import update
 
@@ -52,7 +52,7 @@ def test_tune_embed_and_load(lane, tmp_path):
 
 def test_another_backends_entry_for_the_cpu_takes_no_session_off_the_gpu(lane, tmp_path):
     model, tuned = graphs.mlp(), tmp_path / "t.json"
-    entry = Entry(
+    entry = TunedEntry(
         model=read_model(model, Cache(None)).identity,
         hardware=Hardware.here(),
         goal="latency",

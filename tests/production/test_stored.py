@@ -28,7 +28,7 @@ from hal.runtime.locate import private_copy
 from hal.storage import files, npz
 from hal.storage.cache import Cache
 from hal.tuning import embedding, tuned_file
-from hal.tuning.entry import Entry, Hardware
+from hal.tuning.entry import Hardware, TunedEntry
 from production.serving import apart, check, load, on_each, saved
 
 WIDTH = 64
@@ -59,7 +59,7 @@ def read_outputs():
 
 
 def entry(version, **changes):
-    return Entry.model_validate(
+    return TunedEntry.model_validate(
         {
             "model": read_model(graphs.mlp(WIDTH), Cache(None)).identity,
             "model_name": "model.onnx",

@@ -19,7 +19,7 @@ import hal
 from hal.cli import main
 from hal.model import read_model
 from hal.storage.cache import Cache
-from hal.tuning.entry import Entry, Hardware, serialise
+from hal.tuning.entry import Hardware, TunedEntry, serialise
 
 VARIABLE = "ORT_LOAD_CONFIG_FROM_MODEL"
 SHRINK = "memory.enable_memory_arena_shrinkage"
@@ -69,7 +69,7 @@ def threads_started(model, **arguments):
 
 
 def tuned_file(model, **fields):
-    entry = Entry(
+    entry = TunedEntry(
         model=read_model(model, Cache(None)).identity,
         hardware=Hardware.here(),
         goal="latency",

@@ -20,7 +20,7 @@ from hal.cli import main
 from hal.model import read_model
 from hal.storage.cache import Cache
 from hal.tuning import tuned_file
-from hal.tuning.entry import Entry, Hardware
+from hal.tuning.entry import Hardware, TunedEntry
 
 X = graphs.random(1, 8)
 
@@ -230,7 +230,7 @@ def test_a_full_disk_fails_tuning_but_no_run(monkeypatch):
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(
-    st.sampled_from(sorted(Entry.model_fields)),
+    st.sampled_from(sorted(TunedEntry.model_fields)),
     st.recursive(
         st.none() | st.integers() | st.floats() | st.text(max_size=4),
         lambda inner: st.dictionaries(st.sampled_from(["threads", "spinning", "file"]), inner),
@@ -249,7 +249,10 @@ def test_any_entry_gives_the_right_answer_or_a_context_error(field, value):
 
 
 def test_writers_at_the_same_time_keep_each_others_entries(tmp_path):
-    path, entries = tmp_path / "tuned/t.json", [Entry(**entry(model=str(n))) for n in range(16)]
+    path, entries = (
+        tmp_path / "tuned/t.json",
+        [TunedEntry(**entry(model=str(n))) for n in range(16)],
+    )
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda new: tuned_file.update(path, lambda old: [*old, new]), entries))
     assert sorted(int(e.model) for e in tuned_file.read_entries(path)) == list(range(16))
@@ -270,7 +273,7 @@ def embed(line):
 
 def test_embedded_tuning_applies_on_load_and_comes_out_again(tmp_path):
     original = (tmp_path / "m.onnx").read_bytes()
-    stored = Entry(**entry()).model_dump()
+    stored = TunedEntry(**entry()).model_dump()
     write(entry(), entry(model="another"))
     assert embed("m.onnx tuned/t.json").exit_code == embed("m.onnx tuned/t.json").exit_code == 0
     assert json.loads(embed("m.onnx --json").stdout)["entries"] == [stored]

@@ -9,7 +9,7 @@ from hal.model import read_model
 from hal.runtime.connect import runtime_facts
 from hal.storage.cache import Cache
 from hal.tuning.embedding import embed
-from hal.tuning.entry import Entry, Hardware, serialise
+from hal.tuning.entry import Hardware, TunedEntry, serialise
 from hal.tuning.tuned_file import read_entries
 from hal_conformance import plain
 from hal_conformance.case import expect
@@ -32,7 +32,7 @@ def _tuned_file(trial: Trial, sample: Sample, *entries: dict[str, Any]) -> Path:
         "context": {"threads": 1},
     }
     path = target.folder / "tuned.json"
-    path.write_bytes(serialise([Entry(**suitable | entry) for entry in entries]))
+    path.write_bytes(serialise([TunedEntry(**suitable | entry) for entry in entries]))
     return path
 
 
