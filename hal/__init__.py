@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from hal.config.run_options import RunOptions
     from hal.loading import load
     from hal.runtime.catalogue import BackendInfo, backends
-    from hal.session.profiling import Profile
+    from hal.session.profile import Profile
     from hal.session.session import Session
     from hal.tensors import TensorSpec
     from hal.tools.compare import Comparison, compare
@@ -43,7 +43,7 @@ _HOMES = {
     "FolderRun": "hal.tools.folders",
     "Outcome": "hal.config.report",
     "Placement": "hal.config.report",
-    "Profile": "hal.session.profiling",
+    "Profile": "hal.session.profile",
     "Report": "hal.config.report",
     "RunOptions": "hal.config.run_options",
     "Session": "hal.session.session",

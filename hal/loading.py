@@ -1,16 +1,13 @@
-"""`hal.load`: from a model and a Context to a Session."""
+"""`hal.load`: read the model, let tuning amend the Context into a plan, and open a session."""
 
 import functools
-import os
 
 from hal.config import registry
-from hal.config.backend import REFERENCE
-from hal.config.context import Context
-from hal.errors import ContextError
-from hal.model import Model, ModelSource, read_model
+from hal.config.backend import DEFAULT_BACKEND
+from hal.config.context import Context, checked_context
+from hal.model import Model, ModelSource
 from hal.session.model_config import with_model_config
-from hal.session.opening import cache_for, open_plan
-from hal.session.plan import Plan
+from hal.session.plan import Plan, cache_for, read_for
 from hal.session.session import Session
 
 
@@ -20,9 +17,8 @@ def load(model: ModelSource, backend: str | None = None, context: Context | None
     With no backend named, it is the one that tuning chose, or else ONNX Runtime.
     """
     context = checked_context(context)
-    plugin = registry.plugin(REFERENCE if backend is None else backend)
-    cache = cache_for(context, in_memory=not isinstance(model, str | os.PathLike))
-    return _load(read_model(model, cache, plugin.backend.formats), backend and plugin.name, context)
+    backend = None if backend is None else registry.plugin(backend).name
+    return _load(read_for(model, context, backend), backend, context)
 
 
 def reload(model: Model, backend: str | None, context: Context) -> Session:
@@ -31,34 +27,30 @@ def reload(model: Model, backend: str | None, context: Context) -> Session:
     return _load(model, backend, context)
 
 
-def checked_context(context: object) -> Context:
-    if context is None:
-        return Context()
-    if not isinstance(context, Context):
-        raise ContextError(f"context must be a hal.Context, not {type(context).__name__}")
-    return context
-
-
 def plan_for(model: Model, backend: str | None, context: Context) -> Plan:
     """What a session would run, once tuning and the model's own configuration have had a say."""
-    if context.tuned_file is None and model.description.tuning is None:
-        return with_model_config(Plan.untuned(model, backend or REFERENCE, context))
+    if not _may_be_tuned(model, context):
+        return with_model_config(Plan.untuned(model, backend or DEFAULT_BACKEND, context))
     from hal.tuning.selection import select
 
     return with_model_config(select(model, backend, context, cache_for(context, not model.path)))
 
 
+def _may_be_tuned(model: Model, context: Context) -> bool:
+    return context.tuned_file is not None or model.description.tuning is not None
+
+
 def _load(model: Model, backend: str | None, context: Context) -> Session:
-    recipe = functools.partial(reload, model, backend, context)
-    if context.tuned_file is None and model.description.tuning is None:
-        return Session(open_plan(plan_for(model, backend, context)), recipe)
+    again = functools.partial(reload, model, backend, context)
+    if not _may_be_tuned(model, context):
+        return Session(plan_for(model, backend, context), again)
     from hal.runtime.remote import reuse_workers
 
     with reuse_workers():  # The worker that is asked for its version goes on to run the model.
         plan = plan_for(model, backend, context)
-        parts = open_plan(plan)
-    if context.tuned_file and context.tuning_mode == "update" and not plan.tuning["tuned_file"][0]:
-        from hal.tuning.updating import UpdatingSession
+        missing = context.tuned_file and not plan.tuning["tuned_file"][0]
+        if missing and context.tuning_mode == "update":
+            from hal.tuning.updating import UpdatingSession
 
-        return UpdatingSession(parts, recipe, model, backend, context)
-    return Session(parts, recipe)
+            return UpdatingSession(plan, again, backend, context, plan_for)
+        return Session(plan, again)

@@ -29,9 +29,9 @@ def _sides(backends: Sequence[str], context: hal.Context, versus: Sequence[Path]
 
 
 def _specs(model: Path, side: _Side) -> Sequence[TensorSpec]:
-    from hal.tools.compare.sides import read_for
+    from hal.session.plan import read_for
 
-    description = read_for(model, [side]).description
+    description = read_for(model, side[1], side[0]).description
     if description.outputs:
         return description.inputs
     with hal.load(model, *side) as session:  # Only its runtime can read a runtime's own format.

@@ -10,7 +10,7 @@ import hal
 from hal.cli.flags import FILE, backend_flag, context_flags, json_flag, random_input_flags
 from hal.cli.run import check_writable, inputs_for
 from hal.cli.terminal import progress_bar, say, show_json, show_table
-from hal.session.profiling import Profile, Total
+from hal.session.profile import Profile, Total
 
 Row = tuple[object, ...]
 _FIGURES = ("Backend", "Device", "Calls", "ms", "Share")

@@ -11,8 +11,11 @@ from hal.config.options import BackendOptions, Options
 API_VERSION = 1
 """The version of the plugin API that this release of hal speaks."""
 
+DEFAULT_BACKEND = "onnxruntime"
+"""For a caller who names none, unless tuning chose another."""
+
 REFERENCE = "onnxruntime"
-"""The default backend, and the one whose results the others are verified against."""
+"""With its optimiser off, it gives the results that every backend is verified against."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from hal.config.context import Context
@@ -52,3 +53,20 @@ def _quoted(argument: str) -> str:
 
 def command_line(*arguments: object) -> str:
     return " ".join(["hal", "compare", *(_quoted(str(argument)) for argument in arguments)])
+
+
+def how_to_compare(
+    model: Path | None, backend: str, context: Context, inputs: Path | None = None
+) -> str:
+    """The end of a MismatchError's message, whose last line is a command."""
+    lacking = []
+    if model is None:
+        lacking.append("the model as MODEL.onnx")
+    if inputs is None:
+        lacking.append("the inputs as INPUTS.npz (dump_dir saves them for you)")
+    command = command_line(
+        *(model or "MODEL.onnx", inputs or "INPUTS.npz", "-b", backend),
+        *flags(context.without(*TUNING), backend),
+    )
+    first = f"save {' and '.join(lacking)}, then " if lacking else ""
+    return f"To find the node at fault, {first}run:\n  {command}"

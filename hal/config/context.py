@@ -205,3 +205,11 @@ class Context(Options):
             return cls(**read_fields(Path(path)))
         except ContextError as error:
             raise ContextError(f"{os.fspath(path)}: {error}") from None
+
+
+def checked_context(context: object) -> Context:
+    if context is None:
+        return Context()
+    if not isinstance(context, Context):
+        raise ContextError(f"context must be a hal.Context, not {type(context).__name__}")
+    return context

@@ -1,11 +1,18 @@
 """What became of each option, and where each node runs."""
 
 import enum
+import inspect
+import os
+import traceback
+import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from hal.errors import printable
+from hal.errors import BackendWarning, OptionWarning, UnsupportedError, printable
+
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 class Status(enum.StrEnum):
@@ -59,3 +66,50 @@ class Report(Mapping[str, Outcome]):
             for name, outcome in self.items()
         )
         return printable(lines)
+
+
+@dataclass(frozen=True)
+class LiveReport:
+    """The outcomes that a `Report` shows, as they are written, and the warnings about them."""
+
+    backend: str = ""
+    service: str | None = None
+    """The Context's `name`."""
+    strict: bool = False
+    quiet: bool = False
+    """It is for a further network of a session, which has given its warnings already."""
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+
+    def in_effect(self, name: str) -> Any:
+        """The option's value as it is reported, if it is."""
+        outcome = self.outcomes.get(name)
+        return outcome and outcome.value
+
+    def warn(self, message: str) -> None:
+        if not self.quiet:
+            self._warn(message, BackendWarning)
+
+    def warn_or_raise_unsupported(self, *names: str) -> None:
+        """Warn once or, under `strict`, raise. Without names, it covers all the options."""
+        problems = "; ".join(
+            f"{name} ({outcome.reason})"
+            for name, outcome in self.outcomes.items()
+            if outcome.status is Status.UNSUPPORTED
+            and outcome.source != "default"
+            and (name in names or not names)
+        )
+        if not problems:
+            return
+        message = f"unsupported on {self.backend}: {problems}"
+        if self.strict:
+            raise UnsupportedError(printable(message))
+        self._warn(message, OptionWarning)
+
+    def _warn(self, message: str, category: type[Warning]) -> None:
+        """It points at the nearest code outside hal and its plugins' hooks."""
+        files = [
+            frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())
+        ]
+        outermost = max(level for level, file in enumerate(files, 1) if file.startswith(_PACKAGE))
+        named = f"{self.service}: {message}" if self.service else message
+        warnings.warn(printable(named), category, stacklevel=outermost + 1)

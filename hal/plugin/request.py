@@ -1,20 +1,15 @@
-"""What a plugin is asked for, and the account it gives of each option."""
+"""What a plugin is asked for, and how it reports what became of each option."""
 
-import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from hal.config.context import Context
 from hal.config.options import Options
-from hal.config.report import Outcome, Status
-from hal.errors import BackendWarning, OptionWarning, UnsupportedError, printable
+from hal.config.report import LiveReport, Outcome, Status
 from hal.model import Model
 
 _AS_ASKED: Any = object()
-_OWN_FOLDER = str(Path(__file__).parents[1])
 
 
 @dataclass(frozen=True)
@@ -29,12 +24,18 @@ class Settings:
     """Its kernels are slow ones for testing, so no fallback answers while a shape is prepared."""
     compiles_at_run: bool = False
     """It compiles kernels for each new shape, so a fallback answers a split model's new shapes."""
+    delegated: bool = False
+    """Another library's kernels compute in place of the runtime's own, so it is no reference."""
 
 
-class _Account:
+class _OptionReporter:
     """`name` is a declared option or, if `value` is given, any other key of the backend's."""
 
-    outcomes: dict[str, Outcome]
+    report: LiveReport
+
+    @property
+    def outcomes(self) -> dict[str, Outcome]:
+        return self.report.outcomes
 
     def applied(
         self, name: str, reason: str = "", value: Any = _AS_ASKED, source: str = ""
@@ -64,7 +65,7 @@ class _Account:
     def _asked(self, owner: Options, name: str) -> Any:
         return getattr(owner, name)
 
-    def _account_for(self, owner: Options, silence: str) -> None:
+    def _report_unmentioned(self, owner: Options, silence: str) -> None:
         """Give an outcome to each option that was set and that nobody spoke of."""
         for name, value in owner.given().items():
             if name in ("options", "run_options") or self._look_up(name)[0] in self.outcomes:
@@ -75,8 +76,10 @@ class _Account:
                 self.unsupported(name, silence)
 
 
-@dataclass
-class Request(_Account):
+@dataclass(frozen=True)
+class Request(_OptionReporter):
+    """The input of `hal_configure`: one model, and how the caller wants it to run."""
+
     backend: str
     model: Model
     context: Context
@@ -96,12 +99,10 @@ class Request(_Account):
     """What the runtime's own tuner found earlier, in the form that the driver gave it."""
     takes_turns: bool = False
     """Another runtime computes between this one's runs, so idle threads shouldn't spin."""
-    quiet: bool = False
-    """It is for a further network of a session, which has given its warnings already."""
-    loaded: bool = False
-    """Set when `load` ends, after which the model's files may have changed."""
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    report: LiveReport = field(default_factory=LiveReport)
+    """Where `applied`, `emulated`, `unsupported` and `warn` write."""
     places: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """Where `place` writes."""
 
     def place(self, node: str, device: str, reason: str) -> None:
         """This node of the model runs elsewhere than on `self.device`."""
@@ -109,12 +110,7 @@ class Request(_Account):
 
     def warn(self, message: str) -> None:
         """Tell the user of something that is no option's fault."""
-        if not self.quiet:
-            self._warn(message, BackendWarning)
-
-    def _warn(self, message: str, category: type[Warning]) -> None:
-        named = f"{self.context.name}: {message}" if self.context.name else message
-        warnings.warn(printable(named), category, stacklevel=_callers_level())
+        self.report.warn(message)
 
     def _look_up(self, name: str) -> tuple[str, Options, str]:
         shared = name in Context.model_fields
@@ -124,41 +120,20 @@ class Request(_Account):
     def _asked(self, owner: Options, name: str) -> Any:
         return self.threads if name == "threads" else getattr(owner, name)
 
-    def in_effect(self, name: str) -> Any:
-        """The option's value as it is reported, if it is."""
-        outcome = self.outcomes.get(name)
-        return outcome and outcome.value
-
     def took_effect(self, name: str) -> bool:
         outcome = self.outcomes.get(name)
         return bool(outcome and outcome.value and outcome.status is not Status.UNSUPPORTED)
 
-    def account_for_the_rest(self) -> None:
+    def report_unmentioned(self) -> None:
         silence = f"the {self.backend} backend doesn't implement it"
         if "threads" not in self.outcomes:
             self.unsupported("threads", silence)
-        self._account_for(self.context, silence)
-        self._account_for(self.options, silence)
-
-    def object_to_unsupported(self, *names: str) -> None:
-        """Warn once or, under `strict`, raise. Without names, it covers all the options."""
-        problems = "; ".join(
-            f"{name} ({outcome.reason})"
-            for name, outcome in self.outcomes.items()
-            if outcome.status is Status.UNSUPPORTED
-            and outcome.source != "default"
-            and (name in names or not names)
-        )
-        if not problems:
-            return
-        message = f"unsupported on {self.backend}: {problems}"
-        if self.context.strict:
-            raise UnsupportedError(printable(message))
-        self._warn(message, OptionWarning)
+        self._report_unmentioned(self.context, silence)
+        self._report_unmentioned(self.options, silence)
 
 
-@dataclass
-class RunRequest(_Account):
+@dataclass(frozen=True)
+class RunRequest(_OptionReporter):
     """One set of run options, for one backend. `timeout` and `tag` can be spoken of too."""
 
     session: Request
@@ -171,7 +146,7 @@ class RunRequest(_Account):
     tag: str | None
     sources: Mapping[str, str]
     """Who set each of `options`, by field."""
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    report: LiveReport = field(default_factory=LiveReport)
 
     def _look_up(self, name: str) -> tuple[str, Options, str]:
         if name in ("timeout", "tag"):
@@ -181,18 +156,7 @@ class RunRequest(_Account):
         key = f"run.{self.session.backend}.{type(self.options).native_name(name)}"
         return key, self.options, self.sources.get(name, "default")
 
-    def account_for_the_rest(self) -> None:
-        self._account_for(self.options, f"the {self.session.backend} backend doesn't implement it")
-
-
-def _callers_level() -> int:
-    """The `stacklevel` of the nearest code outside hal and its plugins' hooks."""
-    import inspect
-
-    frame, level, outermost = inspect.currentframe(), 0, 0
-    while frame:
-        level += 1
-        if frame.f_code.co_filename.startswith(_OWN_FOLDER + os.sep):
-            outermost = level
-        frame = frame.f_back
-    return outermost
+    def report_unmentioned(self) -> None:
+        self._report_unmentioned(
+            self.options, f"the {self.session.backend} backend doesn't implement it"
+        )

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from hal.errors import ContextError, RunError
-from hal.plugin.request import Request
 from hal.runtime.base import Call
 from hal.storage import files
 
@@ -21,16 +20,15 @@ def _harmless(text: str) -> str:
 
 
 class Dumper:
-    def __init__(self, request: Request, folder: Path) -> None:
+    def __init__(self, folder: Path, name: str | None) -> None:
         self._folder = folder
-        self._name = _harmless(request.context.name or "hal")
+        self._name = _harmless(name or "hal")
         try:
             files.make_private_folder(folder)
         except OSError as error:
             raise ContextError(f"dump_dir {folder} can't be made: {error.strerror}") from None
         if not os.access(folder, os.W_OK | os.X_OK):
             raise ContextError(f"dump_dir {folder} can't be written to")
-        request.emulated("dump_dir", "each request's inputs and outputs are saved there")
 
     def save_inputs(self, feeds: Mapping[str, Any], call: Call | None) -> str:
         """Before the run, which may crash. Gives the prefix for the request's outputs."""

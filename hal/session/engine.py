@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from hal.config.backend import REFERENCE
+from hal.config.backend import DEFAULT_BACKEND
+from hal.config.command_line import how_to_compare
 from hal.config.registry import Plugin
 from hal.config.report import Placement
 from hal.errors import (
@@ -21,24 +22,23 @@ from hal.errors import (
     RunError,
     UnsupportedError,
 )
-from hal.model import Model
+from hal.model import Description, Model
 from hal.model.boundary import Boundary
 from hal.model.guards import Guard
 from hal.plugin.preparation import Preparation
 from hal.plugin.request import Request, Settings
 from hal.runtime.base import Call, Compute, Runtime, closed_error
 from hal.session.guards import enforce
-from hal.session.verification import how_to_compare
 from hal.storage import files
 from hal.storage.cache import Build, Cache, CacheEntry
 from hal.storage.fingerprint import code_beside, own_code
 from hal.system import cpu, forking
-from hal.tensors import Feeds, Shapes
+from hal.tensors import Feeds, Shapes, TensorSpec
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from hal.session.profiler import Recorder, TimedNetwork
+    from hal.session.profiler import Profiler, TimedNetwork
 
 OPEN_NETWORKS_PER_SESSION = 8
 
@@ -58,7 +58,7 @@ class Engine(Protocol):
 
 
 @dataclass
-class Factory:
+class EngineFactory:
     """Prepares one model for one backend, through the cache."""
 
     plugin: Plugin
@@ -66,7 +66,7 @@ class Factory:
     request: Request
     settings: Settings
     cache: Cache
-    recorder: Recorder | None
+    profiler: Profiler | None
     model: Model
     """The request's, or a piece of it."""
     label: str = "model"
@@ -84,12 +84,12 @@ class Factory:
         try:
             return self.cache.fetch(key, build, model=self.model.name, backend=self.plugin.name)
         except UnsupportedError as error:
-            raise self.with_the_way_out(error) from error.__cause__
+            raise self.add_fallback_hint(error) from error.__cause__
 
-    def with_the_way_out(self, error: UnsupportedError) -> UnsupportedError:
+    def add_fallback_hint(self, error: UnsupportedError) -> UnsupportedError:
         if self.request.context.fallback or self.model.format != "onnx":
             return error
-        other = "a backend that can" if self.plugin.name == REFERENCE else REFERENCE
+        other = "a backend that can" if self.plugin.name == DEFAULT_BACKEND else DEFAULT_BACKEND
         hint = (
             f"To run what {self.plugin.name} can't elsewhere, set fallback (--fallback) to {other}"
         )
@@ -103,9 +103,9 @@ class Factory:
         try:
             record = job.run()
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            if self.model.format != "tflite":
+            if self.model.format == "onnx":
                 raise
-            # That format has no schema to check a node against, so plugins meet what is missing.
+            # Only ONNX's nodes are checked against a schema, so plugins meet what is missing.
             raise ModelError(f"{self.model.name} has a malformed node ({error!r})") from None
         except MemoryError:
             raise BackendUnavailableError(
@@ -116,14 +116,14 @@ class Factory:
 
     def engine(self) -> Engine:
         if not self.plugin.implements("hal_prepare"):
-            return Single(self, None)
+            return SingleNetwork(self, None)
         lowers = self.model.format == "onnx" and self.plugin.implements("hal_check_node")
         if not (lowers and self.model.description.has_free_shapes):
             return self.single(None)
         entry = self.fetch(None, self._prepare_dynamic)
         if entry.record.get("per_shape"):
             return PerShape(self.model, entry, self.single, self.placement)
-        return Single(self, entry)
+        return SingleNetwork(self, entry)
 
     def _prepare_dynamic(self, folder: Path) -> dict[str, Any]:
         from hal.graph import check_ahead
@@ -136,8 +136,8 @@ class Factory:
         check_ahead(self.model, self.plugin)
         return {"per_shape": True}
 
-    def single(self, shapes: Shapes | None) -> Single:
-        return Single(self, self.fetch(shapes, lambda folder: self._prepare(shapes, folder)))
+    def single(self, shapes: Shapes | None) -> SingleNetwork:
+        return SingleNetwork(self, self.fetch(shapes, lambda folder: self._prepare(shapes, folder)))
 
     def placement(self) -> list[Placement]:
         request = self.request
@@ -148,10 +148,10 @@ class Factory:
         ]
 
 
-class Single:
+class SingleNetwork:
     """One open network."""
 
-    def __init__(self, factory: Factory, entry: CacheEntry | None) -> None:
+    def __init__(self, factory: EngineFactory, entry: CacheEntry | None) -> None:
         self.entry = entry
         self._factory = factory
         self._timed: TimedNetwork | None = None
@@ -159,10 +159,11 @@ class Single:
         converted, openings = "boundary" in record, itertools.count()
 
         def arguments() -> dict[str, Any]:
-            if factory.request.loaded and not converted:
-                factory.model.check_unchanged()
-            if entry and next(openings):
-                entry.check_unchanged()
+            if next(openings):
+                if not converted:
+                    factory.model.check_unchanged()
+                if entry:
+                    entry.check_unchanged()
             return factory.plugin.hook.hal_open(  # type: ignore[no-any-return]
                 model=factory.model,
                 folder=folder,
@@ -176,7 +177,7 @@ class Single:
             if entry:
                 entry.release()
             if isinstance(error, UnsupportedError):
-                raise factory.with_the_way_out(error) from error.__cause__
+                raise factory.add_fallback_hint(error) from error.__cause__
             raise
         try:
             factory.plugin.hook.hal_opened(
@@ -186,9 +187,9 @@ class Single:
             self.close()
             raise
         run: Compute = network.run
-        if factory.recorder:
+        if factory.profiler:
             nodes = len(factory.model.description.nodes)
-            self._timed = factory.recorder.timed(network, factory.label, factory.request, nodes)
+            self._timed = factory.profiler.timed(network, factory.label, factory.request, nodes)
             run = self._timed.run
         guards = [Guard(*fields) for fields in record.get("guards", ())]
         outputs = factory.model.description.outputs or network.info.get("outputs", ())
@@ -204,6 +205,11 @@ class Single:
         boundary = Boundary(record["boundary"], folder, factory.plugin.name)
         early = [guard for guard in guards if guard.tensor not in positions]
         self.run = enforce(early, _across(boundary, run, factory.request), len(outputs))
+
+    def describe(self) -> Description:
+        sides = (self.network.info[side] for side in ("inputs", "outputs"))
+        inputs, outputs = (tuple(map(TensorSpec.from_json, specs)) for specs in sides)
+        return Description(inputs, outputs)
 
     def ask(self, method: str) -> list[Any]:
         return list(self.network.ask(method) or ())
@@ -227,12 +233,13 @@ def _across(boundary: Boundary, run: Compute, request: Request) -> Compute:
         try:
             return boundary.outward(run(boundary.inward(feeds), call))
         except MismatchError as error:
-            raise MismatchError(f"{error}. {how_to_compare(request)}") from None
+            advice = how_to_compare(request.model.path, request.backend, request.context)
+            raise MismatchError(f"{error}. {advice}") from None
 
     return converted
 
 
-def _with_results_checked(run: Compute, factory: Factory, count: int) -> Compute:
+def _with_results_checked(run: Compute, factory: EngineFactory, count: int) -> Compute:
     specs = factory.model.description.outputs
     plain = all(spec.kind == "tensor" and not spec.optional for spec in specs)
     kinds = (np.ndarray, np.generic) if plain else object

@@ -1,14 +1,33 @@
 """What a session will really run, once any tuning has had its say."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from hal.config import registry
+from hal.config.backend import DEFAULT_BACKEND
 from hal.config.context import Context
 from hal.config.report import Outcome
-from hal.model import Model
+from hal.model import Model, ModelSource, read_model
+from hal.storage import files
+from hal.storage.cache import Cache
+
+
+def cache_for(context: Context, in_memory: bool) -> Cache:
+    if not context.cache or (in_memory and context.cache_dir is None):
+        return Cache(None)
+    return Cache(context.cache_dir or files.cache_folder())
+
+
+def read_for(source: ModelSource, context: Context, *backends: str | None) -> Model:
+    """Read a model through the context's cache, in any format that one of these backends takes."""
+    plugins = [registry.plugin(DEFAULT_BACKEND if name is None else name) for name in backends]
+    formats = tuple(name for plugin in plugins for name in plugin.backend.formats)
+    return read_model(
+        source, cache_for(context, not isinstance(source, str | os.PathLike)), formats
+    )
 
 
 def _set_by(context: Context, source: str) -> dict[str, str]:
@@ -77,6 +96,9 @@ class Plan:
         sources, batch = _set_by(context, "caller"), chosen.max_batch if lossy else 1
         return cls(model, runs, backend, context, sources, lossy, batch).over(chosen, source)
 
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
     def over(self, below: Context, source: str) -> Self:
         """With the settings of `below`, wherever it has none of its own."""
         fields = below.given() | self.context.given()
@@ -87,18 +109,27 @@ class Plan:
                     b: {**lower.get(b, {}), **upper.get(b, {})} for b in {**lower, **upper}
                 }
         sources = {**_set_by(below, source), **self.sources}
-        return dataclasses.replace(self, context=Context(**fields), sources=sources)
+        return self.replace(context=Context(**fields), sources=sources)
 
     def with_tuning_results(self, results: Sequence[Mapping[str, Any]], source: str = "") -> Self:
         """With no source, those that don't suit the session give no warning."""
         named = {f"{self.backend}.tuning_results": source} if results and source else {}
-        return dataclasses.replace(self, tuning_results=results, sources={**self.sources, **named})
+        return self.replace(tuning_results=results, sources={**self.sources, **named})
 
-    def of_a_copy(self, **changes: Any) -> Self:
+    def for_copy(self, **changes: Any) -> Self:
         """For a further network of the same session, which does no accounting or dumping."""
         alone: dict[str, Any] = {"streams": 1, "max_batch": 1, "dump_dir": None, "run_options": {}}
         context = self.context.replace(**alone | changes)
-        return dataclasses.replace(self, context=context, sources={}, outcomes={}, quiet=True)
+        return self.replace(context=context, sources={}, outcomes={}, quiet=True)
+
+    def for_fallback(self) -> Self:
+        """What the chosen backend's device leaves over may always go to the CPU."""
+        context = self.context
+        if "cpu" not in context.devices:
+            context = context.replace(devices=[*context.devices, "cpu"])
+        return self.replace(
+            backend=context.fallback, context=context, tuning_results=(), outcomes={}
+        )
 
     def cured(self, cure: Cure) -> Self:
         optimizer = registry.plugin(cure.backend).backend.optimizer
@@ -106,8 +137,7 @@ class Plan:
         old = self.context.options.get(cure.backend, {})
         new = optimizer.without(old, cure.passes) if cure.passes else {**old, **optimizer.off}
         changed = [f"{cure.backend}.{name}" for name in new if new[name] != old.get(name)]
-        return dataclasses.replace(
-            self,
+        return self.replace(
             context=self.context.replace(options={**self.context.options, cure.backend: new}),
             sources={**self.sources, **dict.fromkeys(changed, "verify")},
             cures=(*self.cures, cure),

@@ -13,7 +13,7 @@ from hal.config.report import Status
 from hal.errors import Error
 from hal.plugin.request import Request
 from hal.runtime.base import Call, Compute, Network
-from hal.session.profiling import Event, Profile, Run
+from hal.session.profile import Event, Profile, Run
 from hal.system import forking
 from hal.tensors import Feeds
 
@@ -89,7 +89,7 @@ class TimedNetwork:
                 )
 
 
-class Recorder:
+class Profiler:
     def __init__(self, name: str) -> None:
         self._name = name
         self._loaded = time.perf_counter()

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from hal.config.context import Context
 from hal.config.report import Placement, Report
 from hal.errors import ContextError, InputError, RunError, suggest
-from hal.model import Description
 from hal.plugin.request import Request
 from hal.runtime.base import Call, Compute, closed_error
-from hal.session.calls import Calls
+from hal.session import reporting
 from hal.session.dumps import Dumper
-from hal.session.engine import Engine
 from hal.session.inputs import InputChecker
 from hal.session.plan import Plan
+from hal.session.run_options import RunOptionsTranslator
+from hal.session.runner import open_runner
 from hal.session.scheduling.batching import Batcher, Outputs
-from hal.session.verification import Verifier
 from hal.system import forking
 from hal.tensors import Feeds, TensorSpec
 
@@ -28,31 +25,9 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from hal.config.run_options import RunOptions
-    from hal.session.profiler import Recorder
-    from hal.session.profiling import Profile
+    from hal.session.profile import Profile
+    from hal.session.profiler import Profiler
     from hal.session.scheduling.scheduler import Scheduler
-
-
-@dataclass(frozen=True)
-class Parts:
-    """What loading hands to a session."""
-
-    plan: Plan
-    request: Request
-    description: Description
-    engine: Engine
-    compute: Compute
-    calls: Calls
-    verifier: Verifier | None
-    batcher: Batcher
-    dumper: Dumper | None
-    recorder: Recorder | None
-    streams: Sequence[Plan]
-    """One for each stream's network. With none, the session's own is the one stream."""
-    isolated: Plan | None
-    """For a copy in a worker, if a run with a timeout needs one."""
-    open: Callable[[Plan], Parts]
-    close: Callable[[], None]
 
 
 def closed(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
@@ -60,47 +35,70 @@ def closed(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
 
 
 class Session:
-    """Made by `hal.load`. Thread-safe. It pickles as a recipe, which loads the model again."""
+    """Made by `hal.load`. Thread-safe. Unpickling it loads the model again."""
 
-    def __init__(self, parts: Parts, recipe: Callable[[], Session]) -> None:
-        self.inputs: tuple[TensorSpec, ...] = parts.description.inputs
-        self.outputs: tuple[TensorSpec, ...] = parts.description.outputs
-        self._recipe = recipe
-        self._check = InputChecker(self.inputs).check
-        self._output_names = [spec.name for spec in self.outputs]
+    def __init__(
+        self,
+        plan: Plan,
+        reload: Callable[[], Session] | None = None,
+        profiler: Profiler | None = None,
+    ) -> None:
+        """`profiler` is that of the session which this is a further network for."""
+        context = plan.context
+        self._reload = reload
         self._lock = forking.Lock()
         self._resources = contextlib.ExitStack()
-        self._adopt(parts)
+        self._dumper = Dumper(context.dump_dir, context.name) if context.dump_dir else None
+        if context.profiling and not profiler:
+            from hal.session.profiler import Profiler
 
-    def _adopt(self, parts: Parts) -> None:
-        """Run on these parts from now on. Any earlier ones stay open for the calls under way."""
-        with self._lock:
-            self._resources.callback(parts.close)
-            self._parts = parts
-            self._compute: Compute = parts.compute
-            self._plain = parts.dumper is None and parts.calls.default is None
+            profiler = Profiler(context.name or "hal")
+        self._profiler = profiler
+        self._open(plan)
+
+    def _open(self, plan: Plan) -> None:
+        """Run on this plan from now on. Any earlier runner stays open for the calls under way."""
+        with self._lock, contextlib.ExitStack() as opened:
+            runner = open_runner(plan, self._profiler)
+            opened.callback(runner.close)
+            plan, request = runner.plan, runner.request
+            batcher = Batcher(request, runner.engine.entry, plan.lossy, plan.measured_batch)
+            streams = _stream_plans(plan, request)
+            reporting.report_unmentioned(request)
+            run_options = RunOptionsTranslator(runner.factories)
+            self._resources.push(opened.pop_all())
+
+            description = runner.description
+            self.inputs: tuple[TensorSpec, ...] = description.inputs
+            self.outputs: tuple[TensorSpec, ...] = description.outputs
+            self._check = InputChecker(self.inputs).check
+            self._output_names = [spec.name for spec in self.outputs]
+            self._runner, self._batcher, self._streams = runner, batcher, streams
+            self._run_options = run_options
+            self._plain = self._dumper is None and run_options.default is None
             self._isolated: Session | None = None
-            self._verifier = parts.verifier
             self._scheduler: Scheduler | None = None
+            self._compute: Compute = runner.compute
+            self._verifier = runner.verifier
 
     @property
     def backend(self) -> str:
-        return self._parts.request.backend
+        return self._runner.request.backend
 
     @property
     def context(self) -> Context:
         """The caller's, with whatever tuning added."""
-        return self._parts.request.context
+        return self._runner.request.context
 
     @property
     def report(self) -> Report:
         """What became of each option."""
-        return Report(self._parts.request.outcomes)
+        return Report(self._runner.request.outcomes)
 
     @property
     def placement(self) -> tuple[Placement, ...]:
         """Where each node of the model runs."""
-        return tuple(self._parts.engine.placement())
+        return tuple(self._runner.engine.placement())
 
     def run(
         self,
@@ -116,9 +114,9 @@ class Session:
         """
         if outputs is None and options is None and self._plain:
             return self._answer(self._check(inputs), None)
-        select, call = self._selector(outputs), self._parts.calls.of(options)
+        select, call = self._selector(outputs), self._run_options.of(options)
         feeds = self._check(inputs)
-        if (dumper := self._parts.dumper) is None or self._compute is closed:
+        if (dumper := self._dumper) is None or self._compute is closed:
             return select(self._serve(feeds, call))
         prefix = dumper.save_inputs(feeds, call)
         results = self._serve(feeds, call)
@@ -126,11 +124,11 @@ class Session:
         return select(results)
 
     def _serve(self, feeds: Feeds, call: Call | None) -> Outputs:
-        if not (call and call.timeout and self._parts.isolated):
+        if not (call and call.timeout and self._run_options.can_isolate):
             return self._answer(feeds, call)
         with self._lock:
             if self._isolated is None:
-                self._isolated = self._copy(self._parts.isolated)
+                self._isolated = self._copy(self._runner.plan.for_copy(isolate=True))
             isolated = self._isolated
         return isolated._answer(feeds, call)
 
@@ -145,7 +143,7 @@ class Session:
         with self._lock:  # The optimiser is at fault, so the session goes on without it.
             self._require_open()
             if self._verifier is verifier and verifier.cure:
-                self._adopt(self._parts.open(self._parts.plan.cured(verifier.cure)))
+                self._open(self._runner.plan.cured(verifier.cure))
         return self._answer(feeds, call)
 
     def submit(
@@ -156,7 +154,7 @@ class Session:
         options: RunOptions | None = None,
     ) -> Future[Outputs]:
         """Like `run`, in the background. The inputs are copied. It waits if the queue is full."""
-        call = self._parts.calls.of(options)
+        call = self._run_options.of(options)
         return self._started_scheduler().submit(inputs, self._selector(outputs), call)
 
     def map(
@@ -170,18 +168,18 @@ class Session:
 
         A bad request raises when its turn comes, and the iterator can go on after it.
         """
-        call = self._parts.calls.of(options)
+        call = self._run_options.of(options)
         return self._started_scheduler().map(requests, self._selector(outputs), call)
 
     def profile(self) -> Profile:
         """The times of the latest runs. It needs `Context(profiling=True)`."""
-        if self._parts.recorder is None:
+        if self._profiler is None:
             raise ContextError("this session collects no times: load it with profiling=True")
-        return self._parts.recorder.profile()
+        return self._profiler.profile()
 
     def get_tuning_results(self) -> list[dict[str, Any]]:
         """What the runtime's own tuner has found so far, in the runtime's format."""
-        return self._parts.engine.ask("tuning_results")
+        return self._runner.engine.ask("tuning_results")
 
     def set_tuning_results(self, results: Iterable[Mapping[str, Any]]) -> None:
         """Reopen the network with these. The report says if any were skipped, and why."""
@@ -190,10 +188,9 @@ class Session:
             raise ContextError("tuning results are a list of mappings, as get_tuning_results gives")
         with self._lock:
             self._require_open()
-            plan = self._parts.plan
+            plan = self._runner.plan
             sources = {**plan.sources, f"{plan.backend}.tuning_results": "caller"}
-            plan = dataclasses.replace(plan, tuning_results=listed, sources=sources)
-            self._adopt(self._parts.open(plan))
+            self._open(plan.replace(tuning_results=listed, sources=sources))
 
     def _selector(self, outputs: Iterable[str] | None) -> Callable[[Outputs], Outputs]:
         if outputs is None:
@@ -217,7 +214,7 @@ class Session:
     def _copy(self, plan: Plan) -> Session:
         """A further network for this session, which is closed with it."""
         self._require_open()
-        copy = self._resources.enter_context(Session(self._parts.open(plan), self._recipe))
+        copy = self._resources.enter_context(Session(plan, profiler=self._profiler))
         copy._verifier = self._verifier
         return copy
 
@@ -229,9 +226,8 @@ class Session:
                 from hal.session.scheduling.scheduler import Scheduler
 
                 close_if_ctrl_c_ends_python(self)
-                parts = self._parts
-                lanes = [self._copy(plan)._serve for plan in parts.streams] or [self._serve]
-                self._scheduler = Scheduler(self._check, lanes, parts.batcher, parts.dumper)
+                lanes = [self._copy(plan)._serve for plan in self._streams] or [self._serve]
+                self._scheduler = Scheduler(self._check, lanes, self._batcher, self._dumper)
                 self._resources.callback(self._scheduler.close)
             return self._scheduler
 
@@ -248,7 +244,8 @@ class Session:
         self.close()
 
     def __reduce__(self) -> tuple[Callable[[], Session], tuple[()]]:
-        return self._recipe, ()
+        assert self._reload, "only hal.load makes sessions for callers"
+        return self._reload, ()
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -256,3 +253,18 @@ class Session:
             for specs in (self.inputs, self.outputs)
         )
         return f"<hal.Session on {self.backend}: {inputs} -> {outputs}>"
+
+
+def _stream_plans(plan: Plan, request: Request) -> list[Plan]:
+    """A network for each stream, with its share of threads and cores. None for just one stream."""
+    count = plan.context.streams
+    if count == 1:
+        return []
+    plans = []
+    for index in range(count):
+        threads = len(range(index, request.threads, count)) or 1
+        cores = request.cores and request.cores[index % len(request.cores) :: count]
+        plans.append(plan.for_copy(threads=threads, cores=cores))
+    shares = ", ".join(str(stream.context.threads) for stream in plans)
+    request.emulated("streams", f"each has its own copy of the network, with {shares} threads")
+    return plans

@@ -13,15 +13,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hal import errors
 from hal.config import registry
 from hal.config.context import Context
 from hal.model import read_model
 from hal.plugin.tuning import Derivation
 from hal.runtime.connect import connect
 from hal.session.model_config import with_model_config
-from hal.session.opening import cache_for, open_plan
-from hal.session.plan import Plan
+from hal.session.plan import Plan, cache_for
 from hal.session.session import Session
 from hal.storage import npz
 from hal.storage.cache import Cache
@@ -32,10 +30,6 @@ from hal.tuning.samples import Spool
 _sessions: list[Session] = []
 _timed: list[Feeds] = []
 _memo: dict[Any, Any] = {}
-
-
-def _no_recipe() -> Session:
-    raise errors.RunError("a trial's session can't be pickled")
 
 
 def load(
@@ -56,7 +50,7 @@ def load(
     own = {name: by if by == "tuner" else "default" for name, by in plan.sources.items()}
     strict = plan.context.replace(strict=True)
     plan = dataclasses.replace(plan, context=strict, sources=own, outcomes={})
-    _sessions.append(Session(open_plan(plan), _no_recipe))
+    _sessions.append(Session(plan))
     _timed.extend(Spool(timed, _sessions[0].inputs))
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from hal.config import registry
 from hal.config.backend import REFERENCE
-from hal.config.context import Context
+from hal.config.context import Context, checked_context
 from hal.errors import ContextError, InputError, RunError
-from hal.loading import checked_context, reload
+from hal.loading import reload
 from hal.model import Model, ModelSource, read_model
 from hal.progress import Progress, silent
 from hal.storage import holding

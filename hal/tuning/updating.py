@@ -8,11 +8,10 @@ from typing import Any
 from hal.config.context import Context
 from hal.config.run_options import RunOptions
 from hal.errors import Error, InputError
-from hal.loading import plan_for
 from hal.model import Model
-from hal.session.opening import open_plan
+from hal.session.plan import Plan
 from hal.session.scheduling.batching import Outputs
-from hal.session.session import Parts, Session, closed
+from hal.session.session import Session, closed
 from hal.session.verification import is_constant
 from hal.tuning.budget import Budget
 
@@ -20,14 +19,15 @@ from hal.tuning.budget import Budget
 class UpdatingSession(Session):
     def __init__(
         self,
-        parts: Parts,
-        recipe: Callable[[], Session],
-        model: Model,
+        plan: Plan,
+        reload: Callable[[], Session],
         backend: str | None,
         context: Context,
+        plan_for: Callable[[Model, str | None, Context], Plan],
     ) -> None:
-        super().__init__(parts, recipe)
-        self._asked = (model, backend, context)
+        super().__init__(plan, reload)
+        self._asked = (plan.model, backend, context)
+        self._plan_for = plan_for
         self._pending = True
 
     def run(
@@ -78,16 +78,15 @@ class UpdatingSession(Session):
                 return
             try:
                 Job(model, backend, context, Budget()).run([inputs], None, only_if_missing=True)
-                parts = open_plan(plan_for(model, backend, context))
+                untuned, idle = self._runner, self._scheduler is None
+                self._open(self._plan_for(model, backend, context))
             except InputError:
                 return  # The request itself will fail, and a later one can be tuned on.
             except Error as error:
                 self._pending = False
-                self._parts.request.unsupported("tuned_file", f"it couldn't be updated: {error}")
-                self._parts.request.object_to_unsupported("tuned_file")
+                self._runner.request.unsupported("tuned_file", f"it couldn't be updated: {error}")
+                self._runner.request.report.warn_or_raise_unsupported("tuned_file")
                 return
-            untuned, idle = self._parts, self._scheduler is None
-            self._adopt(parts)
             if idle:
                 untuned.close()
             self._pending = False

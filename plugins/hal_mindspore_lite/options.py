@@ -90,7 +90,7 @@ def _device(request: Request) -> dict[str, Any]:
     return {"kind": kind, "settings": settings | ({"device_id": int(number)} if number else {})}
 
 
-def _report_the_rest(request: Request) -> None:
+def _report_unmentioned(request: Request) -> None:
     context = request.context
     if context.npu_frequency:
         reason = "only its C++ and Java APIs have it, for the Kirin NPU; Ascend has no such setting"
@@ -114,7 +114,7 @@ def configure(request: Request) -> Settings:
     # With more threads than cores, they share all the cores that the worker is confined to.
     pinned = list(request.cores or ())[:threads]
     device = _device(request)
-    _report_the_rest(request)
+    _report_unmentioned(request)
     fp16 = device["settings"]["precision_mode"] not in _EXACT
     return Settings(
         {"device": device, "fp16": fp16},

@@ -127,4 +127,5 @@ def configure(request: Request) -> Settings:
             "run": run_defaults,
             "device": device and device.open,
         },
+        delegated=choice.provider != "cpu",
     )

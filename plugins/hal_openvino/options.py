@@ -78,7 +78,7 @@ def _npu(request: Request) -> dict[str, Any]:
     return {"LOG_LEVEL": "LOG_INFO"} if request.context.verbose else {}
 
 
-def _report_the_rest(request: Request, kind: str) -> None:
+def _report_unmentioned(request: Request, kind: str) -> None:
     context = request.context
     for name in ("bind_mode", "cores"):
         if getattr(context, name) and not request.isolated:
@@ -100,7 +100,7 @@ def configure(request: Request) -> Settings:
     config |= {"INFERENCE_PRECISION_HINT": precision, "PERF_COUNT": context.profiling}
     static = request.options.static_shapes or kind == "npu"  # Its compiler needs fixed shapes.
     request.emulated("static_shapes", "if set, a network is prepared for each shape", static)
-    _report_the_rest(request, kind)
+    _report_unmentioned(request, kind)
     careful = _saturates(kind) and not (context.fast_math and precision == "f32")
     return Settings(
         {"static_shapes": static, "fp16": precision == "f16", "avoid_saturation": careful},

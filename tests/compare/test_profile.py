@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import graphs
 import hal
 from hal.cli import main
-from hal.session.profiling import Event, Profile, Run
+from hal.session.profile import Event, Profile, Run
 
 BACKENDS = ["onnxruntime", "armnn", "mindspore-lite", "openvino"]
 

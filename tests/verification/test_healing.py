@@ -12,7 +12,7 @@ import pytest
 
 import graphs
 import hal
-from hal.session import opening
+from hal.session import runner
 
 # The optimiser makes 10 / x of (1 / x) * 10, which differs for integers.
 RECIPROCAL = graphs.model(
@@ -105,14 +105,14 @@ def test_another_backend_is_not_blamed_for_it(fields):
 
 @pytest.mark.parametrize("networks", [1, 2, 3, 5])
 def test_a_wrong_result_is_not_handed_out_when_memory_runs_out_on_the_way(monkeypatch, networks):
-    open_bare, left = opening._open_bare, iter(range(networks))
+    open_runner, left = runner.open_runner, iter(range(networks))
 
     def starved(plan):
         if next(left, None) is None:
             raise hal.BackendUnavailableError("onnxruntime: Failed to allocate memory")
-        return open_bare(plan)
+        return open_runner(plan)
 
-    monkeypatch.setattr(opening, "_open_bare", starved)
+    monkeypatch.setattr(runner, "open_runner", starved)
     with hal.load(RECIPROCAL) as session:
         with contextlib.suppress(hal.RunError):
             assert session.run(X)["y"].tolist() == Y

@@ -11,7 +11,7 @@ import pytest
 
 import graphs
 import hal
-from hal.session import opening
+from hal.session import runner
 from hal.session.verification.checker import Checker
 
 
@@ -31,8 +31,10 @@ def checks(monkeypatch):
 @pytest.fixture
 def references(monkeypatch):
     """The plans that verification has opened."""
-    opened, open_bare = [], opening._open_bare
-    monkeypatch.setattr(opening, "_open_bare", lambda plan: opened.append(plan) or open_bare(plan))
+    opened, open_runner = [], runner.open_runner
+    monkeypatch.setattr(
+        runner, "open_runner", lambda plan: opened.append(plan) or open_runner(plan)
+    )
     return opened
 
 

@@ -129,7 +129,7 @@ class Batcher:
     def _together(self, run: Run, group: list[Feeds], kind: Hashable) -> list[Outputs] | None:
         if not self._proved and self.size > 1:
             self._prove({name: group[0][name].shape[1:] for name in self._names}, real=True)
-            self._request.object_to_unsupported("max_batch")
+            self._request.report.warn_or_raise_unsupported("max_batch")
         if self.size == 1:
             return None
         edges = [0, *itertools.accumulate([len(feeds[self._names[0]]) for feeds in group])]
@@ -148,7 +148,7 @@ class Batcher:
         except Error:
             return None
         if self.size == 1:
-            self._request.object_to_unsupported("max_batch")
+            self._request.report.warn_or_raise_unsupported("max_batch")
             return None
         if len(self._compared) >= _REMEMBERED:
             self._compared.clear()

@@ -10,7 +10,6 @@ from hal.session.verification.tolerance import lowers_precision, tolerance_for
 from hal.session.verification.verifier import (
     Verifier,
     digest_inputs,
-    how_to_compare,
     is_constant,
     start_verifying,
 )
@@ -18,7 +17,6 @@ from hal.session.verification.verifier import (
 __all__ = [
     "Verifier",
     "digest_inputs",
-    "how_to_compare",
     "is_constant",
     "lowers_precision",
     "reference_context",

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 import shutil
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from hal.config import registry
 from hal.config.backend import REFERENCE
@@ -30,8 +29,17 @@ if TYPE_CHECKING:
 
     from hal.session.verification.probes import Decision, Probes
 
-Open = Callable[[Plan], tuple[Compute, Callable[[], None]]]
-"""Opens a plan, and gives the functions that run it and close it."""
+
+class Opened(Protocol):
+    @property
+    def compute(self) -> Compute: ...
+
+    @property
+    def close(self) -> Callable[[], None]: ...
+
+
+Open = Callable[[Plan], Opened]
+"""`open_runner`, which is handed in because it starts verification in its turn."""
 
 _LONGEST_SEARCH = 20
 _SHARED = ("threads", "cores", "cache", "cache_dir", "verbose")
@@ -88,14 +96,14 @@ class Checker:
         self._model = plan.model
         self._precision = precision
         self._open_plan = open_plan
-        self._plan = plan.of_a_copy(
+        self._plan = plan.for_copy(
             verify=False, cache=False, profiling=False, threads=like.threads, cores=like.cores
         )
         context = reference_context(like).replace(allocator="system")
         if like.isolate or like.timeout:  # The caller doesn't trust the model with its process.
             limit = max(like.load_timeout, like.timeout or 0)
             context = context.replace(isolate=like.isolate, timeout=limit, load_timeout=limit)
-        self._reference = Plan.untuned(plan.model, REFERENCE, context).of_a_copy()
+        self._reference = Plan.untuned(plan.model, REFERENCE, context).for_copy()
         self._networks: dict[Hashable, Callable[[Feeds], dict[str, Any]]] = {}
         self._resources = contextlib.ExitStack()
         self._lock = forking.Lock()
@@ -119,11 +127,11 @@ class Checker:
             raise Undecided(str(error) or type(error).__name__) from error
 
     def _open(self, plan: Plan) -> Callable[[Feeds], dict[str, Any]]:
-        compute, close = self._open_plan(plan)
-        self._keep(close)
+        runner = self._open_plan(plan)
+        self._keep(runner.close)
         names = [spec.name for spec in plan.model.description.outputs]
         call = Call(plan.context.timeout) if plan.context.timeout else None
-        return lambda feeds: dict(zip(names, compute(feeds, call), strict=True))
+        return lambda feeds: dict(zip(names, runner.compute(feeds, call), strict=True))
 
     def _keep(self, close: Callable[[], None]) -> None:
         with self._lock:
@@ -140,7 +148,7 @@ class Checker:
             model = files.enter_context(_as_model(edit(), self._model))
             self._keep(files.close)
             context = plan.context.replace(cache=False)
-            edited = dataclasses.replace(plan, model=model, runs=model, context=context)
+            edited = plan.replace(model=model, runs=model, context=context)
             self._networks[key] = self._open(edited)
         return tensors_of(self._networks[key](feeds))
 
@@ -199,16 +207,16 @@ class Checker:
     def _with(self, cure: Cure, feeds: Feeds) -> dict[str, Any] | None:
         """The results with that much of the optimiser switched off, if there are any."""
         try:
-            compute, close = self._open_plan(self._plan.cured(cure))
+            runner = self._open_plan(self._plan.cured(cure))
         except (ModelError, UnsupportedError):
             return None
         try:
             names = [spec.name for spec in self._model.description.outputs]
-            return dict(zip(names, compute(feeds, None), strict=True))
+            return dict(zip(names, runner.compute(feeds, None), strict=True))
         except (InputError, UnsupportedError):
             return None
         finally:
-            close()
+            runner.close()
 
     def _cure(self, feeds: Feeds, expected: dict[str, Any], stand_in: bool) -> Cure | None:
         """The least that, switched off, makes the result right."""

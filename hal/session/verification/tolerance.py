@@ -38,7 +38,7 @@ QUANTISED = Precision(QUANTISED_TOLERANCE, 2.0**-8, 8)  # One step is 2**-8 of t
 
 def lowers_precision(request: Request) -> bool:
     """Whether by request, or by the nature of the device."""
-    return request.device.startswith("npu") or any(map(request.in_effect, PRECISION_FIELDS))
+    return request.device.startswith("npu") or any(map(request.report.in_effect, PRECISION_FIELDS))
 
 
 def precision_of(request: Request) -> Precision:

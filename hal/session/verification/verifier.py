@@ -16,11 +16,13 @@ from xxhash import xxh3_64_intdigest
 
 from hal.config import registry
 from hal.config.backend import REFERENCE
+from hal.config.command_line import how_to_compare
 from hal.config.context import PRECISION_FIELDS
 from hal.errors import Error, InputError, MismatchError, RunError
 from hal.plugin.request import Request
-from hal.runtime.base import Runtime, StandIn, closed_error
+from hal.runtime.base import StandIn, closed_error
 from hal.runtime.local import LocalRuntime
+from hal.session.engine import EngineFactory
 from hal.session.plan import Cure, Plan
 from hal.session.verification.checker import Checker, NoReference, Open, Undecided, Verdict
 from hal.session.verification.tolerance import lowers_precision, precision_of
@@ -83,12 +85,13 @@ def _proves_little(feeds: Feeds, results: Sequence[Any]) -> bool:
     return is_constant(feeds) or all(map(is_blank, results))
 
 
-def _runs_like_the_reference(request: Request) -> bool:
+def _runs_like_the_reference(factory: EngineFactory) -> bool:
     """But perhaps for its optimiser."""
+    request = factory.request
     return (
         (request.backend, request.device) == (REFERENCE, "cpu")
-        and request.in_effect(f"{REFERENCE}.provider") in (None, "cpu")
-        and request.in_effect("fallback") in (None, REFERENCE)
+        and not factory.settings.delegated
+        and request.report.in_effect("fallback") in (None, REFERENCE)
         and all(device == "cpu" for device, _ in request.places.values())
         and not lowers_precision(request)
     )
@@ -103,44 +106,23 @@ def _switched_off(cures: Sequence[Cure]) -> str:
     return "".join(f"; {cure} is switched off, as it miscomputed this model" for cure in cures)
 
 
-def how_to_compare(request: Request, inputs: Path | None = None) -> str:
-    """The end of a MismatchError's message, whose last line is a command."""
-    from hal.config.command_line import TUNING, command_line, flags
-
-    model, lacking = request.model.path, []
-    if model is None:
-        lacking.append("the model as MODEL.onnx")
-    if inputs is None:
-        lacking.append("the inputs as INPUTS.npz (dump_dir saves them for you)")
-    command = command_line(
-        *(model or "MODEL.onnx", inputs or "INPUTS.npz", "-b", request.backend),
-        *flags(request.context.without(*TUNING), request.backend),
-    )
-    first = f"save {' and '.join(lacking)}, then " if lacking else ""
-    return f"To find the node at fault, {first}run:\n  {command}"
-
-
 def start_verifying(
-    plan: Plan,
-    request: Request,
-    entry: CacheEntry | None,
-    runtime: Runtime,
-    open_plan: Open,
+    plan: Plan, factory: EngineFactory, entry: CacheEntry | None, open_plan: Open
 ) -> "Verifier | None":
     """Report what will become of `verify`, and give a verifier if there is work for one."""
-    model = request.model
+    request, model = factory.request, factory.model
     if not request.context.verify:
         request.applied("verify")
     elif plan.lossy:
         request.emulated("verify", "it was judged by its accuracy budget when it was tuned")
-    elif _runs_like_the_reference(request) and _is_unoptimised(request):
+    elif _runs_like_the_reference(factory) and _is_unoptimised(request):
         request.applied("verify", f"this is the reference itself{_switched_off(plan.cures)}")
     elif model.format != "onnx":
         request.unsupported("verify", f"the reference can't run .{model.format} models", False)
     elif model.description.random:
         request.unsupported("verify", "the model has random operators", False)
     else:
-        return Verifier(plan, request, entry, runtime, open_plan)
+        return Verifier(plan, factory, entry, open_plan)
     return None
 
 
@@ -148,16 +130,12 @@ class Verifier:
     """The first inputs are checked before they are answered, and later ones in the background."""
 
     def __init__(
-        self,
-        plan: Plan,
-        request: Request,
-        entry: CacheEntry | None,
-        runtime: Runtime,
-        open_plan: Open,
+        self, plan: Plan, factory: EngineFactory, entry: CacheEntry | None, open_plan: Open
     ) -> None:
         # A model that tuning derived was held to the original then. Here the backend is judged.
-        self._plan = plan = dataclasses.replace(plan, model=plan.runs)
-        self._request, self._entry = request, entry
+        self._plan = plan = plan.replace(model=plan.runs)
+        request, runtime = factory.request, factory.runtime
+        self._factory, self._request, self._entry = factory, request, entry
         self._runtime, self._open_plan = runtime, open_plan
         # A large model's network and its reference take turns in memory, so no check comes later.
         large = plan.model.size > _LARGEST_HELD_TWICE and request.device == "cpu"
@@ -265,7 +243,7 @@ class Verifier:
             self._checker = None
             checker.close()
         if self._has_ended:
-            self._request.object_to_unsupported("verify")
+            self._request.report.warn_or_raise_unsupported("verify")
 
     def _check_later(self, feeds: Feeds, results: Sequence[Any], shapes: str) -> bool:
         """The 1st, 2nd, 4th, 8th... new shapes are checked. Says whether these are dealt with."""
@@ -321,7 +299,7 @@ class Verifier:
             self._progress.no_reference = f"the reference refuses this model: {refusal}"
         except (Error, MemoryError, OSError) as error:
             # Whatever the plain runtime answers is answered, even if only its optimiser can.
-            if isinstance(error, InputError) and not _runs_like_the_reference(self._request):
+            if isinstance(error, InputError) and not _runs_like_the_reference(self._factory):
                 raise
             if not self._closed:
                 self._failures.append(str(error) or type(error).__name__)
@@ -368,12 +346,14 @@ class Verifier:
             with contextlib.closing(checker), contextlib.suppress(Error, NoReference, Undecided):
                 if checker.check(feeds, results).mismatch:
                     self._save(feeds)
-        fallback = request.in_effect("fallback")
+        fallback = request.report.in_effect("fallback")
         return MismatchError(
             f"{request.backend}{f', with {fallback},' if fallback else ''} miscomputes "
             f"{request.model.name}: against the reference, {self._progress.mismatch}. Use another "
             "backend, or verify=False if this difference is acceptable. "
-            + how_to_compare(request, self._saved_inputs)
+            + how_to_compare(
+                request.model.path, request.backend, request.context, self._saved_inputs
+            )
         )
 
     def _save(self, feeds: Feeds) -> None:

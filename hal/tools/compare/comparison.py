@@ -13,9 +13,10 @@ from hal.model import Model, ModelSource
 from hal.progress import Progress, silent
 from hal.runtime.remote import reuse_workers
 from hal.session.inputs import InputChecker
+from hal.session.plan import read_for
 from hal.tensors import Feeds
 from hal.tools.compare.results import Comparison, Tolerance, listed
-from hal.tools.compare.sides import Choice, Result, Side, choice_of, read_for
+from hal.tools.compare.sides import Choice, Result, Side, choice_of
 from hal.tools.compare.verifying import is_verified
 
 SideSource = str | Context | tuple[str | None, Context] | None
@@ -51,7 +52,7 @@ def compare(
         )
     folder = None if save is None else _vacant(Path(save).absolute(), search)
     choices = [choice_of(first), *([] if second is None else [choice_of(second)])]
-    source = read_for(model, choices)
+    source = read_for(model, choices[-1][1], *(name for name, _ in choices))
     if source.description.outputs:
         inputs = InputChecker(source.description.inputs).check(inputs)
     with reuse_workers():

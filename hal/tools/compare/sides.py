@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import os
 import shlex
 import tempfile
@@ -17,7 +15,7 @@ from hal import loading
 from hal.config import registry
 from hal.config.backend import REFERENCE
 from hal.config.command_line import NO_BEARING_ON_RESULTS, flags
-from hal.config.context import Context
+from hal.config.context import Context, checked_context
 from hal.errors import (
     ContextError,
     Error,
@@ -30,10 +28,9 @@ from hal.errors import (
 from hal.model import Model, ModelSource, read_model
 from hal.plugin.request import Request
 from hal.progress import Progress
-from hal.session import opening
 from hal.session.difference import Difference, difference
 from hal.session.plan import Plan
-from hal.session.session import Parts, Session
+from hal.session.session import Session
 from hal.session.verification import reference_context
 from hal.session.verification.tolerance import FP32, Precision, lowers_precision, precision_of
 from hal.storage.cache import Cache
@@ -54,16 +51,10 @@ def choice_of(side: object) -> Choice:
         case Context():
             return None, side
         case (None | str() as backend, context):
-            return backend, loading.checked_context(context)
+            return backend, checked_context(context)
     raise ContextError(
         f"a side is a backend's name, a hal.Context or a pair of them, not {side!r:.80}"
     )
-
-
-def read_for(source: ModelSource, choices: Sequence[Choice]) -> Model:
-    formats = [f for name, _ in choices for f in registry.plugin(name or REFERENCE).backend.formats]
-    cache = opening.cache_for(choices[-1][1], not isinstance(source, str | os.PathLike))
-    return read_model(source, cache, tuple(formats))
 
 
 @dataclass(frozen=True)
@@ -107,16 +98,15 @@ class Side:
         changes: dict[str, Any] = {"verify": False}
         if context.isolate is None and os.name == "posix":
             changes["isolate"] = True  # So that a crash is a finding, and not the end.
-        plan = dataclasses.replace(plan, context=plan.context.replace(**changes))
+        plan = plan.replace(context=plan.context.replace(**changes))
         return cls(plan, label, progress)
 
     def run_whole(self, inputs: Any) -> Result:
         self.progress(f"Running the model on {self.label}")
         request: Request | None = None
         try:
-            parts = opening.open_plan(self.plan)
-            request = parts.request
-            with _session(parts) as session:
+            with Session(self.plan) as session:
+                request = session._runner.request
                 outputs, error = session.run(inputs), None
         except _FAILURES as failure:
             outputs, error = {}, failure
@@ -149,11 +139,6 @@ class Side:
                 source = piece.proto()  # A model given in memory may be secret.
             model = read_model(source, Cache(None))
             context = self.context_for(model.description.nodes).replace(cache=False, verify=False)
-            plan = dataclasses.replace(self.plan, model=model, runs=model, context=context)
-            with _session(opening.open_plan(plan)) as session:
+            plan = self.plan.replace(model=model, runs=model, context=context)
+            with Session(plan) as session:
                 return dict(zip(piece.outputs, session.run(piece.feeds).values(), strict=True))
-
-
-def _session(parts: Parts) -> Session:
-    plan = parts.plan
-    return Session(parts, functools.partial(loading.reload, plan.model, plan.backend, plan.context))

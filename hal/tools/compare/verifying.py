@@ -2,16 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from hal.errors import Error
-from hal.runtime.base import Compute
-from hal.session import opening
 from hal.session.difference import Difference, difference
 from hal.session.plan import Plan
+from hal.session.runner import open_runner
 from hal.session.verification.checker import Checker, NoReference
 from hal.session.verification.tolerance import Precision, Tolerance, distance, tensors_of
 from hal.tensors import Feeds
@@ -32,11 +31,6 @@ def sharp_difference(actual: Any, expected: Any, precision: Precision) -> Differ
     return dataclasses.replace(found, needs=needs, relative=needs)
 
 
-def _open(plan: Plan) -> tuple[Compute, Callable[[], None]]:
-    parts = opening.open_plan(plan)
-    return parts.compute, parts.close
-
-
 def is_verified(
     plan: Plan, precision: Precision, feeds: Feeds, outputs: Mapping[str, Any]
 ) -> bool | None:
@@ -44,7 +38,7 @@ def is_verified(
     model = plan.model
     if plan.runs is not model or model.format != "onnx" or model.description.random:
         return None
-    checker = Checker(plan, precision, _open, plan.context)
+    checker = Checker(plan, precision, open_runner, plan.context)
     try:
         return not checker.check(feeds, list(outputs.values())).mismatch
     except (Error, NoReference):

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hal import errors
-from hal.config.context import Context
+from hal.config.context import Context, checked_context
 from hal.config.run_options import RunOptions
 from hal.errors import ContextError, Error, InputError, RunError
-from hal.loading import checked_context, load
+from hal.loading import load
 from hal.model import ModelSource
 from hal.progress import Progress, silent
 from hal.storage import files

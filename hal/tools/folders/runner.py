@@ -70,7 +70,7 @@ class SessionRunner:
         self._known: tuple[object, str] = (None, "")
 
     def digest(self) -> str:
-        request = self._session._parts.request
+        request = self._session._runner.request
         if self._known[0] is not request:  # A session that tunes itself changes how it runs.
             facts = [
                 request.model.digest,

@@ -2,20 +2,17 @@
 
 import contextlib
 import io
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
 
-from hal.config import registry
-from hal.config.backend import REFERENCE
 from hal.config.context import Context
 from hal.config.run_options import RunOptions
 from hal.errors import ContextError, ModelError
-from hal.model import Model, ModelSource, read_model
-from hal.session.opening import cache_for
+from hal.model import Model, ModelSource
+from hal.session.plan import cache_for, read_for
 from hal.storage import files
 
 PIECE_BYTES = 16 << 20
@@ -42,8 +39,8 @@ class Shipment:
                 "workers get a copy of the tuned file, so they can't update it: "
                 "run `hal tune` on each kind of machine first, and use tuning_mode='use'"
             )
-        cache = cache_for(context, in_memory=not isinstance(source, str | os.PathLike))
-        model = read_model(source, cache, registry.plugin(backend or REFERENCE).backend.formats)
+        model = read_for(source, context, backend)
+        cache = cache_for(context, in_memory=model.path is None)
         self._files: dict[str, tuple[Path | bytes, str]] = {}
         name = self._add(model, "model")
         if path := context.tuned_file:

@@ -25,11 +25,14 @@ def report_placing(request: Request) -> None:
             request.unsupported(name, "this system can't bind threads to cores")
     if context.strict:
         request.emulated("strict", "an unsupported option raises")
+    if context.dump_dir:
+        request.emulated("dump_dir", "each request's inputs and outputs are saved there")
     if context.name:
         request.emulated("name", "warnings, dumps and traces carry it")
 
 
-def report_what_plugins_may_leave(request: Request) -> None:
+def report_device_options(request: Request) -> None:
+    """Those that the plugin may leave unmentioned, as they are for another kind of device."""
     context = request.context
     for name in ("cpu_fp16", "gpu_fp16", "npu_frequency"):
         elsewhere = not name.startswith(kind_of(request.device))
@@ -109,17 +112,17 @@ def report_tuning(request: Request, plan: Plan) -> None:
 
 def report_fallback(request: Request, other: Request) -> None:
     """The fallback's own options join the report, and so does a precision that only it takes."""
-    other.account_for_the_rest()
+    other.report_unmentioned()
     prefix = f"{other.backend}."
-    request.outcomes |= {k: v for k, v in other.outcomes.items() if k.startswith(prefix)}
+    request.outcomes.update({k: v for k, v in other.outcomes.items() if k.startswith(prefix)})
     for name in PRECISION_FIELDS:
         if other.took_effect(name) and not request.took_effect(name):
             request.applied(name, f"only for the nodes that fall back to {other.backend}")
 
 
-def report_the_rest(request: Request) -> None:
-    request.account_for_the_rest()
-    request.object_to_unsupported()
+def report_unmentioned(request: Request) -> None:
+    request.report_unmentioned()
+    request.report.warn_or_raise_unsupported()
     # One Context may serve several backends, so the rest are no cause for a warning.
     reason = f"this session runs on {request.backend}"
     for name, source in request.sources.items():

@@ -1,10 +1,12 @@
-"""From `RunOptions` to what a network needs for one run, with an account of each entry."""
+"""From `RunOptions` to what a network needs for one run, with an outcome for each entry."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from hal.config import registry
 from hal.config.options import overlaid
 from hal.config.report import Outcome, Status
 from hal.errors import ContextError
@@ -13,22 +15,24 @@ from hal.runtime.base import Call
 
 if TYPE_CHECKING:
     from hal.config.run_options import RunOptions
-    from hal.session.engine import Factory
+    from hal.session.engine import EngineFactory
 
 _REMEMBERED = 256
 Entries = Mapping[str, Mapping[str, Any]]
 
 
-class Calls:
+class RunOptionsTranslator:
     """Asks the plugins once for each distinct set of options."""
 
-    def __init__(self, factories: Sequence[Factory], can_isolate: bool) -> None:
+    def __init__(self, factories: Sequence[EngineFactory]) -> None:
         """The first factory is the session's own backend's, and the other its fallback's."""
         self._factories = factories
         self._request = request = factories[0].request
-        self._can_isolate = can_isolate
+        in_process = not all(each.request.isolated for each in factories)
+        self.can_isolate = in_process and request.context.isolate is None and os.name == "posix"
+        """A run with a timeout goes to a second copy of the network, in a worker."""
         self._known: dict[RunOptions, tuple[Call, Mapping[str, Outcome]]] = {}
-        self._objected: set[tuple[str, str]] = set()
+        self._warned: set[tuple[str, str]] = set()
         self.default = self._translate(None, None, {})[0] if request.context.run_options else None
 
     def of(self, options: RunOptions | None) -> Call | None:
@@ -48,7 +52,7 @@ class Calls:
         return call
 
     def _ask(
-        self, factory: Factory, timeout: float | None, tag: str | None, entries: Entries
+        self, factory: EngineFactory, timeout: float | None, tag: str | None, entries: Entries
     ) -> tuple[RunRequest, dict[str, Any] | None]:
         session, name = factory.request, factory.plugin.name
         defaults, own = session.context.run_options.get(name, {}), entries.get(name, {})
@@ -57,14 +61,14 @@ class Calls:
             session=session,
             settings=factory.settings,
             options=factory.plugin.backend.run_options(**overlaid(defaults, own)),
-            timeout=None if session.isolated or self._can_isolate else timeout,
+            timeout=None if session.isolated or self.can_isolate else timeout,
             tag=tag,
             sources=sources | dict.fromkeys(own, "caller"),
         )
         if request.timeout:
             request.unsupported("timeout", "it needs a worker, and this session has none")
         settings = factory.plugin.hook.hal_configure_run(request=request)
-        request.account_for_the_rest()
+        request.report_unmentioned()
         return request, settings
 
     def _translate(
@@ -73,7 +77,7 @@ class Calls:
         outcomes: dict[str, Outcome] = {}
         if timeout:
             where = "a second copy of the network runs in a worker, which"
-            how = f"{where if self._can_isolate else 'the worker'} is stopped when the time is up"
+            how = f"{where if self.can_isolate else 'the worker'} is stopped when the time is up"
             outcomes["run.timeout"] = Outcome(timeout, Status.EMULATED, how, "caller")
         if tag:
             outcomes["run.tag"] = Outcome(
@@ -92,14 +96,12 @@ class Calls:
     def _report(self, outcomes: Mapping[str, Outcome]) -> None:
         self._request.outcomes.update(outcomes)
         problems = {(name, outcome.reason) for name, outcome in outcomes.items()}
-        if news := problems - self._objected:
-            self._request.object_to_unsupported(*(name for name, _ in news))
-            self._objected |= news
+        if news := problems - self._warned:
+            self._request.report.warn_or_raise_unsupported(*(name for name, _ in news))
+            self._warned |= news
 
     def _report_other_backends(self, entries: Entries) -> None:
         """The same options may serve several backends, so these are no cause for a warning."""
-        from hal.config import registry
-
         reason = f"this session runs on {self._request.backend}"
         ours = {factory.plugin.name for factory in self._factories}
         for backend, names in (*self._request.context.run_options.items(), *entries.items()):

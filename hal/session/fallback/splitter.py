@@ -11,7 +11,7 @@ from typing import Any
 from hal.config.report import Placement
 from hal.errors import ModelError, UnsupportedError
 from hal.model import Model, read_model
-from hal.session.engine import Engine, Factory, PerShape
+from hal.session.engine import Engine, EngineFactory, PerShape
 from hal.session.fallback.chain import Chain, Link
 from hal.session.fallback.deferring import Deferred, RecurringOnly
 from hal.session.fallback.layout import Layout, Part
@@ -37,7 +37,9 @@ class _Refused(Exception):
 
 
 class Splitter:
-    def __init__(self, native: Factory, fallback: Factory, forced: Mapping[int, str]) -> None:
+    def __init__(
+        self, native: EngineFactory, fallback: EngineFactory, forced: Mapping[int, str]
+    ) -> None:
         self._native = native
         self._fallback = fallback
         self._forced = forced
