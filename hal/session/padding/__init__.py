@@ -1,0 +1,1 @@
+"""`Context.trim_padding`: skipping the positions that a mask input marks as padding."""
