@@ -69,18 +69,17 @@ def dtype_kind(dtype: np.dtype[Any]) -> str:
 
 def _misfit(array: Array, dtype: np.dtype[Any], cast: Array) -> Any:
     """A value of `array` that `cast` doesn't hold, or None."""
-    import ml_dtypes
-
-    if array.size == 0:
+    if array.size == 0 or (dtype.kind in "fc" and np.isfinite(cast).all()):
         return None
+    info: Any = np
+    if dtype.type.__module__ != "numpy":
+        import ml_dtypes as info
     if dtype_kind(dtype) == "int":
-        limits = ml_dtypes.iinfo(dtype)
+        limits = info.iinfo(dtype)
         extremes = (int(array.min()), int(array.max()))
         return next((value for value in extremes if not limits.min <= value <= limits.max), None)
-    if dtype.kind in "fc" and np.isfinite(cast).all():
-        return None
     # The smallest float types have no infinity, and saturate instead.
-    too_large = np.abs(array) > float(ml_dtypes.finfo(dtype).max)
+    too_large = np.abs(array) > float(info.finfo(dtype).max)
     lost = array[np.isfinite(array) & (~np.isfinite(cast) if dtype.kind in "fc" else too_large)]
     return lost[0] if lost.size else None
 

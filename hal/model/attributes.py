@@ -4,9 +4,8 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-import onnx
-
 from hal.errors import ModelError
+from hal.model.protos import pb
 
 _LARGEST = 2**31 - 1
 _BOUNDS = dict.fromkeys(
@@ -17,7 +16,7 @@ _TERM = rb"[A-Za-z]*(\.\.\.[A-Za-z]*)?"
 _EQUATION = re.compile(rb"%b(,%b)*(->%b)?" % (_TERM, _TERM, _TERM))
 
 
-def _lacks_indexes(node: onnx.NodeProto) -> bool:
+def _lacks_indexes(node: pb.NodeProto) -> bool:
     """A TfIdfVectorizer's pool has its 1-grams, then its 2-grams and so on. Each needs an index."""
     given = {a.name: a.ints or a.strings for a in node.attribute}
     pool = given.get("pool_int64s") or given.get("pool_strings", ())
@@ -26,7 +25,7 @@ def _lacks_indexes(node: onnx.NodeProto) -> bool:
     return bool(count > len(given.get("ngram_indexes", ())))
 
 
-def _faults(node: onnx.NodeProto) -> Iterator[str]:
+def _faults(node: pb.NodeProto) -> Iterator[str]:
     for attribute in (a for a in node.attribute if not a.ref_attr_name):
         if attribute.name in _BOUNDS:
             low, high = _BOUNDS[attribute.name]
@@ -41,7 +40,7 @@ def _faults(node: onnx.NodeProto) -> Iterator[str]:
         yield "ngram_indexes are too few for its pool"
 
 
-def check_attributes(nodes: Iterable[onnx.NodeProto], name: str) -> None:
+def check_attributes(nodes: Iterable[pb.NodeProto], name: str) -> None:
     for node in nodes:
         for fault in _faults(node) if node.domain in ("", "ai.onnx") else ():
             raise ModelError(

@@ -5,11 +5,21 @@ from typing import Any, Self
 
 from hal.tensors import TensorSpec
 
+_SPECS = ("inputs", "outputs", "overridable")
+
 
 @dataclass(frozen=True)
 class Description:
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
+    overridable: tuple[TensorSpec, ...] = field(default=(), kw_only=True)
+    """Inputs that have a default, which is an initializer. They aren't among `inputs`."""
+    declared: dict[str, tuple[str, list[int | str | None]]] = field(
+        default_factory=dict, kw_only=True
+    )
+    """The type and shape of each of those three, by name, as ONNX Runtime spells them."""
+    properties: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    """Who made an ONNX model, and what for, under the names of ONNX Runtime's ModelMetadata."""
     nodes: list[tuple[str, str]] = field(default_factory=list)
     """The name and operator of each top-level node."""
     operators: list[str] = field(default_factory=list)
@@ -17,7 +27,7 @@ class Description:
     external_data: dict[str, int] = field(default_factory=dict)
     """The files that hold weights, each with the size that it must at least have."""
     constant_bytes: int = 0
-    """The weights, and all that can be seen to be computed from them alone."""
+    """At least the size of the weights, and of all that is seen to be computed from them alone."""
     declares_shapes: bool = False
     """It declares shapes that may be stale, and that a runtime could compute with."""
     divides_integers: bool = False
@@ -26,7 +36,7 @@ class Description:
     control_codes: bool = False
     """Some name in it would act on a terminal, if a runtime's own log quoted it."""
     metadata: dict[str, str | None] = field(default_factory=dict)
-    """An ONNX model's own. A value that is too long to keep is None."""
+    """The model's own. A value that is too long to keep is None."""
     tuning: str | None = None
     """The tuning embedded in the model."""
     digest_without_metadata: str | None = None
@@ -45,14 +55,12 @@ class Description:
         return plain and any(spec.static_shape is None for spec in self.inputs)
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {
-            "inputs": [spec.to_json() for spec in self.inputs],
-            "outputs": [spec.to_json() for spec in self.outputs],
-        }
+        specs = {side: [spec.to_json() for spec in getattr(self, side)] for side in _SPECS}
+        return vars(self) | specs
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        specs: dict[str, Any] = {
-            side: tuple(map(TensorSpec.from_json, fields[side])) for side in ("inputs", "outputs")
-        }
-        return cls(**fields | specs)
+        """Other keys are ignored, so a driver's `info` will do."""
+        known = {name: fields[name] for name in cls.__dataclass_fields__ if name in fields}
+        specs = {side: tuple(map(TensorSpec.from_json, fields.get(side, ()))) for side in _SPECS}
+        return cls(**known | specs)

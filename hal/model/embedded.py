@@ -6,11 +6,12 @@ the model stays as it was, and the model's identity with it.
 
 from collections.abc import Iterator, Mapping
 
-import onnx
 import xxhash
 
+from hal.model.protos import pb
+
 KEY = "hal.tuning"
-_METADATA_FIELD = onnx.ModelProto.DESCRIPTOR.fields_by_name["metadata_props"].number
+_METADATA_FIELD = pb.ModelProto.DESCRIPTOR.fields_by_name["metadata_props"].number
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
@@ -50,10 +51,12 @@ def with_metadata(content: bytes, changes: Mapping[str, str | None]) -> bytes:
     def stays(number: int, span: slice) -> bool:
         if number != _METADATA_FIELD:
             return True
-        return onnx.ModelProto.FromString(content[span]).metadata_props[0].key not in changes
+        return pb.ModelProto.FromString(content[span]).metadata_props[0].key not in changes
 
-    added = onnx.ModelProto()
-    onnx.helper.set_model_props(added, {k: text for k, text in changes.items() if text is not None})
+    added = pb.ModelProto()
+    for key, text in changes.items():
+        if text is not None:
+            added.metadata_props.add(key=key, value=text)
     view = memoryview(content)
     kept = (view[span] for number, span in _fields(content) if stays(number, span))
     return b"".join([*kept, added.SerializeToString()])

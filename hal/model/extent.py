@@ -1,18 +1,19 @@
 """How large an ONNX model becomes once its functions are inlined and its constants computed.
 
 Runtimes do both while they load, and a file of a kilobyte can ask for terabytes. So this is worked
-out first, from shapes alone, visiting each of the file's nodes once.
+out first, from shapes alone, visiting each of the file's nodes once. A rough bound settles most
+models, and spares them the import of ONNX's shape inference.
 """
 
 import collections
+import contextlib
 import math
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
-
-import onnx
-from onnx import helper
+from typing import Any
 
 from hal.errors import ModelError
+from hal.model.protos import dtype_of, pb
 
 MAX_DEPTH = 30  # Protobuf itself stops at about 32 subgraphs.
 MAX_INLINED_NODES = 200_000
@@ -20,7 +21,22 @@ TOO_DEEP = f"nests its subgraphs or functions more than {MAX_DEPTH} deep, which 
 
 _MOST_AXES = 64  # NumPy's limit.
 _LARGEST_PARAMETER = 64
-_Constants = MutableMapping[str, onnx.TensorProto | onnx.TypeProto]
+_INT64 = pb.TensorProto.INT64
+_SURELY_SMALL = 1 << 30
+_WIDEST = 16
+# No output of these has more items than their inputs have together,
+_MOVING = frozenset(
+    """Abs Cast CastLike Ceil Concat DequantizeLinear Exp Flatten Floor Identity Log Neg Not
+    QuantizeLinear Reciprocal Relu Reshape Sigmoid Slice Split Sqrt Squeeze Tanh Transpose
+    Unsqueeze""".split()  # noqa: SIM905
+)
+# and none of these has more than the product of their inputs' counts.
+_BROADCASTING = frozenset(
+    {"Add", "And", "Div", "Equal", "Gather", "Greater", "Less", "Max", "Min", "Mul", "Pow", "Sub"}
+    | {"Where"}
+)
+_Constants = MutableMapping[str, Any]
+"""A stored tensor, or what a survey knows of a computed one."""
 _FunctionKey = tuple[str, str, str]
 
 
@@ -42,39 +58,37 @@ class Extent:
 def _bytes(data_type: int, sizes: Sequence[int]) -> int:
     if len(sizes) > _MOST_AXES:
         raise ValueError(f"a tensor has {len(sizes)} axes")
-    width = helper.tensor_dtype_to_np_dtype(data_type).itemsize if data_type else 0
+    width = dtype_of(data_type).itemsize if data_type else 0
     return width * abs(math.prod(sizes))
 
 
-def _type(constant: onnx.TensorProto | onnx.TypeProto) -> onnx.TypeProto:
-    if isinstance(constant, onnx.TypeProto):
-        return constant
-    return helper.make_tensor_type_proto(constant.data_type, constant.dims)
-
-
-def _is_parameter(tensor: onnx.TensorProto) -> bool:
+def _is_parameter(tensor: pb.TensorProto) -> bool:
     return math.prod(tensor.dims) <= _LARGEST_PARAMETER and not tensor.data_location
 
 
-def _literal(node: onnx.NodeProto) -> onnx.TensorProto | None:
+def _literal(node: pb.NodeProto) -> pb.TensorProto | None:
     """A Constant node's value, where it has a form that can give a shape."""
     for attribute in node.attribute:
         if attribute.name == "value_ints":
-            return helper.make_tensor(
-                "", onnx.TensorProto.INT64, [len(attribute.ints)], attribute.ints
+            return pb.TensorProto(
+                data_type=_INT64, dims=[len(attribute.ints)], int64_data=attribute.ints
             )
         if attribute.name == "value_float":
-            return helper.make_tensor("", onnx.TensorProto.FLOAT, [], [attribute.f])
+            return pb.TensorProto(data_type=pb.TensorProto.FLOAT, float_data=[attribute.f])
         if attribute.name == "value_int":
-            return helper.make_tensor("", onnx.TensorProto.INT64, [], [attribute.i])
+            return pb.TensorProto(data_type=_INT64, int64_data=[attribute.i])
         if attribute.HasField("t"):
-            tensor: onnx.TensorProto = attribute.t
+            tensor: pb.TensorProto = attribute.t
             return tensor
     return None
 
 
+class _NeedsInference(Exception):
+    pass
+
+
 class _Survey:
-    def __init__(self, model: onnx.ModelProto, name: str) -> None:
+    def __init__(self, model: pb.ModelProto, name: str) -> None:
         self._name = name
         self._imports = list(model.opset_import)
         self._opsets = {item.domain.removeprefix("ai.onnx"): item.version for item in self._imports}
@@ -83,7 +97,7 @@ class _Survey:
         self._calling: list[_FunctionKey] = []
         self.written_nodes = 0
 
-    def graph(self, graph: onnx.GraphProto, outer: _Constants, level: int) -> Extent:
+    def graph(self, graph: pb.GraphProto, outer: _Constants, level: int) -> Extent:
         stored = sum(_bytes(tensor.data_type, tensor.dims) for tensor in graph.initializer)
         stored += sum(_bytes(t.values.data_type, t.dims) for t in graph.sparse_initializer)
         weights: _Constants = {tensor.name: tensor for tensor in graph.initializer}
@@ -91,7 +105,7 @@ class _Survey:
         extent.constant_bytes += stored
         return extent
 
-    def _nodes(self, nodes: Iterable[onnx.NodeProto], constants: _Constants, level: int) -> Extent:
+    def _nodes(self, nodes: Iterable[pb.NodeProto], constants: _Constants, level: int) -> Extent:
         if level > MAX_DEPTH:
             raise ModelError(f"{self._name} {TOO_DEEP}")
         extent = Extent()
@@ -110,7 +124,7 @@ class _Survey:
         return extent
 
     def _attributes(
-        self, attributes: Iterable[onnx.AttributeProto], constants: _Constants, level: int
+        self, attributes: Iterable[pb.AttributeProto], constants: _Constants, level: int
     ) -> Extent:
         extent = Extent()
         for attribute in attributes:
@@ -137,22 +151,30 @@ class _Survey:
             self._measured[self._calling.pop()] = body
         return self._measured[key]
 
-    def _computed(self, node: onnx.NodeProto, constants: _Constants) -> Iterator[int]:
-        """The size of each output, if all the inputs are constant and ONNX can tell from them."""
+    def _computed(self, node: pb.NodeProto, constants: _Constants) -> Iterator[int]:
+        """The size of each output, if all the inputs are constant."""
         if node.op_type == "Constant" and node.output:
             if (value := _literal(node)) is not None:
                 constants[node.output[0]] = value
             return
         names = list(filter(None, node.input))
-        if not names or not all(name in constants for name in names):
-            return
+        if names and all(name in constants for name in names):
+            yield from self._sizes(node, names, constants)
+
+    def _sizes(self, node: pb.NodeProto, names: list[str], constants: _Constants) -> Iterator[int]:
+        import onnx
+
         inputs = {name: constants[name] for name in names}
-        tensors = {name: v for name, v in inputs.items() if isinstance(v, onnx.TensorProto)}
+        tensors = {name: v for name, v in inputs.items() if isinstance(v, pb.TensorProto)}
+        types = {
+            name: onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+            for name, tensor in tensors.items()
+        }
         try:
             made = onnx.shape_inference.infer_node_outputs(
                 onnx.defs.get_schema(node.op_type, self._opsets.get("", 1)),
                 node,
-                {name: _type(value) for name, value in inputs.items()},
+                inputs | types,
                 {name: tensor for name, tensor in tensors.items() if _is_parameter(tensor)},
                 opset_imports=self._imports,
             )
@@ -163,10 +185,42 @@ class _Survey:
             yield _bytes(tensor.elem_type, [size.dim_value for size in tensor.shape.dim])
 
 
-def checked_extent(model: onnx.ModelProto, name: str) -> Extent:
-    """Raise if the model nests or inlines past the limits."""
+class _RoughSurvey(_Survey):
+    """Gives an upper bound. Of a computed constant it knows only the most items that it has."""
+
+    def _sizes(self, node: pb.NodeProto, names: list[str], constants: _Constants) -> Iterator[int]:
+        inputs = [constants[name] for name in names]
+        counts = [
+            x if isinstance(x, int) else math.prod(abs(n) or 1 for n in x.dims) for x in inputs
+        ]
+        if node.op_type in _MOVING:
+            count = sum(counts)
+        elif node.op_type in _BROADCASTING:
+            count = math.prod(counts)
+        elif node.op_type == "Shape":
+            count = _MOST_AXES
+        else:
+            raise _NeedsInference
+        if count > _SURELY_SMALL:
+            raise _NeedsInference
+        for name in node.output:
+            constants[name] = count
+            yield _WIDEST * count
+
+
+def _measured(model: pb.ModelProto, name: str) -> tuple[_Survey, Extent]:
+    with contextlib.suppress(_NeedsInference):
+        survey: _Survey = _RoughSurvey(model, name)
+        extent = survey.graph(model.graph, {}, 0)
+        if extent.constant_bytes <= _SURELY_SMALL:
+            return survey, extent
     survey = _Survey(model, name)
-    extent = survey.graph(model.graph, {}, 0)
+    return survey, survey.graph(model.graph, {}, 0)
+
+
+def checked_extent(model: pb.ModelProto, name: str) -> Extent:
+    """Raise if the model nests or inlines past the limits."""
+    survey, extent = _measured(model, name)
     if extent.depth > MAX_DEPTH:
         raise ModelError(f"{name} {TOO_DEEP}")
     if extent.nodes - survey.written_nodes > MAX_INLINED_NODES:

@@ -1,10 +1,9 @@
-"""Parsing and describing ONNX. Importing onnx is slow, so a warm load never imports this."""
+"""Parsing and describing ONNX, with protobuf alone. A warm load never imports this."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from hal.errors import ModelError
@@ -12,9 +11,12 @@ from hal.model import embedded
 from hal.model.attributes import check_attributes
 from hal.model.description import Description
 from hal.model.extent import TOO_DEEP, checked_extent
+from hal.model.protos import dtype_of, pb
 from hal.tensors import TensorSpec
 
 MAX_METADATA_VALUE = 4 << 20
+_NO_VERSION = 2**63 - 1  # As ONNX Runtime reports it.
+_FIRST_IR_WITH_DEFAULTS = 4  # Before it, every weight had to be listed as an input.
 _RANDOM = {
     "Bernoulli",
     "Multinomial",
@@ -29,9 +31,9 @@ _NEVER_MINUS_ONE = {"Exp", "ReduceL2", "Sigmoid", "Softplus", "Sqrt"}
 _NOT_NAMES = {"", "?", "*", "-1", "None"}
 
 
-def parse(content: bytes, name: str) -> onnx.ModelProto:
+def parse(content: bytes, name: str) -> pb.ModelProto:
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
+        model: pb.ModelProto = pb.ModelProto.FromString(content)
     except DecodeError as error:
         if "MaxDepth" in str(error):
             raise ModelError(f"{name} {TOO_DEEP}") from None
@@ -45,26 +47,26 @@ def parse(content: bytes, name: str) -> onnx.ModelProto:
     return model
 
 
-def node_name(node: onnx.NodeProto, index: int) -> str:
+def node_name(node: pb.NodeProto, index: int) -> str:
     """What placement and errors call a node, also one that the model left unnamed."""
     return node.name or f"{node.op_type}_{index}"
 
 
-def _graphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphProto]:
+def _graphs(attributes: Iterable[pb.AttributeProto]) -> Iterator[pb.GraphProto]:
     for attribute in attributes:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
 
 
-def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def nested(nodes: Iterable[pb.NodeProto]) -> Iterator[pb.NodeProto]:
     for node in nodes:
         yield node
         for graph in _graphs(node.attribute):
             yield from nested(graph.node)
 
 
-def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+def all_nodes(model: pb.ModelProto) -> Iterator[pb.NodeProto]:
     """Every node, including those in subgraphs and functions."""
     yield from nested(model.graph.node)
     for function in model.functions:
@@ -73,11 +75,11 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
             yield from nested(default.node)
 
 
-def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def all_tensors(model: pb.ModelProto) -> Iterator[pb.TensorProto]:
     """Every stored tensor, wherever it is."""
     attributes = [attribute for node in all_nodes(model) for attribute in node.attribute]
     attributes += [default for function in model.functions for default in function.attribute_proto]
-    sparse: list[onnx.SparseTensorProto] = []
+    sparse: list[pb.SparseTensorProto] = []
     for graph in (model.graph, *_graphs(attributes)):
         yield from graph.initializer
         sparse += graph.sparse_initializer
@@ -92,10 +94,10 @@ def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from (tensor.values, tensor.indices)
 
 
-def _external_data(model: onnx.ModelProto) -> dict[str, int]:
+def _external_data(model: pb.ModelProto) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for tensor in all_tensors(model):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        if tensor.data_location == pb.TensorProto.EXTERNAL:
             fields = {entry.key: entry.value for entry in tensor.external_data}
             location = fields.get("location", "")
             end = int(fields.get("offset", 0)) + int(fields.get("length", 0))
@@ -103,13 +105,13 @@ def _external_data(model: onnx.ModelProto) -> dict[str, int]:
     return sizes
 
 
-def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
+def _dimension(dimension: pb.TensorShapeProto.Dimension) -> int | str | None:
     if dimension.HasField("dim_value"):
         return dimension.dim_value if dimension.dim_value >= 0 else None
     return None if dimension.dim_param in _NOT_NAMES else dimension.dim_param
 
 
-def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
+def _spec(value: pb.ValueInfoProto) -> TensorSpec:
     declared = value.type
     traits: dict[str, Any] = {}
     if declared.HasField("optional_type"):
@@ -119,19 +121,60 @@ def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
     if declared.HasField("map_type"):
         traits.setdefault("kind", "map")
     tensor = declared.tensor_type
-    dtype = None
-    if tensor.elem_type:
-        dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
     shape = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
     return TensorSpec(value.name, dtype, shape, **traits)
 
 
-def is_random(node: onnx.NodeProto) -> bool:
+def _type_name(declared: pb.TypeProto) -> str:
+    """Such as `seq(map(int64,tensor(float)))`."""
+    element = pb.TensorProto.DataType.Name
+    kind = (declared.WhichOneof("value") or "").removesuffix("_type")
+    inner = getattr(declared, f"{kind}_type", declared)
+    if kind == "map":
+        return f"map({element(inner.key_type).lower()},{_type_name(inner.value_type)})"
+    if kind in ("optional", "sequence"):
+        return f"{kind.replace('sequence', 'seq')}({_type_name(inner.elem_type)})"
+    return f"{kind}({element(inner.elem_type).lower()})" if kind.endswith("tensor") else kind
+
+
+def _declared(value: pb.ValueInfoProto) -> tuple[str, list[int | str | None]]:
+    held = (
+        value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
+    )
+    sizes = held.tensor_type.shape.dim
+    return _type_name(value.type), [_text(size.dim_param) or _dimension(size) for size in sizes]
+
+
+def _text(field: str | bytes) -> str:
+    """Protobuf hands over text that isn't UTF-8 as bytes."""
+    return field if isinstance(field, str) else field.decode(errors="replace")
+
+
+def _properties(model: pb.ModelProto) -> dict[str, Any]:
+    texts = {
+        "producer_name": model.producer_name,
+        "graph_name": model.graph.name,
+        "domain": model.domain,
+        "description": model.doc_string,
+        "graph_description": model.graph.doc_string,
+    }
+    version = model.model_version if model.HasField("model_version") else _NO_VERSION
+    return {**{name: _text(text) for name, text in texts.items()}, "version": version}
+
+
+def metadata_of(model: pb.ModelProto) -> dict[str, str]:
+    """Without the tuning that hal embeds."""
+    entries = (entry for entry in model.metadata_props if entry.key != embedded.KEY)
+    return {_text(entry.key): _text(entry.value) for entry in entries}
+
+
+def is_random(node: pb.NodeProto) -> bool:
     may_train = node.op_type == "Dropout" and len(node.input) > 2 and bool(node.input[2])
     return may_train or node.op_type in _RANDOM
 
 
-def _names(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> Iterator[str | bytes]:
+def _names(model: pb.ModelProto, nodes: list[pb.NodeProto]) -> Iterator[str | bytes]:
     for node in nodes:
         yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
     for graph in (model.graph, *(graph for node in nodes for graph in _graphs(node.attribute))):
@@ -142,7 +185,7 @@ def _names(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> Iterator[str 
     yield from (item.domain for item in model.opset_import)
 
 
-def _check_unambiguous(model: onnx.ModelProto, name: str) -> None:
+def _check_unambiguous(model: pb.ModelProto, name: str) -> None:
     """Runtimes let these faults through, and each makes something else of them."""
     standard = {"", "ai.onnx"}
     needs_opset = model.ir_version >= 3 and any(
@@ -158,7 +201,7 @@ def _check_unambiguous(model: onnx.ModelProto, name: str) -> None:
             raise ModelError(f"{name} gives its output {output.name!r} two different types")
 
 
-def _declares_shapes(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> bool:
+def _declares_shapes(model: pb.ModelProto, nodes: list[pb.NodeProto]) -> bool:
     """All models declare their outputs'. Those count if a node reads one or is defined by one."""
     graph = model.graph
     if any(x.value_info for x in (graph, *model.functions)) or any(
@@ -175,13 +218,16 @@ def _declares_shapes(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> boo
     )
 
 
-def _may_be_minus_one(tensor: onnx.TensorProto) -> bool:
-    if tensor.data_type not in (onnx.TensorProto.INT32, onnx.TensorProto.INT64):
+def _may_be_minus_one(tensor: pb.TensorProto) -> bool:
+    if tensor.data_type not in (pb.TensorProto.INT32, pb.TensorProto.INT64):
         return False
-    return bool(tensor.data_location) or -1 in onnx.numpy_helper.to_array(tensor)
+    raw = np.frombuffer(tensor.raw_data, dtype_of(tensor.data_type))  # Alike in either byte order.
+    return bool(tensor.data_location) or any(
+        -1 in values for values in (raw, tensor.int32_data, tensor.int64_data)
+    )
 
 
-def _divides_integers(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> bool:
+def _divides_integers(model: pb.ModelProto, nodes: list[pb.NodeProto]) -> bool:
     """Whether some divisor may be the integer -1, as far as the node that makes it shows."""
     divisors = {name for node in nodes if node.op_type == "Div" for name in node.input[1:]}
     weights = [tensor for tensor in model.graph.initializer if tensor.name in divisors]
@@ -203,10 +249,17 @@ def describe(content: bytes, name: str) -> Description:
     check_attributes(nodes, name)  # First, as measuring the model infers shapes.
     extent, graph = checked_extent(model, name), model.graph
     weights = {tensor.name for tensor in graph.initializer}
+    weights.update(tensor.values.name for tensor in graph.sparse_initializer)
+    inputs = [value for value in graph.input if value.name not in weights]
+    has_defaults = model.ir_version >= _FIRST_IR_WITH_DEFAULTS
+    overridable = [value for value in graph.input if value.name in weights and has_defaults]
     tuning = next((e.value for e in model.metadata_props if e.key == embedded.KEY), None)
     return Description(
-        inputs=tuple(_spec(value) for value in graph.input if value.name not in weights),
+        inputs=tuple(map(_spec, inputs)),
         outputs=tuple(map(_spec, graph.output)),
+        overridable=tuple(map(_spec, overridable)),
+        declared={value.name: _declared(value) for value in (*graph.output, *inputs, *overridable)},
+        properties=_properties(model),
         nodes=[(node_name(node, index), node.op_type) for index, node in enumerate(graph.node)],
         operators=sorted({node.op_type for node in nodes}),
         external_data=_external_data(model),
@@ -218,11 +271,8 @@ def describe(content: bytes, name: str) -> Description:
             isinstance(text, str) and text.isprintable() for text in _names(model, nodes)
         ),
         metadata={
-            entry.key: entry.value if len(entry.value) <= MAX_METADATA_VALUE else None
-            for entry in model.metadata_props
-            if entry.key != embedded.KEY
-            and isinstance(entry.key, str)
-            and isinstance(entry.value, str)
+            key: value if len(value) <= MAX_METADATA_VALUE else None
+            for key, value in metadata_of(model).items()
         },
         tuning=tuning,
         digest_without_metadata=(

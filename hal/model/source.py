@@ -74,6 +74,16 @@ class Model:
         except OSError as error:
             raise ModelError(f"can't read {self.name}: {error.strerror}") from None
 
+    def metadata(self) -> dict[str, str]:
+        """The values that are too long for the description are read from the model again."""
+        kept = {key: text for key, text in self.description.metadata.items() if text is not None}
+        if len(kept) == len(self.description.metadata):
+            return kept
+        from hal.model.onnx_format import metadata_of
+
+        self.check_unchanged()
+        return metadata_of(self.proto())
+
     def proto(self) -> onnx.ModelProto:
         """A fresh copy of an ONNX model. Its external data stays in `external_files`."""
         from hal.model.onnx_format import parse
@@ -115,9 +125,9 @@ def _format(head: bytes, path: Path | None, name: str) -> str:
     for start, what in _IMPOSTORS.items():
         if head.lstrip().lower().startswith(start):
             raise ModelError(f"{name} is {what}")
-    by_content = {b"TFL3": "tflite", b"MSL2": "ms"}.get(head[4:8])
+    by_content = {b"TFL3": "tflite", b"MSL2": "ms", b"ORTM": "ort"}.get(head[4:8])
     extension = path.suffix.lower().removeprefix(".") if path else ""
-    return by_content or extension or "onnx"
+    return by_content or (extension if extension not in ("", "ort") else "onnx")
 
 
 def _external_file(model: Model, location: str, needed: int) -> tuple[Path, int]:
@@ -193,7 +203,7 @@ def read_model(source: ModelSource, cache: Cache, formats: tuple[str, ...] = ())
         head, size = content[:64], len(content)
     model = Model("onnx", path, content, size=size)
     kind = _format(head, path, model.name)
-    if kind in (*formats, *_DESCRIBERS, "ms", "mindir"):
+    if kind in (*formats, *_DESCRIBERS, "ms", "mindir", "ort"):
         model = dataclasses.replace(model, format=kind)
     if model.format == "onnx" and size > MAX_ONNX_BYTES:
         raise ModelError(f"{model.name} is over ONNX's 2 GiB limit: save it with external data")

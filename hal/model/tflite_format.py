@@ -124,6 +124,17 @@ def _stored_bytes(buffer: Any, content: bytes) -> int:
     return int(np.size(buffer.DataAsNumpy()) if buffer.DataLength() else buffer.Size())
 
 
+def _metadata(model: Any) -> dict[str, str | None]:
+    """The entries that are text. Others are flatbuffers with schemas of their own."""
+    texts: dict[str, str | None] = {}
+    for entry in items(model, "Metadata"):
+        if entry.Buffer() < model.BuffersLength() and model.Buffers(entry.Buffer()).DataLength():
+            content = model.Buffers(entry.Buffer()).DataAsNumpy().tobytes().rstrip(b"\0")
+            if b"\0" not in content:
+                texts[_name(entry)] = content.decode(errors="replace")
+    return texts
+
+
 def describe(content: bytes, name: str) -> Description:
     if content[4:8] != b"TFL3":
         raise ModelError(f"{name} is not a TensorFlow Lite model")
@@ -144,4 +155,5 @@ def describe(content: bytes, name: str) -> Description:
             for node in items(graphs[0], "Operators")
         ],
         operators=sorted(set(operators)),
+        metadata=_metadata(model),
     )

@@ -81,6 +81,7 @@ def hal_describe() -> Backend:
         api_version=1,
         driver=Path(__file__).with_name("driver") / "__init__.py",
         module="onnxruntime",
+        formats=("onnx", "ort"),
         options=OnnxRuntimeOptions,
         run_options=OnnxRuntimeRunOptions,
         flags=FLAGS,

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from hal.plugin import BackendOptions, Flag, Integer, Location
+from hal.plugin import BackendOptions, Flag, Integer, Listed, Location
 from hal_onnxruntime.native_keys import Table, WithNativeKeys
 
 _LARGEST_INT = 2**31 - 1
@@ -108,6 +108,9 @@ class OnnxRuntimeOptions(WithNativeKeys, BackendOptions):
 
     inter_op_threads: Annotated[Integer, Field(ge=1, le=1024)] | None = None
     """Threads for branches that run at once. By default, as many as `threads`."""
+
+    custom_op_libraries: Annotated[tuple[Location, ...], Listed] = ()
+    """Shared libraries of custom operators to load. They run as native code in the process."""
 
     read_model_config: bool | None = None
     """Apply the model's `ort_config`. By default, only if ORT_LOAD_CONFIG_FROM_MODEL is 1."""

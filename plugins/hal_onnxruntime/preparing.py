@@ -33,7 +33,7 @@ def _as_written(job: Preparation, refused: bool = False) -> tuple[bytes | None, 
 
 def _store(job: Preparation, adapted: bytes | None, choices: Choices) -> str | None:
     """Gives the name of the file to open, unless that is the model's own."""
-    source = source_of(job.model, adapted, **choices)
+    source = source_of(job.model, adapted, libraries=job.settings["libraries"], **choices)
     if job.kept and job.settings["optimise"] and job.model.size <= LARGEST_COPIED:
         if job.call("optimise", source=source, target=str(job.folder / _OPTIMISED)):
             return _OPTIMISED
@@ -69,7 +69,8 @@ def _for_device(job: Preparation, adapted: bytes | None, choices: Choices) -> di
     from hal_onnxruntime.devices.rewriting import rewrite
 
     try:
-        job.call("try_loading", source=source_of(job.model, adapted))
+        source = source_of(job.model, adapted, libraries=job.settings["libraries"])
+        job.call("try_loading", source=source)
     except UnsupportedError:
         # A device may have kernels that the CPU lacks, as for many of the runtime's own operators.
         with contextlib.suppress(UnsupportedError):
@@ -78,6 +79,8 @@ def _for_device(job: Preparation, adapted: bytes | None, choices: Choices) -> di
 
 
 def prepare(job: Preparation) -> dict[str, Any]:
+    if job.model.format == "ort":  # It is optimised already, and can't be edited.
+        return {"form": None, "names": {} if job.settings["profiled"] else None, "choices": {}}
     load = _for_device if job.settings["device"] else _for_cpu
     try:
         return load(job, *_as_written(job))
@@ -92,12 +95,16 @@ def prepare(job: Preparation) -> dict[str, Any]:
 def arguments(
     model: Model, folder: Path, prepared: dict[str, Any], settings: dict[str, Any]
 ) -> dict[str, Any]:
+    settings = dict(settings)
+    libraries = settings.pop("libraries")
+
     def source(adapted: Path | None) -> dict[str, Any]:
-        return source_of(model, adapted, **prepared["choices"])
+        return source_of(model, adapted, libraries=libraries, **prepared["choices"])
 
     if settings["device"]:
         return opening.arguments(source, folder, prepared, settings)
     form, common = prepared["form"], {**settings, "profiled_names": prepared["names"]}
     if form == _OPTIMISED:
-        return {**common, "source": {"model": str(folder / form)}, "level": "disable"}
+        optimised = {"model": str(folder / form), "libraries": libraries}
+        return {**common, "source": optimised, "level": "disable"}
     return {**common, "source": source(form and folder / form)}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hal.plugin import Request, Settings
+from hal.plugin import ContextError, Request, Settings, UnsupportedError
 from hal_onnxruntime.devices.settings import configure_device
 from hal_onnxruntime.integers import may_round_activations, may_saturate
 from hal_onnxruntime.options import OnnxRuntimeOptions
@@ -92,9 +92,30 @@ def _verbose(request: Request) -> bool:
     return request.took_effect("verbose")
 
 
+def _libraries(request: Request) -> dict[str, list[int]]:
+    """Each library of custom operators, with what tells its builds apart."""
+    stamps = {}
+    for path in request.options.custom_op_libraries:
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise ContextError(
+                f"custom_op_libraries: can't read {path}: {error.strerror}"
+            ) from None
+        stamps[str(path)] = [status.st_size, status.st_mtime_ns]
+    if stamps:
+        request.applied("custom_op_libraries")
+    return stamps
+
+
 def configure(request: Request) -> Settings:
     context, options = request.context, request.options
     choice = choose(context, options, request.runtime)
+    if request.model.format == "ort" and choice.provider != "cpu":
+        raise UnsupportedError(
+            f"an .ort model runs on the CPU only: use its ONNX original for {choice.provider}"
+        )
+    libraries = _libraries(request)
     for name in (*_ALWAYS_APPLIED, *(name for name in _APPLIED_IF_SET if name in options.given())):
         request.applied(name)
     if context.name:
@@ -112,11 +133,14 @@ def configure(request: Request) -> Settings:
             "fuse_norms": options.fuse_norms,
             "fast_math": _allows_inexact_integers(request, choice),
             "locations": real_locations(request.model),  # A changed copy depends on them.
+            "libraries": list(libraries),
+            "library_builds": libraries,
             "optimise": usual,
             "profiled": _times_nodes(request, choice),
             "device": device and device.prepare,
         },
         open={
+            "libraries": list(libraries),
             "threads": request.threads,
             "entries": _threads(request) | raw,
             "level": options.graph_optimization_level,

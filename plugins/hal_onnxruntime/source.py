@@ -25,6 +25,7 @@ def source_of(
     avoided: Sequence[str] = (),
     entries: Mapping[str, str] | None = None,
     relocated: bool = False,
+    libraries: Sequence[str] = (),
 ) -> dict[str, Any]:
     """The driver's `Source` for the model, or for a changed copy that shares its external data.
 
@@ -34,7 +35,12 @@ def source_of(
     empty = any(0 in (spec.shape or ()) for spec in specs)
     # It takes an Expand from a size of one to a size of zero for one that does nothing.
     avoided = [*avoided, *_UNFAITHFUL, *["ExpandElimination"] * empty]
-    return _files(model, adapted, relocated) | {"avoided": avoided, "entries": entries or {}}
+    return _files(model, adapted, relocated) | {
+        "avoided": avoided,
+        "entries": entries or {},
+        "libraries": libraries,
+        "format": model.format.upper(),
+    }
 
 
 def _real_folder(model: Model) -> Path:

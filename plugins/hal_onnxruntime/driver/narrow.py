@@ -13,7 +13,7 @@ Run = Callable[[dict[str, Any], Any], list[Any]]
 """From the feeds and the runtime's RunOptions to the outputs."""
 
 # ONNX's number for each, its name in ml_dtypes and its bits.
-_NARROW_TYPES = {
+NARROW_TYPES = {
     "bfloat16": (16, "bfloat16", 16),
     "float8e4m3fn": (17, "float8_e4m3fn", 8),
     "float8e4m3fnuz": (18, "float8_e4m3fnuz", 8),
@@ -29,7 +29,7 @@ _NARROW_TYPES = {
 
 
 def _narrow_type(value: Any) -> tuple[int, str, int] | None:
-    return _NARROW_TYPES.get(value.type.lower().rpartition("(")[2].rstrip(")"))
+    return NARROW_TYPES.get(value.type.lower().rpartition("(")[2].rstrip(")"))
 
 
 def _to_value(array: Any, narrow: tuple[int, str, int] | None) -> Any:
@@ -66,7 +66,7 @@ def runner(session: Any) -> Run:
     """The session's own `run`, unless the model has types that it can't convert."""
     inputs, outputs = session.get_inputs(), session.get_outputs()
     names = [value.name for value in outputs]
-    given = {value.name: _narrow_type(value) for value in inputs}
+    given = {x.name: _narrow_type(x) for x in (*inputs, *session.get_overridable_initializers())}
     wanted = [_narrow_type(value) for value in outputs]
     if not any([*given.values(), *wanted]):
         return functools.partial(session.run, names)

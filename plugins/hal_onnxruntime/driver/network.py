@@ -62,7 +62,7 @@ class Network:
         self._use(session)
 
     def _use(self, session: Any) -> None:
-        self._session = session
+        self.session = session
         self._run = self._unless_changed(runner(session))
 
     def _unless_changed(self, compute: Compute) -> Compute:
@@ -125,7 +125,7 @@ class Network:
                 raise
 
     def tuning_results(self) -> list[dict[str, Any]]:
-        return [found for found in self._session.get_tuning_results() if found["results"]]
+        return [found for found in self.session.get_tuning_results() if found["results"]]
 
 
 class ProfiledNetwork(Network):
@@ -205,4 +205,4 @@ class DeviceNetwork(Network):
         with self._turn:
             if self._replayer:
                 self._replayer.close()
-            del self._session, self._run, self._unwaited, self._replayer, self._replay
+            del self.session, self._run, self._unwaited, self._replayer, self._replay

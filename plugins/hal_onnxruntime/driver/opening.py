@@ -13,6 +13,7 @@ import onnxruntime as ort
 
 from . import capture, providers
 from .causes import cause_of
+from .describing import describe
 from .hardware import CUDA, WEBGPU
 from .network import DeviceNetwork, Network, ProfiledNetwork, Settings
 from .profiler import model_name
@@ -149,9 +150,13 @@ def open_network(
 
     make = functools.partial(_session, source, level, configured)
     common = (run or {}, source.get("mapped", []), not arena)
-    if device:
-        return _on_device(make, device, verbose, *common)
     on_cpu = functools.partial(make, [(CPU, {})])
-    if profiled_names is not None:
-        return ProfiledNetwork(on_cpu, profiled_names, *common)
-    return Network(on_cpu(), *common)
+    if device:
+        network = _on_device(make, device, verbose, *common)
+    elif profiled_names is not None:
+        network = ProfiledNetwork(on_cpu, profiled_names, *common)
+    else:
+        network = Network(on_cpu(), *common)
+    if source.get("format") == "ORT":
+        network.info |= describe(network.session)
+    return network

@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from .causes import load_error
+from .causes import cause_of, load_error
 
 Source = dict[str, Any]
 """`model` is a path or bytes. `folder` has the external data. Its files are either `copied` into
 memory, by location, or `mapped`. `avoided` names the optimisers to do without, and `entries` are
-session entries that it needs."""
+session entries that it needs. `libraries` have its custom operators. `format` is "ORT" for the
+runtime's own."""
 
 CPU = "CPUExecutionProvider"
 _VERBOSE, _FATAL = 1, 4
 _MODEL_CONFIG = "ORT_LOAD_CONFIG_FROM_MODEL"
 _AVOIDED = "optimization.disable_specified_optimizers"
+_FORMAT = "session.load_model_format"
 _UNPACKED = {"session.disable_prepacking": "1"}
 _WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
 
@@ -65,7 +67,7 @@ def session_options(
     options.log_severity_level = _VERBOSE if verbose else _FATAL
     name = "ORT_DISABLE_ALL" if level == "disable" else f"ORT_ENABLE_{level.upper()}"
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, name)
-    for key, value in {"session.load_model_format": "ONNX", **entries}.items():
+    for key, value in entries.items():
         options.add_session_config_entry(key, value)
     return options
 
@@ -80,7 +82,12 @@ def new_session(source: Source, options: Any, providers: Sequence[Any] | None = 
         contents = [np.memmap(path, mode="r") for path in copied.values()]
         sizes = [content.size for content in contents]
         options.add_external_initializers_from_files_in_memory(list(copied), contents, sizes)
-    for key, value in source.get("entries", {}).items():
+    for library in source.get("libraries", ()):
+        try:
+            options.register_custom_ops_library(library)
+        except Exception as error:
+            raise ImportError(f"custom_op_libraries: {cause_of(error)}") from None
+    for key, value in {_FORMAT: source.get("format", "ONNX"), **source.get("entries", {})}.items():
         try:
             options.get_session_config_entry(key)  # The caller's own comes first.
         except RuntimeError:
@@ -118,7 +125,8 @@ def optimise(source: Source, target: str) -> bool:
     options.optimized_model_filepath = os.fsencode(target)
     try:
         new_session(source, options)
-        new_session({"model": target}, session_options(_UNPACKED, "disable"))
+        copy = {"model": target, "libraries": source.get("libraries", ())}
+        new_session(copy, session_options(_UNPACKED, "disable"))
     except RuntimeError:
         return False
     return True
