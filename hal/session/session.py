@@ -18,6 +18,7 @@ from hal.session.plan import Plan
 from hal.session.run_options import RunOptionsTranslator
 from hal.session.runner import open_runner
 from hal.session.scheduling.batching import Batcher, Outputs
+from hal.session.scheduling.scheduler import Scheduler, Stream
 from hal.system import forking
 from hal.tensors import Feeds, TensorSpec
 
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from hal.config.run_options import RunOptions
     from hal.session.profile import Profile
     from hal.session.profiler import Profiler
-    from hal.session.scheduling.scheduler import Scheduler
 
 
 def closed(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
@@ -46,7 +46,7 @@ class Session:
         """`profiler` is that of the session which this is a further network for."""
         context = plan.context
         self._reload = reload
-        self._lock = forking.Lock()
+        self._lock, self._scheduler_lock = forking.Lock(), forking.Lock()
         self._resources = contextlib.ExitStack()
         self._dumper = Dumper(context.dump_dir, context.name) if context.dump_dir else None
         if context.profiling and not profiler:
@@ -157,6 +157,17 @@ class Session:
         call = self._run_options.of(options)
         return self._started_scheduler().submit(inputs, self._selector(outputs), call)
 
+    async def run_async(
+        self,
+        inputs: Any,
+        *,
+        outputs: Iterable[str] | None = None,
+        options: RunOptions | None = None,
+    ) -> Outputs:
+        """Like `run`, for asyncio. Cancelling it withdraws a request that hasn't started."""
+        call = self._run_options.of(options)
+        return await self._started_scheduler().run_async(inputs, self._selector(outputs), call)
+
     def map(
         self,
         requests: Iterable[Any],
@@ -218,18 +229,29 @@ class Session:
         copy._verifier = self._verifier
         return copy
 
-    def _started_scheduler(self) -> Scheduler:
-        with self._lock:
-            self._require_open()
-            if self._scheduler is None:
-                from hal.runtime.exiting import close_if_ctrl_c_ends_python
-                from hal.session.scheduling.scheduler import Scheduler
+    def _stream(self, plan: Plan) -> Stream:
+        """It is opened by its first request, and so on its own thread."""
+        opened: list[Session] = []
 
-                close_if_ctrl_c_ends_python(self)
-                lanes = [self._copy(plan)._serve for plan in self._streams] or [self._serve]
-                self._scheduler = Scheduler(self._check, lanes, self._batcher, self._dumper)
-                self._resources.callback(self._scheduler.close)
-            return self._scheduler
+        def serve(feeds: Feeds, call: Call | None) -> Outputs:
+            if not opened:
+                with self._lock:
+                    opened.append(self._copy(plan))
+            return opened[0]._serve(feeds, call)
+
+        return serve
+
+    def _started_scheduler(self) -> Scheduler:
+        with (
+            self._scheduler_lock
+        ):  # The other lock is held for whole loads, and would stall a loop.
+            self._require_open()
+            if (scheduler := self._scheduler) is None:
+                streams = [self._stream(plan) for plan in self._streams] or [self._serve]
+                scheduler = Scheduler(self._check, streams, self._batcher, self._dumper, self.close)
+                self._resources.callback(scheduler.close)
+                self._scheduler = scheduler
+            return scheduler
 
     def close(self) -> None:
         """Free the networks, their workers and their hold on the cache. Safe to repeat."""

@@ -1,5 +1,6 @@
 """`tuning_mode="update"`: a session that tunes what its file lacks, on the first real inputs."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -55,6 +56,20 @@ class UpdatingSession(Session):
     ) -> Future[Outputs]:
         self._tune_once(inputs)
         return super().submit(inputs, outputs=outputs, options=options)
+
+    async def run_async(
+        self,
+        inputs: Any,
+        *,
+        outputs: Iterable[str] | None = None,
+        options: RunOptions | None = None,
+    ) -> Outputs:
+        if self._pending:
+            import asyncio
+
+            inputs = copy.deepcopy(self._check(inputs))
+            await asyncio.to_thread(self._tune_once, inputs)
+        return await super().run_async(inputs, outputs=outputs, options=options)
 
     def map(
         self,

@@ -1,1 +1,1 @@
-"""`Session.submit` and `Session.map`: running requests at once, and joining them into batches."""
+"""Running requests at once, and joining them into batches."""

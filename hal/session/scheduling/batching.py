@@ -14,6 +14,7 @@ from hal.storage.cache import CacheEntry
 from hal.tensors import Feeds, Shapes
 
 Outputs = dict[str, Any]
+Results = list[Outputs | Exception]
 Run = Callable[[Feeds], Outputs]
 
 _TRIAL_SIZE = 32
