@@ -27,7 +27,6 @@ _NEVER_RUN = {
     "devices": "Only the CPU has run. No GPU or NPU has.",
     "gpu_fp16": "It has never run on a GPU.",
     "cpu_fp16": "It has never run on a CPU with fp16 arithmetic.",
-    "fast_math": "It has never run on a CPU with bf16 arithmetic.",
 }
 
 
@@ -104,6 +103,10 @@ def hal_prepare(job: Preparation) -> dict[str, Any]:
     for node in model.graph.all_nodes():
         if node.op_type == "TopK":  # Verification can't see another order inside a subgraph.
             node.attributes["sorted"] = ir.AttrInt64("sorted", 1)
+        if node.op_type in ("Greater", "GreaterOrEqual"):  # With AVX-512, NaN passes these two.
+            node.op_type = node.op_type.replace("Greater", "Less")
+            for index, value in enumerate(node.inputs[::-1]):
+                node.replace_input_with(index, value)
     ir.save(model, job.folder / "model.onnx", external_data="weights.bin")
     return {"inputs": [value.name for value in inputs], **wiring}
 

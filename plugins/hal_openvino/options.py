@@ -38,11 +38,11 @@ def _precision(request: Request, kind: str) -> str:
         request.unsupported(switch, f"this {kind.upper()} has no fp16 arithmetic")
     if context.fast_math and precision == "f16":
         request.unsupported("fast_math", f"{switch} decides the precision")
+    elif context.fast_math and _saturates(kind) and _is_quantised(request):
+        request.applied("fast_math", "products of 8-bit numbers may saturate in 16 bits")
     elif context.fast_math and kind == "cpu" and "BF16" in types:
         request.applied("fast_math", "it computes in bf16")
         precision = "bf16"
-    elif context.fast_math and _saturates(kind) and _is_quantised(request):
-        request.applied("fast_math", "products of 8-bit numbers may saturate in 16 bits")
     elif context.fast_math:
         request.unsupported("fast_math", f"it has no bf16 arithmetic on this {kind.upper()}")
     return precision

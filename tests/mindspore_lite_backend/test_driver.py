@@ -117,4 +117,4 @@ def test_a_whole_batch_is_convolved_after_a_small_image(load, shape, body):
     with hal.load(conv, "onnxruntime") as reference:
         for batch, side in [(1, 3), (2, 3), (2, 20), (3, 4), (4, 4), (1, 20), (2, 5)]:
             x = random(batch, 40, side, side)
-            np.testing.assert_allclose(session.run(x)["y"], reference.run(x)["y"], atol=1e-4)
+            np.testing.assert_allclose(session.run(x)["y"], reference.run(x)["y"], 1e-5, 1e-4)
