@@ -150,8 +150,8 @@ def test_a_fault_in_the_masking_node_is_found_in_fp16(planted):
 
 
 def test_a_value_on_a_threshold_is_no_mismatch(planted):
-    model = graphs.model("(float[4] x) => (float[4] y) { [a] h = Abs(x) \n y = Round(h) }")
-    x = np.float32([0.5, 2.5, 1, 3])
+    model = graphs.model("(float[4] x) => (float[4] y) { [a] h = Sqrt(x) \n y = Round(h) }")
+    x = np.float32([0.5, 2.5, 1, 3]) ** 2
     close = hal.compare(model, x, planted.side(node="a", amount=1.2e-7))
     assert (close.matches, close.outputs["y"].absolute) == (True, 1)
     assert named(hal.compare(model, x, planted.side(node="a", amount=0.01))) == ("a", "node")

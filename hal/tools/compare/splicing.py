@@ -35,9 +35,9 @@ def _has_fractions(value: Any) -> bool:
     return is_float and bool((np.floor(value) < value).any())
 
 
-def _nudged(value: Array, rng: np.random.Generator) -> Array:
-    towards = rng.choice(np.array([-np.inf, np.inf], value.dtype), value.shape)
-    return np.where(np.floor(value) < value, np.nextafter(value, towards), value)
+def _nudged(value: Array, sign: int) -> Array:
+    steps = np.random.default_rng(0).choice(np.array([-2, 2], value.dtype), value.shape)
+    return np.where(np.floor(value) < value, value + sign * steps * np.spacing(value), value)
 
 
 class Splicer:
@@ -56,21 +56,22 @@ class Splicer:
         return self._ours.get([self._output])[self._output]
 
     def rounding_effect(self) -> float:
-        """What the output moves by when the model's first fractions move by their last bit.
+        """What the output moves by when the model's first fractions move by their last bits.
 
-        Every later node then rounds otherwise too.
+        Every later node then rounds otherwise too. Both ways are tried, as a tie tips only one way.
         """
-        flow, rng = self._flow, np.random.default_rng(0)
-        nudged = {name: _nudged(v, rng) for name, v in flow.feeds.items() if _has_fractions(v)}
-        inexact = set(nudged)
+        flow = self._flow
+        first = {name: value for name, value in flow.feeds.items() if _has_fractions(value)}
+        inexact = set(first)
         for window in flow.windows(self._steps):
             for name, value in self._ours.get(flow.made_by(window)).items():
                 if _has_fractions(value):
                     if inexact.isdisjoint(flow.steps[flow.makers[name]].reads):
-                        nudged[name] = _nudged(value, rng)
+                        first[name] = value
                     inexact.add(name)
+        starts = ({name: _nudged(value, sign) for name, value in first.items()} for sign in (1, -1))
         try:
-            return self._measure(self._finish(nudged), self._right()).needs
+            return max(self._measure(self._finish(start), self._right()).needs for start in starts)
         except Error:
             return 0
 
