@@ -30,10 +30,12 @@ def reload(model: Model, backend: str | None, context: Context) -> Session:
 def plan_for(model: Model, backend: str | None, context: Context) -> Plan:
     """What a session would run, once tuning and the model's own configuration have had a say."""
     if not _may_be_tuned(model, context):
-        return with_model_config(Plan.untuned(model, backend or DEFAULT_BACKEND, context))
-    from hal.tuning.selection import select
+        plan = Plan.untuned(model, backend or DEFAULT_BACKEND, context)
+    else:
+        from hal.tuning.selection import select
 
-    return with_model_config(select(model, backend, context, cache_for(context, not model.path)))
+        plan = select(model, backend, context, cache_for(context, not model.path))
+    return with_model_config(plan).replace(asked_backend=backend, asked_context=context)
 
 
 def _may_be_tuned(model: Model, context: Context) -> bool:

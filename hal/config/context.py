@@ -156,6 +156,9 @@ class Context(Options):
     dump_dir: Location | None = None
     """Save each request's inputs and outputs here, as files that `hal run` can replay."""
 
+    record_dir: Location | None = None
+    """Keep a bounded random sample of the inputs here, for `hal tune`."""
+
     profiling: bool = False
     """Collect the time of each node, for `session.profile()`."""
 

@@ -1,4 +1,4 @@
-"""`dump_dir`: each request's inputs and outputs, as files that `hal run` can replay."""
+"""What is kept of requests: all of each in `dump_dir`, and a sample of inputs in `record_dir`."""
 
 import itertools
 import os
@@ -9,42 +9,69 @@ from pathlib import Path
 from typing import Any
 
 from hal.errors import ContextError, RunError
+from hal.plugin.request import Request
 from hal.runtime.base import Call
+from hal.session.plan import Plan
 from hal.storage import files
+from hal.tensors import Feeds
 
 _numbers = itertools.count(1)
+_Started = tuple[str, Feeds]
+"""A request under way: the prefix of its dumps, and its inputs."""
 
 
 def _harmless(text: str) -> str:
     return re.sub(r"[^\w-]", "_", text)[:24]
 
 
-class Dumper:
-    def __init__(self, folder: Path, name: str | None) -> None:
-        self._folder = folder
-        self._name = _harmless(name or "hal")
-        try:
-            files.make_private_folder(folder)
-        except OSError as error:
-            raise ContextError(f"dump_dir {folder} can't be made: {error.strerror}") from None
-        if not os.access(folder, os.W_OK | os.X_OK):
-            raise ContextError(f"dump_dir {folder} can't be written to")
+def _prepare(folder: Path) -> None:
+    try:
+        files.make_private_folder(folder)
+    except OSError as error:
+        raise ContextError(f"dump_dir {folder} can't be made: {error.strerror}") from None
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise ContextError(f"dump_dir {folder} can't be written to")
 
-    def save_inputs(self, feeds: Mapping[str, Any], call: Call | None) -> str:
-        """Before the run, which may crash. Gives the prefix for the request's outputs."""
+
+def _save(path: Path, arrays: Mapping[str, Any]) -> None:
+    from hal.storage import npz
+
+    try:
+        npz.write_arrays(path, arrays)
+    except OSError as error:
+        raise RunError(f"can't write to dump_dir {path.parent}: {error.strerror}") from None
+
+
+class Dumper:
+    request: Request
+    """Whose report tells of a recording that fails. The session sets it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._folder = plan.context.dump_dir
+        self._name = _harmless(plan.context.name or "hal")
+        self._recorder = None
+        if self._folder:
+            _prepare(self._folder)
+        if plan.context.record_dir:
+            from hal.session.recording import Recorder
+
+            self._recorder = Recorder(plan, plan.context.record_dir)
+
+    def save_inputs(self, feeds: Feeds, call: Call | None) -> _Started:
+        """Before the run, which may crash."""
+        if not self._folder:
+            return "", feeds
         # Containers that share a folder often share a process id too.
         unique = f"{time.strftime('%Y%m%dT%H%M%S')}-{next(_numbers):06}-{os.urandom(3).hex()}"
         prefix = "-".join(filter(None, [self._name, unique, _harmless((call and call.tag) or "")]))
-        self._save(f"{prefix}.inputs.npz", feeds)
-        return prefix
+        _save(self._folder / f"{prefix}.inputs.npz", feeds)
+        return prefix, feeds
 
-    def save_outputs(self, prefix: str, outputs: Mapping[str, Any]) -> None:
-        self._save(f"{prefix}.outputs.npz", outputs)
-
-    def _save(self, name: str, arrays: Mapping[str, Any]) -> None:
-        from hal.storage import npz
-
-        try:
-            npz.write_arrays(self._folder / name, arrays)
-        except OSError as error:
-            raise RunError(f"can't write to dump_dir {self._folder}: {error.strerror}") from None
+    def save_outputs(self, started: _Started, outputs: Mapping[str, Any]) -> None:
+        """After a run that succeeded. Only these are recorded, since tuning runs every sample."""
+        prefix, feeds = started
+        if self._folder:
+            _save(self._folder / f"{prefix}.outputs.npz", outputs)
+        if self._recorder and (failure := self._recorder.add(feeds)):
+            self.request.unsupported("record_dir", failure)
+            self.request.report.warn(failure)

@@ -11,6 +11,7 @@ from hal.config.backend import DEFAULT_BACKEND
 from hal.config.context import Context
 from hal.config.report import Outcome
 from hal.model import Model, ModelSource, read_model
+from hal.session.input_ranges import InputRange
 from hal.storage import files
 from hal.storage.cache import Cache
 
@@ -73,6 +74,11 @@ class Plan:
     """What verification has switched off. The context has the options for it."""
     quiet: bool = False
     """It is for a further network of a session, which has given its warnings already."""
+    input_ranges: Mapping[str, InputRange] = field(default_factory=dict)
+    """What `runs` was calibrated on. Requests far outside them run on `model`."""
+    asked_backend: str | None = None
+    asked_context: Context | None = None
+    """These two are what the caller gave, before tuning had its say."""
 
     @classmethod
     def untuned(cls, model: Model, backend: str, context: Context) -> Self:
@@ -118,8 +124,8 @@ class Plan:
 
     def for_copy(self, **changes: Any) -> Self:
         """For a further network of the same session, which does no accounting or dumping."""
-        alone: dict[str, Any] = {"streams": 1, "max_batch": 1, "dump_dir": None, "run_options": {}}
-        context = self.context.replace(**alone | changes)
+        alone: dict[str, Any] = {"streams": 1, "max_batch": 1, "run_options": {}}
+        context = self.context.without("dump_dir", "record_dir").replace(**alone | changes)
         return self.replace(context=context, sources={}, outcomes={}, quiet=True)
 
     def for_fallback(self) -> Self:

@@ -25,6 +25,8 @@ def report_placing(request: Request) -> None:
             request.unsupported(name, "this system can't bind threads to cores")
     if context.strict:
         request.emulated("strict", "an unsupported option raises")
+    if context.record_dir:
+        request.emulated("record_dir", "a random sample of the inputs is kept there")
     if context.dump_dir:
         request.emulated("dump_dir", "each request's inputs and outputs are saved there")
     if context.name:

@@ -15,6 +15,7 @@ from hal.session import reporting
 from hal.session.dumps import Dumper
 from hal.session.inputs import InputChecker
 from hal.session.plan import Plan
+from hal.session.range_guard import RangeGuard
 from hal.session.run_options import RunOptionsTranslator
 from hal.session.runner import open_runner
 from hal.session.scheduling.batching import Batcher, Outputs
@@ -48,7 +49,7 @@ class Session:
         self._reload = reload
         self._lock, self._scheduler_lock = forking.Lock(), forking.Lock()
         self._resources = contextlib.ExitStack()
-        self._dumper = Dumper(context.dump_dir, context.name) if context.dump_dir else None
+        self._dumper = Dumper(plan) if context.dump_dir or context.record_dir else None
         if context.profiling and not profiler:
             from hal.session.profiler import Profiler
 
@@ -80,6 +81,9 @@ class Session:
             self._scheduler: Scheduler | None = None
             self._compute: Compute = runner.compute
             self._verifier = runner.verifier
+            self._range_guard = RangeGuard(plan, request, self._copy) if plan.input_ranges else None
+            if self._dumper:
+                self._dumper.request = request
 
     @property
     def backend(self) -> str:
@@ -133,6 +137,9 @@ class Session:
         return isolated._answer(feeds, call)
 
     def _answer(self, feeds: Feeds, call: Call | None) -> Outputs:
+        if self._range_guard and (original := self._range_guard.diverts(feeds)):
+            self._require_open()
+            return original._serve(feeds, call)
         verifier = self._verifier  # First, so that it is never newer than the network.
         results = self._compute(feeds, call)
         names = self._output_names
@@ -226,7 +233,8 @@ class Session:
         """A further network for this session, which is closed with it."""
         self._require_open()
         copy = self._resources.enter_context(Session(plan, profiler=self._profiler))
-        copy._verifier = self._verifier
+        if plan.runs is self._runner.plan.runs:
+            copy._verifier, copy._range_guard = self._verifier, self._range_guard
         return copy
 
     def _stream(self, plan: Plan) -> Stream:

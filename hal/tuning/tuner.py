@@ -207,7 +207,7 @@ class Job:
 
     def _trial_context(self, folder: Path) -> Context:
         """Trials record nothing, which would slow them, and the losers fill no cache."""
-        dropped = ("tuned_file", "tuning_mode", "strict", "dump_dir", "profiling")
+        dropped = ("tuned_file", "tuning_mode", "strict", "dump_dir", "record_dir", "profiling")
         return self.context.without(*dropped).replace(cache=True, cache_dir=folder / "cache")
 
     def _entry(self, winner: Contender, tournament: Tournament, target: Target) -> TunedEntry:

@@ -67,6 +67,15 @@ def replays(trial: Trial) -> None:
         expect_outputs(session.run(npz.read_inputs(inputs, session.inputs)), sample, "on replay")
 
 
+@option("record_dir", refusable=False)
+def records(trial: Trial) -> None:
+    sample, folder = plain.mlp(), trial.target.folder / "recording"
+    with trial.load(sample.model, record_dir=folder) as session:
+        expect_right(session, sample)
+        (inputs,) = folder.glob("*/*.npz")
+        expect_outputs(session.run(npz.read_inputs(inputs, session.inputs)), sample, "on replay")
+
+
 @option("name", refusable=False)
 def marks_dumps_and_profiles(trial: Trial) -> None:
     sample, folder = plain.mlp(), trial.target.folder / "dumps"

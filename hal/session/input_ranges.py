@@ -1,0 +1,65 @@
+"""Noticing inputs unlike those that a static int8 model was calibrated on, which it gets wrong."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from hal.tensors import Array, Feeds
+
+_MARGIN = 0.25  # Of the range's width, on each side.
+_FAINTEST = 1 / 16  # Half of int8's bits would be unused.
+_LEAST_ROW = 64
+
+
+class InputRange(NamedTuple):
+    low: float
+    high: float
+    least_peak: float
+    """The largest magnitude in the faintest row that isn't all zeros. 0 if there is none."""
+
+
+def _range_of(array: Array) -> InputRange:
+    """By row, so that one request can't hide among the others of a batch."""
+    by_row = array.ndim > 1 and array.size >= _LEAST_ROW * len(array)
+    rows = array.reshape(len(array) if by_row else 1, -1)
+    lows, highs = rows.min(axis=1).tolist(), rows.max(axis=1).tolist()
+    if not math.isfinite(sum(lows) + sum(highs)):
+        return InputRange(math.nan, math.nan, math.nan)
+    peaks = [max(-low, high) for low, high in zip(lows, highs, strict=True)]
+    return InputRange(min(lows), max(highs), min(filter(None, peaks), default=0))
+
+
+def measure_ranges(samples: Iterable[Feeds]) -> dict[str, InputRange]:
+    """Of each float input, over all the samples."""
+    seen: dict[str, list[InputRange]] = {}
+    for feeds in samples:
+        for name, array in feeds.items():
+            if array.dtype.kind == "f" and array.size and np.isfinite(array).all():
+                seen.setdefault(name, []).append(_range_of(array))
+    return {
+        name: InputRange(
+            min(each.low for each in ranges),
+            max(each.high for each in ranges),
+            min((each.least_peak for each in ranges if each.least_peak), default=0),
+        )
+        for name, ranges in seen.items()
+    }
+
+
+def out_of_range(feeds: Feeds, ranges: Mapping[str, InputRange]) -> str:
+    """Which input is far outside its range, or "". NaN is left for the model's own guard."""
+    for name, (low, high, least_peak) in ranges.items():
+        array = feeds.get(name)
+        if not (isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size):
+            continue
+        found, margin = _range_of(array), _MARGIN * (high - low)
+        if found.low < low - margin or found.high > high + margin:
+            spans = f"spans {found.low:.3g} to {found.high:.3g}"
+        elif 0 < found.least_peak < _FAINTEST * least_peak:
+            spans = f"has a row within ±{found.least_peak:.3g}"
+        else:
+            continue
+        return f"input {name!r} {spans}, and int8 was calibrated on {low:.3g} to {high:.3g}"
+    return ""
