@@ -22,6 +22,8 @@ from hal.errors import (
 from hal.system import forking  # noqa: F401
 
 if TYPE_CHECKING:
+    from hal.compat.patching import patch
+    from hal.compat.session import InferenceSession
     from hal.config.context import BindMode, Context
     from hal.config.report import Outcome, Placement, Report, Status
     from hal.config.run_options import RunOptions
@@ -41,6 +43,7 @@ _HOMES = {
     "Comparison": "hal.tools.compare",
     "Context": "hal.config.context",
     "FolderRun": "hal.tools.folders",
+    "InferenceSession": "hal.compat.session",
     "Outcome": "hal.config.report",
     "Placement": "hal.config.report",
     "Profile": "hal.session.profile",
@@ -53,6 +56,7 @@ _HOMES = {
     "backends": "hal.runtime.catalogue",
     "compare": "hal.tools.compare",
     "load": "hal.loading",
+    "patch": "hal.compat.patching",
     "run_folder": "hal.tools.folders",
     "tune": "hal.tuning.tuner",
 }
@@ -67,6 +71,7 @@ __all__ = [
     "ContextError",
     "Error",
     "FolderRun",
+    "InferenceSession",
     "InputError",
     "MismatchError",
     "ModelError",
@@ -87,6 +92,7 @@ __all__ = [
     "backends",
     "compare",
     "load",
+    "patch",
     "run_folder",
     "tune",
 ]

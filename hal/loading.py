@@ -1,6 +1,7 @@
 """`hal.load`: read the model, let tuning amend the Context into a plan, and open a session."""
 
 import functools
+from collections.abc import Callable
 
 from hal.config import registry
 from hal.config.backend import DEFAULT_BACKEND
@@ -10,21 +11,29 @@ from hal.session.model_config import with_model_config
 from hal.session.plan import Plan, cache_for, read_for
 from hal.session.session import Session
 
+Planner = Callable[[Model, str | None, Context], Plan]
+
 
 def load(model: ModelSource, backend: str | None = None, context: Context | None = None) -> Session:
     """Open a model, given as a path, bytes or an `onnx.ModelProto`, on the backend named.
 
     With no backend named, it is the one that tuning chose, or else ONNX Runtime.
     """
-    context = checked_context(context)
+    return load_planned(model, backend, checked_context(context), plan_for)
+
+
+def load_planned(
+    model: ModelSource, backend: str | None, context: Context, planner: Planner
+) -> Session:
+    """Like `load`, with another function in the place of `plan_for`."""
     backend = None if backend is None else registry.plugin(backend).name
-    return _load(read_for(model, context, backend), backend, context)
+    return _load(read_for(model, context, backend), backend, context, planner)
 
 
 def reload(model: Model, backend: str | None, context: Context) -> Session:
     """Open a model that was read before, perhaps by another process on another machine."""
     model.check_unchanged()
-    return _load(model, backend, context)
+    return _load(model, backend, context, plan_for)
 
 
 def plan_for(model: Model, backend: str | None, context: Context) -> Plan:
@@ -42,17 +51,17 @@ def _may_be_tuned(model: Model, context: Context) -> bool:
     return context.tuned_file is not None or model.description.tuning is not None
 
 
-def _load(model: Model, backend: str | None, context: Context) -> Session:
+def _load(model: Model, backend: str | None, context: Context, planner: Planner) -> Session:
     again = functools.partial(reload, model, backend, context)
     if not _may_be_tuned(model, context):
-        return Session(plan_for(model, backend, context), again)
+        return Session(planner(model, backend, context), again)
     from hal.runtime.remote import reuse_workers
 
     with reuse_workers():  # The worker that is asked for its version goes on to run the model.
-        plan = plan_for(model, backend, context)
+        plan = planner(model, backend, context)
         missing = context.tuned_file and not plan.tuning["tuned_file"][0]
         if missing and context.tuning_mode == "update":
             from hal.tuning.updating import UpdatingSession
 
-            return UpdatingSession(plan, again, backend, context, plan_for)
+            return UpdatingSession(plan, again, backend, context, planner)
         return Session(plan, again)

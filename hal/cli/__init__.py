@@ -17,6 +17,7 @@ _COMMANDS = {
     "cache": "hal.cli.cache:cache",
     "compare": "hal.cli.compare:compare",
     "embed": "hal.cli.embed:embed",
+    "exec": "hal.cli.exec:exec_",
     "install": "hal.cli.backends:install",
     "profile": "hal.cli.profile:profile",
     "run": "hal.cli.run:run",

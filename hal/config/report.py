@@ -13,6 +13,8 @@ from typing import Any
 from hal.errors import BackendWarning, OptionWarning, UnsupportedError, printable
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+APPLICATION = "application"
+"""The source of what a program chose for plain ONNX Runtime. Its user can't mend that."""
 
 
 class Status(enum.StrEnum):
@@ -91,11 +93,12 @@ class LiveReport:
 
     def warn_or_raise_unsupported(self, *names: str) -> None:
         """Warn once or, under `strict`, raise. Without names, it covers all the options."""
+        unasked = ("default",) if self.strict else ("default", APPLICATION)
         problems = "; ".join(
             f"{name} ({outcome.reason})"
             for name, outcome in self.outcomes.items()
             if outcome.status is Status.UNSUPPORTED
-            and outcome.source != "default"
+            and outcome.source not in unasked
             and (name in names or not names)
         )
         if not problems:

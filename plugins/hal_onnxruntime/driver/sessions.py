@@ -104,6 +104,7 @@ def new_session(source: Source, options: Any, providers: Sequence[Any] | None = 
                 enable_fallback=0,
                 read_config_from_model=0,
                 disabled_optimizers=avoided,
+                plain=True,  # The runtime ignores it, and `hal.patch` leaves the call alone.
             )
     except Exception as error:
         raise load_error(error) from None

@@ -1,0 +1,235 @@
+"""From an application's SessionOptions, providers and RunOptions to hal's, with an account."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from hal.compat.native import MethodCall, calls_to, import_runtime
+from hal.config import registry
+from hal.config.backend import REFERENCE
+from hal.config.context import Context
+from hal.config.options import overlaid
+from hal.config.report import APPLICATION, Outcome, Status
+from hal.config.run_options import RunOptions
+from hal.errors import ContextError
+from hal.loading import plan_for
+from hal.model import Model
+from hal.session.plan import Plan
+
+ort = import_runtime()
+
+CPU = "CPUExecutionProvider"
+HOST_PROVIDERS = (CPU, "AzureExecutionProvider")
+"""Azure's runs no nodes itself, and is in the lists of applications that take all providers."""
+
+_SPINNING = "session.intra_op.allow_spinning"
+_DISABLED = "optimization.disable_specified_optimizers"
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_FOR_SAVING = ("session.save_", "session.optimized_model_", "ep.context_")
+# What to ask options for, if they have no log.
+_COMMON_KEYS = f"""{_SPINNING} {_DISABLED} {_WEIGHTS_FOLDER} ep.context_enable
+mlas.enable_gemm_fastmath_arm64_bfloat16 optimization.enable_gelu_approximation
+session.disable_cpu_ep_fallback session.disable_double_qdq_remover session.disable_prepacking
+session.disable_quant_qdq session.dynamic_block_base session.enable_quant_qdq_cleanup
+session.force_spinning_stop session.inter_op.allow_spinning session.intra_op_thread_affinities
+session.qdq_matmulnbits_accuracy_level session.qdqisint8allowed session.set_denormal_as_zero
+session.strict_shape_type_inference session.use_device_allocator_for_initializers
+session.use_env_allocators session.x64quantprecision"""
+
+
+@dataclass
+class Translation:
+    context: Context
+    """The user's, which wins over all that follows."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """For the Context."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """For the ONNX Runtime backend."""
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    """For what is neither."""
+    initializers: dict[str, Any] = field(default_factory=dict)
+    """OrtValues that take the place of the model's own weights."""
+    weights_folder: str | None = None
+    needs_plain_load: bool = False
+    """Only the runtime's own load gives a file or a description that is asked for."""
+    obstacle: str = ""
+    """Why hal can't run this session at all."""
+
+    def note(self, name: str, value: Any, status: Status, reason: str) -> None:
+        self.outcomes[name] = Outcome(value, status, reason, APPLICATION)
+
+    def set(self, origin: str, name: str, value: Any) -> None:
+        """A field of the Context or an option of the backend, unless hal refuses the value."""
+        try:
+            if name in Context.model_fields:
+                Context(**{name: value})
+                self.fields[name] = value
+            else:
+                checked = Context(options={REFERENCE: {name: value}}).options[REFERENCE]
+                self.options = overlaid(self.options, checked)
+        except ContextError as error:
+            self.note(origin, value, Status.UNSUPPORTED, str(error))
+
+    def merged(self) -> Context:
+        options = overlaid(self.options, self.context.options.get(REFERENCE, {}))
+        tables = {"options": {**self.context.options, REFERENCE: options}} if options else {}
+        return Context(**self.fields | self.context.given() | tables)
+
+    def plan(self, model: Model, backend: str | None, merged: Context) -> Plan:
+        """One whose report tells the application's choices from the user's."""
+        plan = plan_for(model, backend, merged)
+        own = self.options.keys() - self.context.options.get(REFERENCE, {})
+        kept = [*self.fields.keys() - self.context.given(), *(f"{REFERENCE}.{x}" for x in own)]
+        sources = {**plan.sources, **dict.fromkeys(kept, APPLICATION)}
+        return plan.replace(sources=sources, outcomes={**plan.outcomes, **self.outcomes})
+
+
+_ATTRIBUTES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "intra_op_num_threads": ("threads", int),
+    "inter_op_num_threads": ("inter_op_threads", int),
+    "execution_mode": ("execution_mode", int),
+    "graph_optimization_level": ("graph_optimization_level", int),
+    "enable_cpu_mem_arena": ("allocator", lambda _: "system"),
+    "enable_profiling": ("profiling", bool),
+    "logid": ("name", str),
+}
+_EMULATED = {
+    "optimized_model_filepath": "plain ONNX Runtime writes it",
+    "profile_file_prefix": "end_profiling() writes hal's trace under it",
+    "log_severity_level": "the runtime's log is off, and errors are raised",
+}
+
+
+def _changed(options: Any) -> Iterator[tuple[str, Any]]:
+    usual = ort.SessionOptions()
+    for name, attribute in vars(ort.SessionOptions).items():
+        if isinstance(attribute, property) and getattr(options, name) != getattr(usual, name):
+            yield name, getattr(options, name)
+
+
+def _attributes(result: Translation, options: Any) -> None:
+    for name, value in _changed(options):
+        origin = f"SessionOptions.{name}"
+        if name == "inter_op_num_threads" and not int(options.execution_mode):
+            result.note(origin, value, Status.APPLIED, "it counts only in parallel execution")
+        elif name == "log_severity_level" and value in (0, 1):
+            result.set(origin, "verbose", True)
+        elif name in _ATTRIBUTES:
+            target, convert = _ATTRIBUTES[name]
+            result.set(origin, target, convert(value))
+        elif name in _EMULATED:
+            result.note(origin, value, Status.EMULATED, _EMULATED[name])
+        else:
+            result.note(origin, value, Status.UNSUPPORTED, "hal keeps the runtime's default")
+    result.needs_plain_load |= bool(options.optimized_model_filepath)
+
+
+def _entry(result: Translation, key: str, value: str) -> None:
+    origin = f"SessionOptions.{key}"
+    if key == _SPINNING:
+        result.set(origin, "spinning", value != "0")
+    elif key == _WEIGHTS_FOLDER:
+        result.weights_folder = value
+        result.note(origin, value, Status.EMULATED, "the weights are read from there")
+    elif key == "session.load_model_format":
+        result.note(origin, value, Status.EMULATED, "the format is told from the model itself")
+    elif key.startswith(_FOR_SAVING):
+        result.needs_plain_load = True
+        result.note(origin, value, Status.EMULATED, "it applies to what plain ONNX Runtime writes")
+    else:
+        result.set(origin, "raw", {key: value})
+
+
+def _call(result: Translation, method: str, arguments: tuple[Any, ...]) -> None:
+    origin = f"SessionOptions.{method}"
+    if method == "add_session_config_entry":
+        _entry(result, *arguments)
+    elif method == "register_custom_ops_library":
+        libraries = [*result.options.get("custom_op_libraries", ()), *arguments]
+        result.set(origin, "custom_op_libraries", libraries)
+    elif method in ("add_initializer", "add_external_initializers"):
+        one = method == "add_initializer"
+        result.initializers.update([arguments] if one else zip(*arguments, strict=True))
+        result.note(origin, list(result.initializers), Status.EMULATED, "they go into the model")
+    elif method.startswith("add_free_dimension_override"):
+        result.needs_plain_load = True
+        reason = "get_inputs() shows it, and other sizes run too"
+        result.note(f"{origin}.{arguments[0]}", arguments[1], Status.EMULATED, reason)
+    else:
+        result.obstacle = f"hal has nothing like {origin}"
+
+
+def _probed(options: Any, kind: str, keys: list[str]) -> list[MethodCall]:
+    """The entries of options that have no log, as far as their keys can be guessed."""
+    calls = []
+    for key in keys:
+        with contextlib.suppress(RuntimeError):
+            value = getattr(options, f"get_{kind}_config_entry")(key)
+            calls.append(MethodCall(f"add_{kind}_config_entry", (key, value)))
+    return calls
+
+
+def _unlogged(result: Translation, options: Any) -> list[MethodCall]:
+    result.needs_plain_load = True  # For any overridden dimensions.
+    # An added initializer would go unnoticed, but its OrtValue has to be kept alive.
+    if options.has_providers() or any(type(x) is ort.OrtValue for x in gc.get_objects()):
+        result.obstacle = (
+            "its SessionOptions may hold initializers or providers that hal can't see: "
+            "import hal.InferenceSession or call hal.patch before you make them"
+        )
+    return _probed(options, "session", _COMMON_KEYS.split())
+
+
+def _providers(result: Translation, providers: Mapping[str, Any]) -> None:
+    context = result.context
+    own = registry.plugin(REFERENCE).backend.options.model_fields
+    overruled = "devices" in context.given() or "provider" in context.options.get(REFERENCE, {})
+    for name, options in providers.items():
+        origin = f"providers.{name}"
+        if name not in ort.get_available_providers():
+            result.note(origin, options, Status.UNSUPPORTED, "this ONNX Runtime lacks it")
+        elif name == CPU:
+            overruled = True  # It takes every node, so later ones get none.
+        elif name in HOST_PROVIDERS:
+            continue
+        elif overruled:
+            result.note(origin, options, Status.UNSUPPORTED, "another choice comes first")
+        else:
+            overruled = True
+            result.set(origin, "provider", name)
+            result.set(origin, "devices", ["gpu", "npu", "cpu"])
+            for key, value in options.items():
+                target = key if key in own else f"provider_options.{key}"
+                result.set(f"{origin}.{key}", target, value)
+
+
+def translate(
+    options: Any, providers: Mapping[str, Any], keywords: Mapping[str, Any], context: Context
+) -> Translation:
+    """`keywords` are the further ones of the runtime's constructor."""
+    result = Translation(context)
+    if options is not None:
+        _attributes(result, options)
+        calls = calls_to(options)
+        for call in _unlogged(result, options) if calls is None else calls:
+            _call(result, *call)
+    _providers(result, providers)
+    if disabled := keywords.get("disabled_optimizers"):
+        _entry(result, _DISABLED, ";".join(sorted(disabled)))
+    if (read := keywords.get("read_config_from_model")) is not None:
+        result.set("read_config_from_model", "read_model_config", int(read) == 1)
+    return result
+
+
+def run_calls(options: Any) -> list[MethodCall]:
+    if (calls := calls_to(options)) is not None:
+        return calls
+    kind = registry.plugin(REFERENCE).backend.run_options
+    return _probed(options, "run", list(map(kind.native_name, kind.model_fields)))
+
+
+def run_options(tag: str, calls: tuple[MethodCall, ...]) -> RunOptions | None:
+    entries = {REFERENCE: {"raw": dict(call.arguments for call in calls)}} if calls else {}
+    return RunOptions(tag=tag or None, options=entries) if tag or calls else None

@@ -1,0 +1,64 @@
+"""`hal exec` puts this folder on PYTHONPATH, so every Python that it starts runs this file first.
+
+It may be any Python, with or without hal. It imports nothing until the runtime is imported.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def _patch() -> None:
+    import importlib.util
+    import json
+
+    chosen = json.loads(os.environ["HAL_EXEC"])
+    if importlib.util.find_spec("hal") is None:
+        if chosen["abi"] != sys.implementation.cache_tag:
+            problem = f"{sys.executable} has no hal: install inference-hal for it"
+            raise SystemExit(f"hal exec: {problem}")
+        sys.path += [folder for folder in chosen["path"] if folder not in sys.path]
+
+    from hal.compat import defaults, patching
+
+    patching.apply(defaults.Defaults(chosen["backend"], chosen["context"], chosen["quiet"]))
+
+
+class _PatchOnImport:
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name != "onnxruntime" or "HAL_EXEC" not in os.environ:
+            return None
+        others = [finder for finder in sys.meta_path if finder is not self]
+        spec: Any = next(filter(None, (x.find_spec(name, path, target) for x in others)), None)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module: "Any") -> None:
+                execute(module)
+                if module.__name__ == name:
+                    _patch()
+
+            spec.loader.exec_module = execute_and_patch
+        return spec
+
+
+def _run_the_shadowed_sitecustomize() -> None:
+    """Off the path, this folder is also hidden from hal's own workers."""
+    here = os.path.dirname(__file__)
+    sys.path[:] = [folder for folder in sys.path if folder != here]
+    this = sys.modules.pop(__name__)
+    try:
+        __import__("sitecustomize")
+    except ModuleNotFoundError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", this)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _PatchOnImport())
+    _run_the_shadowed_sitecustomize()
