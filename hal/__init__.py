@@ -24,13 +24,14 @@ from hal.system import forking  # noqa: F401
 if TYPE_CHECKING:
     from hal.compat.patching import patch
     from hal.compat.session import InferenceSession
-    from hal.config.context import BindMode, Context
+    from hal.config.context import Context
     from hal.config.report import Outcome, Placement, Report, Status
     from hal.config.run_options import RunOptions
     from hal.loading import load
     from hal.runtime.catalogue import BackendInfo, backends
     from hal.session.profile import Profile
     from hal.session.session import Session
+    from hal.system.cpu import BindMode
     from hal.tensors import TensorSpec
     from hal.tools.compare import Comparison, compare
     from hal.tools.folders import FolderRun, run_folder
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that a program pays only for what it calls.
 _HOMES = {
     "BackendInfo": "hal.runtime.catalogue",
-    "BindMode": "hal.config.context",
+    "BindMode": "hal.system.cpu",
     "Comparison": "hal.tools.compare",
     "Context": "hal.config.context",
     "FolderRun": "hal.tools.folders",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hal.config.context import Context
+from hal.config.fields import ContextFields
 from hal.config.options import BackendOptions, Options
 
 API_VERSION = 1
@@ -97,6 +97,6 @@ class Backend:
     never_run: Mapping[str, str] = field(default_factory=dict)
     """The options and paths that have never run on real hardware, each with a sentence."""
 
-    def options_in(self, context: Context) -> Any:
+    def options_in(self, context: ContextFields) -> Any:
         """The backend's own options, as an instance of its class."""
         return self.options(**context.options.get(self.name, {}))

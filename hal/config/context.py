@@ -1,188 +1,35 @@
-"""`Context`: how to run a model, whatever the backend."""
+"""`Context`: how to run a model. What concerns one backend is checked against its plugin."""
 
-import enum
-import numbers
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PlainValidator,
-    StringConstraints,
-    ValidationInfo,
-    field_validator,
-)
+from pydantic import ValidationInfo, field_validator
 
-from hal.config.options import (
-    FrozenDict,
-    Integer,
-    Label,
-    Listed,
-    Location,
-    Options,
-    Seconds,
-    checked_by_plugins,
-)
-from hal.errors import BackendUnavailableError, ContextError, suggest
-
-PRECISION_FIELDS = ("cpu_fp16", "gpu_fp16", "fast_math")
-MAX_THREADS = 1024
-MAX_STREAMS = 256
-MAX_BATCH = 4096
+from hal.config import registry
+from hal.config.fields import ContextFields
+from hal.config.options import FrozenDict
+from hal.errors import BackendUnavailableError, ContextError
 
 
-class BindMode(enum.IntEnum):
-    """Which cores the compute threads are kept on."""
-
-    NO_BIND = 0
-    HIGHER_CPU = 1
-    MID_CPU = 2
-
-    def __str__(self) -> str:
-        return self.name.lower()
-
-    def __repr__(self) -> str:
-        return repr(str(self))
-
-
-def _bind_mode(value: object) -> BindMode:
-    spelling = str(value).strip().lower().replace("-", "_")
-    for mode in BindMode:
-        if spelling in (str(mode), str(mode.value)):
-            return mode
-    raise ValueError(suggest(spelling, map(str, BindMode)))
+def checked_by_plugins(options: Mapping[str, Mapping[str, Any]], kind: str) -> FrozenDict:
+    """`kind` is the attribute of each plugin's `Backend` that has the class to check against."""
+    checked: dict[str, FrozenDict] = {}
+    for name, fields in options.items():
+        try:
+            plugin = registry.plugin(name)
+            parsed = getattr(plugin.backend, kind)(**fields)
+        except (BackendUnavailableError, ContextError) as error:
+            raise ContextError(f"in the {kind.replace('_', ' ')} for {name!r}: {error}") from None
+        if plugin.name in checked:
+            raise ContextError(f"the options name {plugin.name!r} twice")
+        checked[plugin.name] = FrozenDict(parsed.given())
+    return FrozenDict(checked)
 
 
-def _device(value: object) -> str:
-    if match := re.fullmatch(r"cpu|[gn]pu(:[0-9]{1,4})?", str(value).strip().lower()):
-        return match[0]
-    raise ValueError("expected cpu, gpu, gpu:N, npu or npu:N")
-
-
-def _node(value: object) -> int | str:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral | str) or value == "":
-        raise ValueError("expected a node's index, its name or an operator type")
-    # Encoding refuses text that is no Unicode, as a flag's can be.
-    return value.encode().decode() if isinstance(value, str) else int(value)
-
-
-_Nodes = Annotated[tuple[Annotated[int | str, PlainValidator(_node)], ...], Listed]
-_Cores = Annotated[tuple[Annotated[Integer, Field(ge=0)], ...], Listed]
-_Devices = Annotated[tuple[Annotated[str, BeforeValidator(_device)], ...], Listed]
-
-
-class Context(Options):
+class Context(ContextFields):
     """How to run a model. Immutable, and validated when built."""
-
-    threads: Annotated[Integer, Field(ge=1, le=MAX_THREADS)] | None = None
-    """Compute threads. By default, one for each physical core that this process may use."""
-
-    bind_mode: Annotated[BindMode, BeforeValidator(_bind_mode)] = BindMode.NO_BIND
-    """Keep the threads on the fastest cores (higher_cpu) or on the next tier (mid_cpu)."""
-
-    cores: _Cores | None = None
-    """Keep the threads on these core ids."""
-
-    devices: _Devices = ("cpu",)
-    """Devices in order of preference, among cpu, gpu[:N] and npu[:N]."""
-
-    cpu_fp16: bool = False
-    """Compute in fp16 on the CPU. Inputs and outputs keep their types."""
-
-    gpu_fp16: bool = False
-    """Compute in fp16 on the GPU. Inputs and outputs keep their types."""
-
-    fast_math: bool = False
-    """Allow the runtime's lower-precision shortcuts, such as TF32. Off means true fp32."""
-
-    npu_frequency: Annotated[Integer, Field(ge=1, le=4)] | None = None
-    """How fast to clock the NPU: 1 low power, 2 balanced, 3 high, 4 extreme."""
-
-    vendor: Annotated[Label, StringConstraints(to_lower=True)] | None = None
-    """Whose device to use where several could serve, such as nvidia or qualcomm."""
-
-    allocator: Literal["arena", "system"] = "arena"
-    """An arena keeps memory for speed. With system, it goes back after each run."""
-
-    tuned_file: Location | None = None
-    """A file from `hal tune`. Naming it accepts the accuracy budget recorded in it."""
-
-    tuning_mode: Literal["use", "update"] = "use"
-    """With update, what the tuned file lacks is tuned, losslessly, on the first real inputs."""
-
-    tuning_level: Literal["rapid", "normal", "exhaustive"] = "normal"
-    """How hard to search when tuning."""
-
-    tuning_goal: Literal["latency", "throughput"] = "latency"
-    """Tune for, and pick the entry for, one request at a time or many."""
-
-    embedded_tuning: Literal["off", "lossless", "all"] = "lossless"
-    """Which of the tuning embedded in a model to apply."""
-
-    cache: bool = True
-    """Keep converted networks for the next load."""
-
-    cache_dir: Location | None = None
-    """Where to keep them. A model given in memory is cached only when this is set."""
-
-    fallback: str | None = None
-    """A backend to run the nodes that the chosen one can't."""
-
-    force_unsupported: _Nodes | None = None
-    """Nodes to send to the fallback, by index, name or operator type."""
-
-    verify: bool = True
-    """Check the first runs, and a few later ones, against the reference."""
-
-    streams: Annotated[Integer, Field(ge=1, le=MAX_STREAMS)] = 1
-    """Requests that `submit` and `map` run at once, sharing the threads."""
-
-    max_batch: Annotated[Integer, Field(ge=1, le=MAX_BATCH)] = 1
-    """Requests that `submit` and `map` may join along the batch axis."""
-
-    isolate: bool | None = None
-    """Run in a worker process. By default, only when the backend or `timeout` needs one."""
-
-    timeout: Seconds | None = None
-    """Seconds allowed for a run."""
-
-    load_timeout: Seconds = 600.0
-    """Seconds allowed for each step of a load in a worker."""
-
-    dump_dir: Location | None = None
-    """Save each request's inputs and outputs here, as files that `hal run` can replay."""
-
-    record_dir: Location | None = None
-    """Keep a bounded random sample of the inputs here, for `hal tune`."""
-
-    profiling: bool = False
-    """Collect the time of each node, for `session.profile()`."""
-
-    verbose: bool = False
-    """Show the runtime's own log."""
-
-    name: Label | None = None
-    """What logs, warnings, dumps and traces call this service."""
-
-    strict: bool = False
-    """Raise for an unsupported option, instead of warning."""
-
-    options: Mapping[str, Mapping[str, Any]] = FrozenDict()
-    """Each backend's own settings, by backend name."""
-
-    run_options: Mapping[str, Mapping[str, Any]] = FrozenDict()
-    """Each backend's own run settings, for runs whose `RunOptions` don't say otherwise."""
-
-    @field_validator("cores", "devices")
-    @classmethod
-    def _each_once(cls, items: tuple[object, ...] | None) -> tuple[object, ...] | None:
-        if items is not None and not 0 < len(items) == len(set(items)):
-            raise ValueError("expected at least one item, and none twice")
-        return items
 
     @field_validator("options", "run_options")
     @classmethod
@@ -192,8 +39,6 @@ class Context(Options):
     @field_validator("fallback")
     @classmethod
     def _a_backend(cls, name: str | None) -> str | None:
-        from hal.config import registry
-
         try:
             return None if name is None else registry.plugin(name).name
         except BackendUnavailableError as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hal.config import registry
-from hal.config.context import Context
+from hal.config.fields import ContextFields
 from hal.config.options import Options
 from hal.errors import BackendUnavailableError, ContextError
 
@@ -132,7 +132,7 @@ def read_fields(path: Path) -> dict[str, Any]:
         table = parse(_text(path))
         if not isinstance(table, dict):
             raise ContextError("expected a table of options at the top level")
-        return _with_backends_read(_fields(table, Context, folder), folder)
+        return _with_backends_read(_fields(table, ContextFields, folder), folder)
     except RecursionError:
         raise ContextError(f"not valid {path.suffix[1:].upper()}: it nests too deeply") from None
     except ValueError as error:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NoReturn, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from hal.errors import BackendUnavailableError, ContextError, suggest
+from hal.errors import ContextError, suggest
 
 MAX_SECONDS = 2_000_000  # Just under what poll() can wait for.
 
@@ -132,23 +132,6 @@ class BackendOptions(Options):
 
     python: str | None = None
     """The interpreter that has the runtime. Naming one runs the model in a worker."""
-
-
-def checked_by_plugins(options: Mapping[str, Mapping[str, Any]], kind: str) -> FrozenDict:
-    """`kind` is the attribute of each plugin's `Backend` that has the class to check against."""
-    from hal.config import registry
-
-    checked: dict[str, FrozenDict] = {}
-    for name, fields in options.items():
-        try:
-            plugin = registry.plugin(name)
-            parsed = getattr(plugin.backend, kind)(**fields)
-        except (BackendUnavailableError, ContextError) as error:
-            raise ContextError(f"in the {kind.replace('_', ' ')} for {name!r}: {error}") from None
-        if plugin.name in checked:
-            raise ContextError(f"the options name {plugin.name!r} twice")
-        checked[plugin.name] = FrozenDict(parsed.given())
-    return FrozenDict(checked)
 
 
 def overlaid(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import pluggy
 
 from hal import hookspecs
 from hal.config.backend import API_VERSION, Backend
-from hal.config.context import Context
+from hal.config.fields import ContextFields
 from hal.errors import BackendUnavailableError, suggest
 
 GROUP = "hal.backends"
@@ -44,7 +44,7 @@ class Plugin:
         if self.backend.name != self.name:
             raise ValueError(f"it calls itself {self.backend.name!r}, unlike its entry point")
         for flag in self.backend.flags:
-            if flag.target not in {*Context.model_fields, *self.backend.options.model_fields}:
+            if flag.target not in {*ContextFields.model_fields, *self.backend.options.model_fields}:
                 raise ValueError(
                     f"its flag {flag.spelling} sets {flag.target!r}, which is no option"
                 )

@@ -5,7 +5,8 @@ from typing import Any
 
 from pydantic import field_validator
 
-from hal.config.options import FrozenDict, Label, Options, Seconds, checked_by_plugins
+from hal.config.context import checked_by_plugins
+from hal.config.options import FrozenDict, Label, Options, Seconds
 
 
 class RunOptions(Options):

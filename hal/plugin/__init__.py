@@ -30,7 +30,7 @@ For a runtime that reads its log level at import, a worker has `HAL_VERBOSE` set
 """
 
 from hal.config.backend import API_VERSION, Backend, Flag, Optimizer
-from hal.config.context import BindMode, Context
+from hal.config.context import Context
 from hal.config.devices import first_present, kind_of
 from hal.config.options import BackendOptions, Integer, Listed, Location, Options
 from hal.errors import (
@@ -52,8 +52,8 @@ from hal.plugin.preparation import Preparation
 from hal.plugin.request import Request, RunRequest, Settings
 from hal.plugin.tuning import Derivation, ModelConfig, Recipe, ResultsFormat, Variant
 from hal.progress import Progress
+from hal.system.cpu import BindMode, int8_sums_saturate
 from hal.system.cpu import features as cpu_features
-from hal.system.cpu import int8_sums_saturate
 from hal.system.interpreter import Interpreter
 from hal.tensors import Array, TensorSpec
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,6 @@ from hal.config.registry import Plugin
 from hal.model import Model
 from hal.model.boundary import save_boundary
 from hal.model.guards import Guard
-from hal.runtime.base import Runtime
 from hal.tensors import Shapes, TensorSpec
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ class Preparation:
     def __init__(
         self,
         plugin: Plugin,
-        runtime: Runtime,
+        call: Callable[..., Any],
         model: Model,
         settings: Mapping[str, Any],
         shapes: Shapes | None,
@@ -39,7 +38,7 @@ class Preparation:
         self.kept = kept
         """Whether the folder will be cached. If not, skip work that only speeds up later loads."""
         self._plugin = plugin
-        self._runtime = runtime
+        self._call = call
         self._shapes = shapes
         self._lowered: Lowered | None = None
         self._outputs: list[TensorSpec] = []
@@ -54,7 +53,7 @@ class Preparation:
 
     def call(self, function: str, /, **arguments: Any) -> Any:
         """Call a function of the driver, wherever the runtime is."""
-        return self._runtime.call(function, **arguments)
+        return self._call(function, **arguments)
 
     def graph(self) -> ir.Model:
         """The ONNX model, simplified and rewritten until `hal_check_node` accepts every node.

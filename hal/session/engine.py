@@ -98,7 +98,7 @@ class EngineFactory:
     def _prepare(self, shapes: Shapes | None, folder: Path) -> dict[str, Any]:
         kept = folder.parent == self.cache.folder
         job = Preparation(
-            self.plugin, self.runtime, self.model, self.settings.prepare, shapes, folder, kept
+            self.plugin, self.runtime.call, self.model, self.settings.prepare, shapes, folder, kept
         )
         try:
             record = job.run()

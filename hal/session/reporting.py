@@ -1,7 +1,7 @@
 """Reporting the options that the core carries out itself, the same way on every backend."""
 
-from hal.config.context import PRECISION_FIELDS
 from hal.config.devices import kind_of
+from hal.config.fields import PRECISION_FIELDS
 from hal.config.report import Outcome, Status
 from hal.plugin.request import Request
 from hal.runtime.locate import Location

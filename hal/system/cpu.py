@@ -1,6 +1,7 @@
 """Which cores this process may use, how fast they are, and keeping threads on them."""
 
 import contextlib
+import enum
 import functools
 import math
 import os
@@ -9,13 +10,38 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
-from hal.config.context import BindMode, Context
 from hal.errors import ContextError
 
 CAN_BIND = sys.platform == "linux"
 # Favoured cores of one design boost a few per cent higher than the rest: that is no new tier.
 _SAME_TIER = 0.9
+
+
+class BindMode(enum.IntEnum):
+    """Which cores the compute threads are kept on."""
+
+    NO_BIND = 0
+    HIGHER_CPU = 1
+    MID_CPU = 2
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+
+class ThreadOptions(Protocol):
+    """These fields of a Context."""
+
+    @property
+    def threads(self) -> int | None: ...
+    @property
+    def bind_mode(self) -> BindMode: ...
+    @property
+    def cores(self) -> tuple[int, ...] | None: ...
 
 
 @dataclass(frozen=True)
@@ -108,7 +134,7 @@ def _ranked(cores: Sequence[Core], mode: BindMode) -> list[Core]:
     return sorted(cores, key=lambda core: first[core.siblings] is not core)
 
 
-def plan(context: Context, topology: Topology | None = None) -> CpuPlan:
+def plan(context: ThreadOptions, topology: Topology | None = None) -> CpuPlan:
     """Resolve `threads`, `bind_mode` and `cores`, never leaving the inherited mask."""
     topology = topology or _topology_here()
     known = {core.id: core for core in topology.cores}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hal.config.context import PRECISION_FIELDS
+from hal.config.fields import PRECISION_FIELDS
 from hal.plugin.request import Request
 from hal.session.difference import (
     FP16_TOLERANCE,

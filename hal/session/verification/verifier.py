@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 from hal.config import registry
 from hal.config.backend import REFERENCE
 from hal.config.command_line import how_to_compare
-from hal.config.context import PRECISION_FIELDS
+from hal.config.fields import PRECISION_FIELDS
 from hal.errors import Error, InputError, MismatchError, RunError
 from hal.plugin.request import Request
 from hal.runtime.base import StandIn, closed_error
