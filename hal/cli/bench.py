@@ -106,8 +106,8 @@ def bench(
                 hal.load(model, backend, contexts[label]) as warm,
             ):
                 if feeds is None:
-                    given = inputs_for(warm.inputs, inputs, seed, dimensions)
-                    feeds = InputChecker(warm.inputs).check(given)
+                    given = inputs_for(warm.description, inputs, seed, dimensions)
+                    feeds = dict(InputChecker.for_model(warm.description).check(given))
                 warm.run(feeds)
             trial = Trial(backend or "bench", Path(hal.tools.bench.__file__), context.verbose)
             trials.callback(trial.close)

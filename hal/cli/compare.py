@@ -13,7 +13,7 @@ import hal
 from hal.cli.flags import FILE, context_flags, json_flag, random_input_flags
 from hal.cli.run import inputs_for
 from hal.cli.terminal import progress_bar, show_json, show_table
-from hal.tensors import TensorSpec
+from hal.model import Description
 
 _Side = tuple[str | None, hal.Context]
 _HEADINGS = ("Output", "Result", "Absolute", "Relative", "Cosine", "NaNs", "Infs", "Passes at")
@@ -28,14 +28,14 @@ def _sides(backends: Sequence[str], context: hal.Context, versus: Sequence[Path]
     return [(name, context) for name in names]
 
 
-def _specs(model: Path, side: _Side) -> Sequence[TensorSpec]:
+def _description(model: Path, side: _Side) -> Description:
     from hal.session.plan import read_for
 
     description = read_for(model, side[1], side[0]).description
     if description.outputs:
-        return description.inputs
+        return description
     with hal.load(model, *side) as session:  # Only its runtime can read a runtime's own format.
-        return session.inputs
+        return session.description
 
 
 def _passes_at(needs: float) -> str:
@@ -114,7 +114,7 @@ def compare(
     The exit code is 1 on a mismatch.
     """
     sides = _sides(backends, context, versus)
-    feeds = inputs_for(_specs(model, sides[0]), inputs, seed, dimensions)
+    feeds = inputs_for(_description(model, sides[0]), inputs, seed, dimensions)
     with progress_bar() as progress:
         comparison = hal.compare(
             model, feeds, *sides, tolerance=tolerance, search=search, save=save, progress=progress

@@ -102,7 +102,7 @@ def profile(
         check_writable(trace, model, inputs)
     options = hal.RunOptions(tag=tag) if tag else None
     with hal.load(model, backend, context.replace(profiling=True)) as session:
-        feeds = inputs_for(session.inputs, inputs, seed, dimensions)
+        feeds = inputs_for(session.description, inputs, seed, dimensions)
         with progress_bar() as progress:
             for number in range(warm_up + runs):
                 progress("Running", number, warm_up + runs)

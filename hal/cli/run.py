@@ -13,8 +13,10 @@ import numpy as np
 import hal
 from hal.cli.flags import FILE, backend_flag, context_flags, json_flag, random_input_flags
 from hal.cli.terminal import progress_bar, say, show_json, show_table
+from hal.model import Description
+from hal.session.inputs import select_inputs
 from hal.storage import npz
-from hal.tensors import Array, Feeds, TensorSpec
+from hal.tensors import Array, Feeds
 from hal.tools.folders import Failure, FolderRun
 from hal.tools.folders.job import Job
 from hal.tools.folders.runner import Setup
@@ -26,13 +28,17 @@ _SECONDS_BETWEEN_LOG_LINES = 10
 
 
 def inputs_for(
-    specs: Sequence[TensorSpec], path: Path | None, seed: int, dimensions: Mapping[str, int]
+    model: Description, path: Path | None, seed: int, dimensions: Mapping[str, int]
 ) -> Feeds:
     if path and dimensions:
         raise click.UsageError("--dim is for random inputs: leave out it or the inputs file")
     if path:
-        return npz.read_inputs(path, specs)
-    arrays = random_inputs(specs, seed, dimensions)
+        stored = npz.read_inputs(path, model.inputs)
+        feeds, note = select_inputs(stored, model.inputs, model.overridable)
+        if note:
+            say(note)
+        return feeds
+    arrays = random_inputs(model.inputs, seed, dimensions)
     shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items())
     say(f"No inputs were given, so these are random, with seed {seed}: {shapes}")
     return arrays
@@ -204,7 +210,9 @@ def run(
     if output:
         check_writable(output, model, inputs)
     with hal.load(model, backend, context) as session:
-        results = session.run(inputs_for(session.inputs, inputs, seed, dimensions), options=options)
+        results = session.run(
+            inputs_for(session.description, inputs, seed, dimensions), options=options
+        )
     if output:
         npz.write_arrays(output, results)
     _show_outputs(Setup.of(session), results, output, as_json)

@@ -1,5 +1,6 @@
 """What hal needs to know about a model. It is cached, so that a warm load parses nothing."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -59,7 +60,7 @@ class Description:
         return vars(self) | specs
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
         """Other keys are ignored, so a driver's `info` will do."""
         known = {name: fields[name] for name in cls.__dataclass_fields__ if name in fields}
         specs = {side: tuple(map(TensorSpec.from_json, fields.get(side, ()))) for side in _SPECS}

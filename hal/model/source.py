@@ -74,10 +74,10 @@ class Model:
         except OSError as error:
             raise ModelError(f"can't read {self.name}: {error.strerror}") from None
 
-    def metadata(self) -> dict[str, str]:
-        """The values that are too long for the description are read from the model again."""
-        kept = {key: text for key, text in self.description.metadata.items() if text is not None}
-        if len(kept) == len(self.description.metadata):
+    def metadata(self, description: Description) -> dict[str, str]:
+        """Values that are too long for its description are read from the model again."""
+        kept = {key: text for key, text in description.metadata.items() if text is not None}
+        if len(kept) == len(description.metadata):
             return kept
         from hal.model.onnx_format import metadata_of
 

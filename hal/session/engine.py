@@ -33,7 +33,7 @@ from hal.storage import files
 from hal.storage.cache import Build, Cache, CacheEntry
 from hal.storage.fingerprint import code_beside, own_code
 from hal.system import cpu, forking
-from hal.tensors import Feeds, Shapes, TensorSpec
+from hal.tensors import Feeds, Shapes
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -207,9 +207,7 @@ class SingleNetwork:
         self.run = enforce(early, _across(boundary, run, factory.request), len(outputs))
 
     def describe(self) -> Description:
-        sides = (self.network.info[side] for side in ("inputs", "outputs"))
-        inputs, outputs = (tuple(map(TensorSpec.from_json, specs)) for specs in sides)
-        return Description(inputs, outputs)
+        return Description.from_json(self.network.info)
 
     def ask(self, method: str) -> list[Any]:
         return list(self.network.ask(method) or ())

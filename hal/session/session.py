@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from hal.config.context import Context
 from hal.config.report import Placement, Report
 from hal.errors import ContextError, InputError, RunError, suggest
+from hal.model import Description
 from hal.plugin.request import Request
 from hal.runtime.base import Call, Compute, closed_error
 from hal.session import reporting
 from hal.session.dumps import Dumper
-from hal.session.inputs import InputChecker
+from hal.session.inputs import InputChecker, RelaxedFeeds
 from hal.session.plan import Plan
 from hal.session.range_guard import RangeGuard
+from hal.session.relaxing import Answer, RelaxedCopies
 from hal.session.run_options import RunOptionsTranslator
 from hal.session.runner import open_runner
 from hal.session.scheduling.batching import Batcher, Outputs
@@ -70,9 +74,13 @@ class Session:
             self._resources.push(opened.pop_all())
 
             description = runner.description
+            self.description: Description = description
             self.inputs: tuple[TensorSpec, ...] = description.inputs
             self.outputs: tuple[TensorSpec, ...] = description.outputs
-            self._check = InputChecker(self.inputs).check
+            self.overridable_inputs: tuple[TensorSpec, ...] = description.overridable
+            self._check = InputChecker.for_model(description).check
+            self._relaxed = RelaxedCopies(plan, request.warn)
+            self._resources.callback(self._relaxed.close)
             self._output_names = [spec.name for spec in self.outputs]
             self._runner, self._batcher, self._streams = runner, batcher, streams
             self._run_options = run_options
@@ -98,6 +106,11 @@ class Session:
     def report(self) -> Report:
         """What became of each option."""
         return Report(self._runner.request.outcomes)
+
+    @functools.cached_property
+    def metadata(self) -> Mapping[str, str]:
+        """The model's own keys and values."""
+        return types.MappingProxyType(self._runner.plan.model.metadata(self.description))
 
     @property
     def placement(self) -> tuple[Placement, ...]:
@@ -137,6 +150,8 @@ class Session:
         return isolated._answer(feeds, call)
 
     def _answer(self, feeds: Feeds, call: Call | None) -> Outputs:
+        if type(feeds) is RelaxedFeeds:
+            return self._relaxed.answer(feeds, call, self._answer, self._open_relaxed)
         if self._range_guard and (original := self._range_guard.diverts(feeds)):
             self._require_open()
             return original._serve(feeds, call)
@@ -248,6 +263,9 @@ class Session:
             return opened[0]._serve(feeds, call)
 
         return serve
+
+    def _open_relaxed(self, plan: Plan, resources: contextlib.ExitStack) -> Answer:
+        return resources.enter_context(Session(plan, profiler=self._profiler))._answer
 
     def _started_scheduler(self) -> Scheduler:
         with (

@@ -126,7 +126,7 @@ def ones(*shape):
         ({"left": ones(2, 3), "right": ones(2, 3), "more": 1}, "unknown input 'more'"),
         ({"left": ones(3), "right": ones(2, 3)}, r"'left' got float32\[3\].*batch axis"),
         ({"left": ones(3, 2), "right": ones(2, 3)}, "axis 1 must be 3"),
-        ({"left": ones(2, 3), "right": ones(1, 3)}, "'right' .* 'n' is 2 in input 'left'"),
+        ({"left": ones(2, 3), "right": ones(4, 3)}, "'right' .* 'n' is 2 in input 'left'"),
         (ones(2, 3), "pass a mapping"),
     ],
 )

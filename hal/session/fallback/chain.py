@@ -88,7 +88,7 @@ class Chain:
             reads = [spec.name for spec in link.description.inputs]
             writes = [spec.name for spec in link.description.outputs]
             # A runtime trusts the shapes that it is given, and these are only inferred.
-            check = InputChecker(link.description.inputs).check
+            check = InputChecker(link.description.inputs, relaxed=False).check
             self._stages.insert(0, (link, reads, writes, check, set(reads) - needed_later))
             needed_later.update(reads)
 

@@ -9,6 +9,7 @@ import numpy as np
 from hal.errors import Error, ModelError
 from hal.plugin.request import Request
 from hal.session.difference import FP32_TOLERANCE, QUANTISED_TOLERANCE, disagreement
+from hal.session.inputs import RelaxedFeeds
 from hal.storage import files
 from hal.storage.cache import CacheEntry
 from hal.tensors import Feeds, Shapes
@@ -29,9 +30,9 @@ def _alone(run: Run, feeds: Feeds) -> Outputs | Exception:
 
 
 def _kind(feeds: Feeds, names: Sequence[str]) -> Hashable:
-    """Equal for requests that can be joined, and None for one that has no single batch size."""
+    """Equal for requests that can be joined, and None for one that has to run alone."""
     shapes = [feeds[name].shape for name in names]
-    if len({shape[0] for shape in shapes}) != 1:
+    if type(feeds) is RelaxedFeeds or len({shape[0] for shape in shapes}) != 1:
         return None
     return tuple([shape[1:] for shape in shapes])
 

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import shutil
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from hal.config import registry
 from hal.config.backend import REFERENCE
 from hal.config.context import Context
 from hal.errors import Error, InputError, MismatchError, ModelError, UnsupportedError
-from hal.model import Model, read_model
 from hal.runtime.base import Call, Compute, StandIn, closed_error
 from hal.session.difference import disagreement
 from hal.session.plan import Cure, Plan
 from hal.session.verification.tolerance import Precision, Tensors, excess, tensors_of
-from hal.storage import holding
-from hal.storage.cache import Cache
 from hal.system import forking
 from hal.tensors import Feeds
 
@@ -43,6 +38,7 @@ Open = Callable[[Plan], Opened]
 
 _LONGEST_SEARCH = 20
 _SHARED = ("threads", "cores", "cache", "cache_dir", "verbose")
+_SHARED_OPTIONS = ("python", "custom_op_libraries")
 
 
 class NoReference(Exception):
@@ -65,27 +61,10 @@ def reference_context(like: Context) -> Context:
     """
     optimizer = registry.plugin(REFERENCE).backend.optimizer
     options = dict(optimizer.off if optimizer else {})
-    if python := like.options.get(REFERENCE, {}).get("python"):
-        options["python"] = python
+    own = like.options.get(REFERENCE, {})
+    options |= {name: own[name] for name in _SHARED_OPTIONS if own.get(name)}
     shared = {name: value for name, value in like.given().items() if name in _SHARED}
     return Context(**shared, verify=False, options={REFERENCE: options})
-
-
-@contextlib.contextmanager
-def _as_model(proto: onnx.ModelProto, original: Model) -> Iterator[Model]:
-    """It stays in memory, where it may be a secret, unless it has external data to lie beside."""
-    if not original.external_files:
-        yield read_model(proto, Cache(None))
-        return
-    with holding.temporary_folder() as folder:
-        for location, file in original.external_files.items():
-            (folder / location).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(file, folder / location)
-            except OSError:
-                shutil.copyfile(file, folder / location)
-        (folder / "hal-probe.onnx").write_bytes(proto.SerializeToString())
-        yield read_model(folder / "hal-probe.onnx", Cache(None))
 
 
 class Checker:
@@ -122,9 +101,17 @@ class Checker:
         try:
             if not (mismatch := self._mismatch(self._plan, feeds, actual, expected)):
                 return Verdict()
+            self._require_repeatable(feeds, expected)
             return Verdict(mismatch, self._cure(feeds, expected, isinstance(results, StandIn)))
         except (Error, MemoryError, OSError) as error:
             raise Undecided(str(error) or type(error).__name__) from error
+
+    def _require_repeatable(self, feeds: Feeds, expected: dict[str, Any]) -> None:
+        """A custom operator may be random, or keep a state."""
+        if self._reference.context.options[REFERENCE].get("custom_op_libraries"):
+            again = self._networks["reference"](feeds)
+            if self._beyond(tensors_of(again), tensors_of(expected)):
+                raise NoReference("its custom operators give other results on each run")
 
     def _open(self, plan: Plan) -> Callable[[Feeds], dict[str, Any]]:
         runner = self._open_plan(plan)
@@ -145,7 +132,9 @@ class Checker:
     ) -> Tensors:
         if key not in self._networks:
             files = contextlib.ExitStack()
-            model = files.enter_context(_as_model(edit(), self._model))
+            from hal.model.editing import as_model
+
+            model = files.enter_context(as_model(edit(), self._model))
             self._keep(files.close)
             context = plan.context.replace(cache=False)
             edited = plan.replace(model=model, runs=model, context=context)

@@ -1,5 +1,6 @@
 """`hal.compare`: running a model on two sides, and judging the outputs."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -10,9 +11,10 @@ from hal.config.backend import REFERENCE
 from hal.config.context import Context
 from hal.errors import ContextError, Error, UnsupportedError
 from hal.model import Model, ModelSource
+from hal.model.editing import as_model, with_inputs
 from hal.progress import Progress, silent
 from hal.runtime.remote import reuse_workers
-from hal.session.inputs import InputChecker
+from hal.session.inputs import InputChecker, RelaxedFeeds
 from hal.session.plan import read_for
 from hal.tensors import Feeds
 from hal.tools.compare.results import Comparison, Tolerance, listed
@@ -54,8 +56,11 @@ def compare(
     choices = [choice_of(first), *([] if second is None else [choice_of(second)])]
     source = read_for(model, choices[-1][1], *(name for name, _ in choices))
     if source.description.outputs:
-        inputs = InputChecker(source.description.inputs).check(inputs)
-    with reuse_workers():
+        inputs = InputChecker.for_model(source.description).check(inputs)
+    with reuse_workers(), contextlib.ExitStack() as copies:
+        if isinstance(inputs, RelaxedFeeds):
+            source = copies.enter_context(as_model(with_inputs(source, inputs.specs), source))
+            inputs = dict(inputs)
         expected, actual = (side.run_whole(inputs) for side in _sides(source, choices, progress))
         if expected.error and actual.error:
             raise expected.error

@@ -9,6 +9,7 @@ from typing import IO, NamedTuple, Protocol
 from hal.config.report import Outcome, Placement
 from hal.config.run_options import RunOptions
 from hal.errors import Error, InputError
+from hal.session.inputs import select_inputs
 from hal.session.session import Session
 from hal.storage import files, npz
 from hal.tensors import Feeds
@@ -67,6 +68,7 @@ class Runner(Protocol):
 class SessionRunner:
     def __init__(self, session: Session, options: RunOptions | None) -> None:
         self._session, self._options = session, options
+        self._told_of_extras = False
         self._known: tuple[object, str] = (None, "")
 
     def digest(self) -> str:
@@ -91,15 +93,20 @@ class SessionRunner:
         return {"here": Setup.of(self._session)}
 
     def run(self, tasks: Iterable[Task], deliver: Deliver) -> None:
+        session = self._session
         started: collections.deque[Task] = collections.deque()
 
         def requests() -> Iterator[Feeds]:
             for task in tasks:
                 try:
-                    inputs = npz.read_inputs(task.content, self._session.inputs)
+                    arrays = npz.read_inputs(task.content, session.inputs)
                 except InputError as error:
                     deliver(task, error)
                     continue
+                inputs, note = select_inputs(arrays, session.inputs, session.overridable_inputs)
+                if note and not self._told_of_extras:
+                    self._told_of_extras = True
+                    session._runner.request.warn(note)
                 started.append(task)
                 yield inputs
 
