@@ -18,9 +18,6 @@ from hal.errors import (
     WorkerError,
 )
 
-# Now, so that a fork waits for the imports that other threads make on first use.
-from hal.system import forking  # noqa: F401
-
 if TYPE_CHECKING:
     from hal.compat.patching import patch
     from hal.compat.session import InferenceSession
@@ -103,7 +100,10 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'hal' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        from hal.system import forking
+
+        with forking.postponed():
+            value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
         return value
 
     def __dir__() -> list[str]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from hal.config import registry
 from hal.config.backend import DEFAULT_BACKEND
@@ -10,6 +11,8 @@ from hal.model import Model, ModelSource
 from hal.session.model_config import with_model_config
 from hal.session.plan import Plan, cache_for, read_for
 from hal.session.session import Session
+from hal.storage import files
+from hal.system import forking
 
 Planner = Callable[[Model, str | None, Context], Plan]
 
@@ -26,14 +29,22 @@ def load_planned(
     model: ModelSource, backend: str | None, context: Context, planner: Planner
 ) -> Session:
     """Like `load`, with another function in the place of `plan_for`."""
-    backend = None if backend is None else registry.plugin(backend).name
-    return _load(read_for(model, context, backend), backend, context, planner)
+    with _loading():
+        backend = None if backend is None else registry.plugin(backend).name
+        return _load(read_for(model, context, backend), backend, context, planner)
 
 
 def reload(model: Model, backend: str | None, context: Context) -> Session:
     """Open a model that was read before, perhaps by another process on another machine."""
-    model.check_unchanged()
-    return _load(model, backend, context, plan_for)
+    with _loading():
+        model.check_unchanged()
+        return _load(model, backend, context, plan_for)
+
+
+def _loading() -> AbstractContextManager[None]:
+    files.reserve_standard_descriptors()
+    forking.register_hooks()
+    return forking.postponed()
 
 
 def plan_for(model: Model, backend: str | None, context: Context) -> Plan:

@@ -1,5 +1,6 @@
 """The base of every set of options: immutable, validated when built, plain about mistakes."""
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Annotated, Any, NoReturn, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from hal.errors import ContextError, suggest
+from hal.system import forking
 
 MAX_SECONDS = 2_000_000  # Just under what poll() can wait for.
 
@@ -74,7 +76,9 @@ class Options(BaseModel):
 
     def __init__(self, /, **fields: Any) -> None:
         try:
-            super().__init__(**fields)
+            # The first instance builds the schema, under a lock that a forked child would inherit.
+            with contextlib.nullcontext() if self.__pydantic_complete__ else forking.postponed():
+                super().__init__(**fields)
         except ValidationError as error:
             raise ContextError("; ".join(map(self._explain, error.errors()))) from None
 

@@ -11,6 +11,7 @@ from hal import hookspecs
 from hal.config.backend import API_VERSION, Backend
 from hal.config.fields import ContextFields
 from hal.errors import BackendUnavailableError, suggest
+from hal.system import forking
 
 GROUP = "hal.backends"
 _OWN_DISTRIBUTION = "inference-hal"
@@ -56,6 +57,7 @@ class Plugin:
 
 
 @functools.cache
+@forking.postponed()
 def _claims() -> dict[str, list[metadata.EntryPoint]]:
     """The entry points that claim each name. The first one has it, and hal's own come first."""
     claims: dict[str, list[metadata.EntryPoint]] = {}
@@ -91,6 +93,7 @@ def plugin(name: str) -> Plugin:
 
 
 @functools.cache
+@forking.postponed()
 def _load(name: str) -> Plugin:
     entry_point = _claims()[name][0]
     try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from hal.config import registry
 from hal.errors import Error
 from hal.runtime.local import LocalRuntime
-from hal.runtime.locate import Location, locate, probe
+from hal.runtime.locate import Installation, locate, probe
 from hal.runtime.remote import RemoteRuntime
 from hal.runtime.worker.process import Launch
 
@@ -26,13 +26,13 @@ class BackendInfo:
     """Those that only software stands for. None is used unless it is asked for by name."""
 
 
-def examine(plugin: registry.Plugin, location: Location) -> BackendInfo:
+def examine(plugin: registry.Plugin, installation: Installation) -> BackendInfo:
     # In a worker where there are any: a runtime that crashes at import must not take the caller.
-    launch = Launch(plugin.name, location.interpreter, plugin.backend.driver)
-    here = location.here and os.name != "posix"
+    launch = Launch(plugin.name, installation.interpreter, plugin.backend.driver)
+    here = installation.here and os.name != "posix"
     runtime = LocalRuntime(plugin.backend) if here else RemoteRuntime(launch, _PROBE_SECONDS)
     with contextlib.closing(runtime):
-        found = probe(plugin, location, runtime)
+        found = probe(plugin, installation, runtime)
     problems = "; ".join(found.get("problems", ())) or None
     emulated = list(found.get("emulated_devices", ()))
     return BackendInfo(

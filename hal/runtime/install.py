@@ -10,7 +10,14 @@ from hal.config import registry
 from hal.errors import BackendUnavailableError, Error
 from hal.progress import Progress, silent
 from hal.runtime.catalogue import BackendInfo, examine
-from hal.runtime.locate import Location, fix, locate, private_copy, private_home, require_private
+from hal.runtime.locate import (
+    Installation,
+    fix,
+    locate,
+    private_copy,
+    private_home,
+    require_private,
+)
 from hal.storage import files
 
 _PREFIX = "copy-"
@@ -48,7 +55,7 @@ def _remove_others(name: str) -> None:
 
 
 def _examine(plugin: registry.Plugin, folder: Path) -> BackendInfo:
-    return examine(plugin, Location(plugin.hook.hal_interpreter(folder=folder)))
+    return examine(plugin, Installation(plugin.hook.hal_interpreter(folder=folder)))
 
 
 def _working(plugin: registry.Plugin) -> BackendInfo | None:

@@ -17,7 +17,7 @@ _probes: dict[tuple[str, Interpreter], Mapping[str, Any]] = {}
 
 
 @dataclass(frozen=True)
-class Location:
+class Installation:
     interpreter: Interpreter
     here: bool = False
     """It can run in this process."""
@@ -54,21 +54,21 @@ def fix(plugin: Plugin) -> str:
     return f"run `{plugin.backend.install_hint or f'pip install {plugin.backend.module}'}`"
 
 
-def locate(plugin: Plugin, python: str | None = None) -> Location:
+def locate(plugin: Plugin, python: str | None = None) -> Installation:
     if named := python or os.environ.get(python_variable(plugin.name)):
-        return Location(Interpreter((os.path.expanduser(named),)))
+        return Installation(Interpreter((os.path.expanduser(named),)))
     if importlib.util.find_spec(plugin.backend.module):
-        return Location(Interpreter.current(), here=True)
+        return Installation(Interpreter.current(), here=True)
     if plugin.implements("hal_interpreter") and (folder := private_copy(plugin.name)):
         require_private(folder.parent)
         require_private(folder)
-        return Location(plugin.hook.hal_interpreter(folder=folder))
+        return Installation(plugin.hook.hal_interpreter(folder=folder))
     raise BackendUnavailableError(f"the {plugin.name} runtime isn't installed: {fix(plugin)}")
 
 
-def probe(plugin: Plugin, location: Location, runtime: Runtime) -> Mapping[str, Any]:
+def probe(plugin: Plugin, installation: Installation, runtime: Runtime) -> Mapping[str, Any]:
     """The runtime's version and devices. It is asked once, as that may take a worker."""
-    key = (plugin.name, location.interpreter)
+    key = (plugin.name, installation.interpreter)
     if key not in _probes:
         try:
             _probes[key] = runtime.call("probe")
@@ -76,7 +76,7 @@ def probe(plugin: Plugin, location: Location, runtime: Runtime) -> Mapping[str, 
             raise
         except Error as error:
             raise BackendUnavailableError(
-                f"the {plugin.name} runtime doesn't work under {location.interpreter}: "
+                f"the {plugin.name} runtime doesn't work under {installation.interpreter}: "
                 f"name another interpreter, or {fix(plugin)}. The cause: {error}"
             ) from error
     return _probes[key]

@@ -94,15 +94,21 @@ class RemoteRuntime:
             self._worker = Worker(self.launch)
         return self._worker
 
-    def _load_step(self, worker: Worker, *message: Any) -> Any:
+    def _request(
+        self, worker: Worker, message: list[Any], timeout: float | None, loading: bool
+    ) -> Any:
         try:
-            return worker.request(list(message), self._load_timeout, "load_timeout")
+            return worker.request(message, timeout, "load_timeout" if loading else "timeout")
         except DriverFailure as failure:
-            raise translated(self.launch.backend, failure, WHILE_LOADING) from None
+            meanings = WHILE_LOADING if loading else WHILE_RUNNING
+            raise translated(self.backend, failure, meanings) from None
         except errors.WorkerError:
             if self._closed:
                 raise closed_error() from None
             raise
+
+    def _load_step(self, worker: Worker, *message: Any) -> Any:
+        return self._request(worker, list(message), self._load_timeout, loading=True)
 
     def call(self, function: str, /, **arguments: Any) -> Any:
         with self._lock:
@@ -122,17 +128,9 @@ class RemoteRuntime:
         return worker
 
     def use(self, network: "RemoteNetwork", message: list[Any], timeout: float | None) -> Any:
-        timeout = timeout or self._timeout
         with self._lock:
-            try:
-                worker = self._worker_with(network)
-                result = worker.request(message, timeout, "timeout")
-            except DriverFailure as failure:
-                raise translated(self.launch.backend, failure, WHILE_RUNNING) from None
-            except errors.WorkerError:
-                if self._closed:
-                    raise closed_error() from None
-                raise
+            worker = self._worker_with(network)
+            result = self._request(worker, message, timeout or self._timeout, loading=False)
             if not self._keep_memory:
                 worker.free_memory()
             return result

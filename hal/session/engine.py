@@ -71,6 +71,7 @@ class EngineFactory:
     """The request's, or a piece of it."""
     label: str = "model"
 
+    @forking.postponed()
     def fetch(self, what: object, build: Build) -> CacheEntry:
         version = self.request.runtime["version"]
         identity = [self.model.digest, self.plugin.name, version, self.settings.prepare]

@@ -4,7 +4,7 @@ from hal.config.devices import kind_of
 from hal.config.fields import PRECISION_FIELDS
 from hal.config.report import Outcome, Status
 from hal.plugin.request import Request
-from hal.runtime.locate import Location
+from hal.runtime.locate import Installation
 from hal.session.plan import Plan
 from hal.storage.cache import Cache
 
@@ -47,7 +47,7 @@ def report_device_options(request: Request) -> None:
         request.emulated("profiling", f"whole networks are timed: {why or 'it times no nodes'}")
 
 
-def report_process(request: Request, location: Location) -> None:
+def report_process(request: Request, installation: Installation) -> None:
     context, given = request.context, request.sources
     limits = [
         name for name in ("timeout", "load_timeout") if name in given and getattr(context, name)
@@ -63,9 +63,9 @@ def report_process(request: Request, location: Location) -> None:
             request.unsupported(name, "it needs a worker: set isolate=True", None)
         return
     if context.isolate is False:
-        request.unsupported("isolate", f"the runtime is under {location.interpreter}", True)
+        request.unsupported("isolate", f"the runtime is under {installation.interpreter}", True)
     else:
-        request.emulated("isolate", f"in a worker under {location.interpreter}", True)
+        request.emulated("isolate", f"in a worker under {installation.interpreter}", True)
     for name in limits:
         request.emulated(name, "the worker is stopped when the time is up")
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
+import pickle
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -50,7 +52,7 @@ class Session:
     ) -> None:
         """`profiler` is that of the session which this is a further network for."""
         context = plan.context
-        self._reload = reload
+        self._reload, self._id = reload, os.urandom(16)
         self._lock, self._scheduler_lock = forking.Lock(), forking.Lock()
         self._resources = contextlib.ExitStack()
         self._dumper = Dumper(plan) if context.dump_dir or context.record_dir else None
@@ -291,9 +293,9 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Callable[[], Session], tuple[()]]:
+    def __reduce__(self) -> tuple[Callable[..., Session], tuple[bytes, bytes]]:
         assert self._reload, "only hal.load makes sessions for callers"
-        return self._reload, ()
+        return _unpickle, (self._id, pickle.dumps(self._reload))
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -301,6 +303,21 @@ class Session:
             for specs in (self.inputs, self.outputs)
         )
         return f"<hal.Session on {self.backend}: {inputs} -> {outputs}>"
+
+
+@functools.lru_cache(maxsize=8)
+def _unpickled(session_id: bytes) -> list[Session]:
+    return []
+
+
+def _unpickle(session_id: bytes, reload: bytes) -> Session:
+    """A pool sends the session with every task, so its processes keep the one that they loaded."""
+    import multiprocessing
+
+    kept = _unpickled(session_id) if multiprocessing.parent_process() else []
+    if not kept or kept[0]._compute is closed:
+        kept[:] = [pickle.loads(reload)()]
+    return kept[0]
 
 
 def _stream_plans(plan: Plan, request: Request) -> list[Plan]:

@@ -38,6 +38,13 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path(_APPLICATION)
 
 
+def reserve_standard_descriptors() -> None:
+    """Open the null device for any that is closed, or what is printed would land in our files."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+
+
 def make_private_folder(folder: Path) -> None:
     """Like `mkdir -p`, but other users get no access to what it makes, whatever the umask."""
     if not folder.is_dir():

@@ -1,27 +1,19 @@
-"""Forking safely: not in the middle of what a child couldn't finish, and telling objects after.
+"""Fork safety. A child has only the thread that forked: what the others had locked stays locked.
 
-A child has only the thread that forked. Whatever the others had locked or half done stays so.
+The hooks are registered by the first load, so importing hal changes nothing about `fork`.
 """
 
-import _imp
-import _thread
-import concurrent.futures.thread  # noqa: F401 - see the end of this file
 import contextlib
-import gc
-import itertools
 import os
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from types import FrameType
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
-_LONGEST_WAIT = 120
-# hal leaves work until it is needed, and these functions of importlib, pydantic and tempfile do it
-# under locks that a child would wait on for ever.
-_FIRST_USES = {"_find_and_load", "model_rebuild", "_gettempdir", "_get_candidate_names"}
+_QUIET_SECONDS = 1
+_MAX_SECONDS = 10
 
 
 class ForkAware(Protocol):
@@ -29,98 +21,91 @@ class ForkAware(Protocol):
 
 
 _watched: weakref.WeakSet[ForkAware] = weakref.WeakSet()
-_awaited: list[int] = []
-_forking: set[int] = set()
-
-postponed = threading.RLock()
-"""While this is held, other threads wait to fork, so that no child inherits half an object."""
-
-
-@contextlib.contextmanager
-def awaited() -> Iterator[None]:
-    """Like `postponed`, for long work that several threads may do at once."""
-    thread = threading.get_ident()
-    with contextlib.nullcontext() if thread in _awaited else postponed:
-        _awaited.append(thread)
-    try:
-        yield
-    finally:
-        _awaited.remove(thread)
+_sections: dict[object, int] = {}  # By native thread, since greenlets survive a fork.
+_gate = threading.RLock()
+_registered = threading.Lock()
 
 
 def watch(item: ForkAware) -> None:
+    """Call `item.after_fork()` in each forked child."""
+    register_hooks()
     _watched.add(item)
 
 
-class Lock(_thread.RLock):  # type: ignore[misc]
-    """A re-entrant lock that is free in a forked child, whichever thread held it in the parent.
+@contextlib.contextmanager
+def postponed() -> Iterator[None]:
+    """Make other threads' forks wait briefly for this block, which may import modules."""
+    token, thread = object(), threading.get_native_id()
+    try:
+        with contextlib.nullcontext() if thread in _sections.values() else _gate:
+            _sections[token] = thread
+        yield
+    finally:
+        _sections.pop(token, None)
 
-    Taking and releasing it run no Python, so Ctrl-C can't come between them and their block.
-    """
+
+class Lock:
+    """A re-entrant lock that is free in a forked child, and that tells greenlets apart."""
 
     def __init__(self) -> None:
-        watch(self)
+        self._locks: dict[object, threading.RLock] = {}
 
-    def after_fork(self) -> None:
-        if not self._is_owned():  # type: ignore[attr-defined]
-            self._at_fork_reinit()  # type: ignore[attr-defined]
+    after_fork = __init__
 
+    @property
+    def _current(self) -> "threading.RLock":
+        # gevent may patch `threading` after a session is loaded, as under gunicorn's --preload.
+        if (lock := self._locks.get(threading.get_ident)) is None:
+            watch(self)
+            lock = self._locks.setdefault(threading.get_ident, threading.RLock())
+        return lock
 
-def stacks() -> dict[int, list[FrameType]]:
-    """Where each other thread is, innermost call first."""
-    collecting = gc.isenabled()
-    gc.disable()  # Early releases of Python 3.11 can deadlock if they collect within this call.
-    innermost = sys._current_frames()
-    if collecting:
-        gc.enable()
-    innermost.pop(threading.get_ident(), None)
-    return {thread: list(_outwards(frame)) for thread, frame in innermost.items()}
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        return self._current.acquire(blocking, timeout)
 
+    def release(self) -> None:
+        self._current.release()
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
+    # As properties, these leave no Python code between the lock and its block for Ctrl-C to hit.
+    @property
+    def __enter__(self) -> Callable[[], bool]:
+        return self._current.__enter__
 
-
-def _setting_up_for_hal(stack: list[FrameType]) -> bool:
-    callers = itertools.dropwhile(lambda frame: frame.f_code.co_name not in _FIRST_USES, stack)
-    modules = (str(frame.f_globals.get("__name__")) for frame in callers)
-    return any(module == "hal" or module.startswith(("hal.", "hal_")) for module in modules)
-
-
-def _others_are_busy() -> bool:
-    return any(
-        thread not in _forking and (thread in _awaited or _setting_up_for_hal(stack))
-        for thread, stack in stacks().items()
-    )
+    @property
+    def __exit__(self) -> Callable[[Any, Any, Any], None]:
+        return self._current.__exit__
 
 
 def _before() -> None:
-    _forking.add(threading.get_ident())
-    postponed.acquire()
-    deadline = time.monotonic() + _LONGEST_WAIT
-    _imp.acquire_lock()  # No import can begin while this is held.
-    while _others_are_busy() and time.monotonic() < deadline:
-        _imp.release_lock()
+    """A child hangs on a half-imported module, so the wait lasts while modules keep arriving."""
+    _gate.acquire()
+    start = last_import = time.monotonic()
+    modules = len(sys.modules)
+    while {*_sections.values()} - {threading.get_native_id()}:
+        now = time.monotonic()
+        if len(sys.modules) != modules:
+            modules, last_import = len(sys.modules), now
+        if now > min(last_import + _QUIET_SECONDS, start + _MAX_SECONDS):
+            break
         time.sleep(0.005)
-        _imp.acquire_lock()
 
 
 def _in_parent() -> None:
-    _forking.discard(threading.get_ident())
-    postponed.release()
-    _imp.release_lock()
+    with contextlib.suppress(RuntimeError):  # The hooks were registered during this fork.
+        _gate.release()
 
 
 def _in_child() -> None:
-    _in_parent()
-    _forking.clear()
+    global _gate
+    _gate = threading.RLock()
+    _sections.clear()
     for item in list(_watched):
         item.after_fork()
 
 
-# The hooks of `logging` and `concurrent.futures` must be there already: they take locks, so they
-# have to run after the wait, and one that came during it would release a lock that it never took.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
+def register_hooks() -> None:
+    if hasattr(os, "register_at_fork") and _registered.acquire(blocking=False):
+        # Its hook and that of `logging` take locks, so they must be older, to run after the wait.
+        with contextlib.suppress(RuntimeError):  # Python is exiting.
+            import concurrent.futures.thread  # noqa: F401
+        os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

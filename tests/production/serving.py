@@ -58,6 +58,18 @@ def expect(outputs, x, weights=0):
     assert np.abs(outputs["y"] - wanted).max() < 1e-3
 
 
+def log_loads(path):
+    """From now on, each session that this process opens adds the process's id to the file."""
+    initialise = hal.Session.__init__
+
+    def logged(*arguments, **options):
+        with open(path, "a") as log:
+            print(os.getpid(), file=log)
+        initialise(*arguments, **options)
+
+    hal.Session.__init__ = logged
+
+
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():

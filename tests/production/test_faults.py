@@ -106,32 +106,25 @@ def test_a_worker_killed_at_any_moment_costs_at_most_that_call(setup, tmp_path, 
     assert failures >= kills // 10, "too few kills met a call"
 
 
-@contextlib.contextmanager
-def interrupted():
-    began = time.process_time()
-    say("running")
-    with pytest.raises(KeyboardInterrupt):
-        yield
-    assert time.process_time() - began < 10, "it was raised only when the run had ended"
-
-
 def interrupted_three_ways(model, setup, small, large):
-    session, endless = load(model, setup, verify=False), image(large)
-    check_small(session, small)
-    check_small(session, small)
-    with interrupted():
-        session.run(endless)
-    assert setup == "split" or not psutil.Process().children()
-    check_small(session, small, seed=1)
-    with interrupted():
-        next(session.map([endless] * 3))
-    check_small(session, small, seed=2)
-    futures = [session.submit(endless) for _ in range(4)]
-    say("running")
-    futures[0].result()
+    with load(model, setup, verify=False) as session:
+        endless = image(large)
+        check_small(session, small)
+        check_small(session, small)
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            say("running")
+            session.run(endless)
+        assert not psutil.Process().children()
+        check_small(session, small, seed=1)
+        futures = [session.submit(endless) for _ in range(2)]
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            say("running")
+            next(session.map([endless] * 3))
+        say("running")
+        futures[0].result()
 
 
-@on_each("setup", [*BACKENDS, "in-process", "split", "streams"], always=["onnxruntime", "armnn"])
+@on_each("setup", WITH_WORKERS, always=["isolated", "armnn"])
 def test_ctrl_c_ends_a_run_a_map_and_a_wait(setup, tmp_path):
     model, *sides = endless_model(setup, tmp_path)
     with started(command(interrupted_three_ways, model, setup, *sides)) as process:
@@ -145,68 +138,54 @@ def test_ctrl_c_ends_a_run_a_map_and_a_wait(setup, tmp_path):
     assert all(map(gone, left))
 
 
-def counter():
-    """Adds 1 to `x`, `n` times."""
+def noise():
+    """Draws `n` seeded numbers, and gives the last."""
     return graphs.model(
-        """(int64 n, int64 x) => (int64 y) {
-            y = Loop<body = step (int64 i, bool go, int64 v) => (bool on, int64 w) {
+        """(int64 n, float x) => (float y) {
+            y = Loop<body = step (int64 i, bool go, float v) => (bool on, float w) {
                 on = Identity(go)
-                w = Add(v, one)
+                w = RandomUniformLike<seed = 1.0>(v)
             }>(n, "", x)
-        }""",
-        one=np.int64(1),
+        }"""
     )
 
 
-def counted(session, times):
-    return session.run({"n": np.int64(times), "x": np.int64(0)})["y"]
-
-
 def with_signals_of_its_own(model):
-    session = load(model, "onnxruntime")
-    began = time.process_time()
-    counted(session, 20_000)
-    second = int(20_000 / (time.process_time() - began))
+    def draw(session, count):
+        return session.run({"n": np.int64(count), "x": np.float32(0)})["y"]
 
     def soon(number):
         threading.Timer(0.05, os.kill, (os.getpid(), number)).start()
 
+    session, twin = (load(model, "onnxruntime", verify=False) for _ in range(2))
+    began = time.process_time()
+    assert draw(session, 20_000) == draw(twin, 20_000)
+    long = int(25_000 / (time.process_time() - began))
+    for _ in range(50):
+        assert draw(session, 1) == draw(twin, 1)
+    assert threading.active_count() == 1
+
     heard = []
     signal.signal(signal.SIGINT, lambda *_: heard.append("noted"))
     soon(signal.SIGINT)
-    assert counted(session, second // 2) == second // 2
+    drawn = draw(session, long)
     eventually(lambda: heard == ["noted"])
-
-    signal.signal(signal.SIGINT, lambda *_: sys.exit("its own way out"))
-    with pytest.raises(SystemExit, match="its own way out"):  # noqa: PT012
-        soon(signal.SIGINT)
-        counted(session, 2**60)
+    with ThreadPoolExecutor(1) as pool:
+        assert drawn == pool.submit(draw, twin, long).result(), "it drew some numbers twice"
     assert signal.set_wakeup_fd(-1) == -1
 
     async def serve():
         arrived = asyncio.Queue()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, arrived.put_nowait, number)
-            soon(number)
-            assert counted(session, second // 2) == second // 2
-            assert await arrived.get() == number
-        soon(signal.SIGTERM)  # And with no run under way.
-        assert await arrived.get() == signal.SIGTERM
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, arrived.put_nowait, "term")
+        soon(signal.SIGTERM)
+        draw(session, long // 4)
+        assert await arrived.get() == "term"
 
     asyncio.run(serve())
 
-    # asyncio has come and gone, and the network has had quick runs.
-    with load(model, "onnxruntime") as session, ThreadPoolExecutor(1) as pool:
-        assert [counted(session, n) for n in range(50)] == list(range(50))
-        elsewhere = pool.submit(counted, session, second)
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            soon(signal.SIGINT)
-            counted(session, 2**60)
-        assert elsewhere.result() == second
 
-
-def test_an_applications_own_signal_handling_goes_on_working(tmp_path):
-    with started(command(with_signals_of_its_own, saved(counter(), tmp_path))) as process:
+def test_a_request_runs_once_and_signals_stay_the_applications(tmp_path):
+    with started(command(with_signals_of_its_own, saved(noise(), tmp_path))) as process:
         succeeds(process)
 
 
@@ -220,7 +199,7 @@ def closing_from_a_handler(model, setup, small, large):
     assert not psutil.Process().children()
 
 
-@on_each("setup", ["onnxruntime", "armnn"], always=["armnn"])
+@on_each("setup", ["isolated", "armnn"], always=["armnn"])
 def test_a_signal_handler_can_close_the_session_that_it_interrupts(setup, tmp_path):
     model, *sides = endless_model(setup, tmp_path)
     with started(command(closing_from_a_handler, model, setup, *sides)) as process:

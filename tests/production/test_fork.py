@@ -92,7 +92,7 @@ def forking_amid_loads(model, forks):
             check(session)
 
     graphs.mlp()  # What the test itself imports is no concern of hal's.
-    # Nothing has been loaded yet, so the first forks meet half-imported modules too.
+    load(model, "onnxruntime").close()  # The first forks still meet half-imported modules.
     with meanwhile(load_and_run, load_and_run, load_another):
         children = [forked(lambda: load_and_run(7)) for _ in range(int(forks))]
         reap(*children, forked(lambda: load_another(0)))
@@ -100,6 +100,54 @@ def forking_amid_loads(model, forks):
 
 def test_a_child_can_load_whatever_other_threads_were_loading(tmp_path, sized):
     apart(forking_amid_loads, saved(graphs.mlp(), tmp_path), sized(3, 30))
+
+
+def forking_amid_a_hung_load(model):
+    load(model, "onnxruntime").close()
+    import onnxruntime
+
+    make, entered, turn = onnxruntime.InferenceSession, threading.Event(), threading.Lock()
+
+    def stuck(*arguments, **options):
+        entered.set()
+        with turn:  # Like a lock inside the runtime, which a child would never get.
+            return make(*arguments, **options)
+
+    session = load(model, "onnxruntime")
+    onnxruntime.InferenceSession = stuck
+    with turn:
+        (loader := threading.Thread(target=load, args=(model, "onnxruntime"))).start()
+        entered.wait()
+        if not (child := os.fork()):
+            check(session)
+            check(load(model, "onnxruntime", cache=False))
+            os._exit(0)
+        reap(child)
+    loader.join()
+
+
+def test_a_fork_does_not_wait_out_a_load_and_the_child_avoids_its_locks(tmp_path):
+    environment = os.environ | {"PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    apart(forking_amid_a_hung_load, saved(graphs.mlp(), tmp_path), patience=90, env=environment)
+
+
+def pooling(model, method, log):
+    requests = [graphs.random(1, 8, seed=seed) for seed in range(40)]
+    session = load(model, "onnxruntime")
+    with multiprocessing.get_context(method).Pool(2, serving.log_loads, [log]) as pool:
+        for x, outputs in zip(requests, pool.imap(session.run, requests), strict=True):
+            expect(outputs, x)
+        loads = Path(log).read_text().split()
+        assert len(loads) == len(set(loads)) > 0
+        pool.map(hal.Session.close, [session] * 8, chunksize=1)
+        expect(pool.apply(session.run, requests[:1]), requests[0])
+    check(session)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_each_process_of_a_pool_loads_a_session_once(method, tmp_path):
+    environment = os.environ | {"PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    apart(pooling, saved(graphs.mlp(), tmp_path), method, tmp_path / "loads", env=environment)
 
 
 def daemonising(model, dumps):

@@ -29,16 +29,16 @@ def _load(name: str, path: str) -> Any:
 
 
 def _end_with_parent(lifeline: int) -> None:
-    """Nothing is ever written to the lifeline: it stirs only when the parent's end closes."""
+    """Nothing is ever written to the lifeline: it is ready only when the parent's end closes."""
     if sys.platform == "linux":
         # The kernel's SIGIO ends this process even while a hung runtime holds the GIL.
         signal.signal(signal.SIGIO, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGIO])
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        stirring = select.poll()
-        stirring.register(lifeline)
-        if stirring.poll(0):  # It went while this process was starting.
+        poller = select.poll()
+        poller.register(lifeline)
+        if poller.poll(0):  # It went while this process was starting.
             os._exit(0)
     else:
 
@@ -94,6 +94,9 @@ def serve(channel: Channel, server: Server) -> None:
 
 
 def main() -> None:
+    # A service manager signals every process, and the host may still have requests to finish.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_IGN)
     driver_path = sys.argv[1]
     lifeline, *descriptors = map(int, sys.argv[2:])
     for descriptor in (lifeline, *descriptors):

@@ -1,6 +1,7 @@
 """The host's end of one worker process."""
 
 import contextlib
+import inspect
 import os
 import select
 import signal
@@ -8,19 +9,21 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hal.errors import BackendUnavailableError, RunTimeoutError, WorkerError, printable
 from hal.runtime.worker.channel import Channel, Garbled
+from hal.storage import files
 from hal.system import cpu, forking
 from hal.system.interpreter import Interpreter
 
 _LOOP = Path(__file__).with_name("loop.py")
-_LAST_WORDS = 2000
+_LOG_TAIL = 2000
 _LONGEST_POLL = 2**31 - 1  # In milliseconds, which is 24 days.
+_starting = forking.Lock()  # Under gevent, greenlets share their thread's affinity and signal mask.
 
 
 @dataclass(frozen=True)
@@ -57,21 +60,20 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def _end(owner: int, processes: Sequence[subprocess.Popen[bytes]]) -> None:
-    for process in processes:
-        if os.getpid() == owner:
-            _kill(process)
-            process.wait()
-        else:
-            process.returncode = 0  # A forked child has no such process to wait for.
+def _end(owner: int, process: subprocess.Popen[bytes]) -> None:
+    if os.getpid() == owner:
+        _kill(process)
+        process.wait()
+    else:
+        process.returncode = 0  # A forked child has no such process to wait for.
 
 
-def _close(descriptors: Sequence[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)
+def _close(descriptors: list[int]) -> None:
+    while descriptors:
+        os.close(descriptors.pop())
 
 
-def _parts_of(reply: list[Any]) -> tuple[list[str] | None, Any]:
+def _parse_reply(reply: list[Any]) -> tuple[list[str] | None, Any]:
     """The kinds of the driver's exception, if it raised one, and the result or the message."""
     if len(reply) == 2:
         kinds, result = reply
@@ -92,16 +94,14 @@ class Worker:
         self.launch = launch
         self.sessions_served = 0
         self._asking = self._unanswered = False
-        self._processes: list[subprocess.Popen[bytes]] = []
-        ours: list[int] = []
+        self._end: Callable[[], object] = lambda: None
+        self._descriptors: list[int] = []
         theirs: list[int] = []
-        with forking.postponed:
-            self._end = weakref.finalize(self, _end, os.getpid(), self._processes)
-            self._close = weakref.finalize(self, _close, ours)
-            self._close.atexit = False  # A daemon thread may still be using them.
-            forking.watch(self)
+        weakref.finalize(self, _close, self._descriptors).atexit = False  # Daemons may use them.
+        forking.watch(self)
+        with _starting, forking.postponed():
             try:
-                self._connect(ours, theirs)
+                self._start(self._descriptors, theirs)
             except BaseException as error:
                 self.stop()
                 if not isinstance(error, OSError):
@@ -112,41 +112,51 @@ class Worker:
             finally:
                 _close(theirs)
 
-    def _connect(self, ours: list[int], theirs: list[int]) -> None:
+    def _start(self, ours: list[int], theirs: list[int]) -> None:
         """Each descriptor is listed as it is made, as the next may be one too many."""
         import fcntl
 
+        files.reserve_standard_descriptors()
         for reader, writer in ((theirs, ours), (theirs, ours), (ours, theirs)):
             reading, writing = os.pipe()
             reader.append(reading)
             writer.append(writing)
-        ours.extend(_anonymous_file() for _ in range(3))
+        for _ in range(3):
+            ours.append(_anonymous_file())
+            # So that no stray write, as to a standard output closed later, lands in a tensor.
+            fcntl.fcntl(ours[-1], fcntl.F_SETFL, os.O_APPEND)
+            theirs.append(os.dup(ours[-1]))  # gevent's Popen runs the fork hooks, which close ours.
         _lifeline, requests, replies, inputs, outputs, self._log = ours
-        fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
-        self._process = self._start((*theirs, inputs, outputs))
-        self._processes.append(self._process)
+        *passed, log = theirs
+        interpreter = self.launch.interpreter
+        # The worker inherits the mask, which covers it until it can ignore the signal.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            with cpu.confined(self.launch.cores):
+                self._process = subprocess.Popen(
+                    [*interpreter.command, _LOOP, self.launch.driver, *map(str, passed)],
+                    env=interpreter.full_environment()
+                    | {"HAL_VERBOSE": f"{self.launch.verbose:d}"},
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=passed,
+                    start_new_session=True,  # Ctrl-C is for the host to act on.
+                )
+            self._end = weakref.finalize(self, _end, os.getpid(), self._process)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         self._channel = Channel(replies, requests, outputs, inputs)
         self._replies = select.poll()
         self._replies.register(replies, select.POLLIN)
-
-    def _start(self, descriptors: Sequence[int]) -> subprocess.Popen[bytes]:
-        interpreter = self.launch.interpreter
-        with cpu.confined(self.launch.cores):
-            return subprocess.Popen(
-                [*interpreter.command, _LOOP, self.launch.driver, *map(str, descriptors)],
-                env=interpreter.full_environment() | {"HAL_VERBOSE": str(int(self.launch.verbose))},
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C is for the host to act on.
-            )
+        # gevent's own `poll` lets other greenlets run during a request, which `read` wouldn't.
+        self._always_polls = not inspect.isbuiltin(select.poll)
 
     @property
     def alive(self) -> bool:
         # After an interrupted request, its late reply would be taken for the next one's. Between
         # requests, the reply pipe stirs only if the worker has gone.
-        return self._end.alive and not self._unanswered and not self._replies.poll(0)
+        return bool(self._descriptors) and not self._unanswered and not self._replies.poll(0)
 
     def request(self, message: list[Any], timeout: float | None, limit: str) -> Any:
         """Send one request and wait for its reply. `limit` names the option behind `timeout`."""
@@ -158,51 +168,53 @@ class Worker:
             self._asking = False
             if self._unanswered:
                 self.stop()
-        if self.launch.verbose:
-            sys.stderr.write(self._read_log(sys.maxsize))
+        if self.launch.verbose and sys.stderr:
+            with contextlib.suppress(OSError, ValueError):  # It is closed.
+                sys.stderr.write(self._read_log(sys.maxsize))
         if kinds is not None:
-            raise DriverFailure(kinds, f"{result}{self._last_words()}")
+            raise DriverFailure(kinds, f"{result}{self._log_tail()}")
         return result
 
     def _exchange(self, message: list[Any], timeout: float | None, limit: str) -> tuple[Any, Any]:
         try:
             self._channel.send(message)
         except BrokenPipeError as error:
-            raise self._obituary(error) from None
+            raise self._exit_error(error) from None
         except (OSError, TypeError, ValueError) as error:
             raise WorkerError(f"can't send to the {self.launch.backend} worker: {error}") from None
-        if timeout is not None and not self._replies.poll(min(timeout * 1000, _LONGEST_POLL)):
+        wait = None if timeout is None else min(timeout * 1000, _LONGEST_POLL)
+        if (wait is not None or self._always_polls) and not self._replies.poll(wait):
             raise RunTimeoutError(
                 f"{self.launch.backend} didn't answer within {limit}={timeout:g} s, "
-                f"so its worker was stopped{self._last_words()}"
+                f"so its worker was stopped{self._log_tail()}"
             )
         try:
-            return _parts_of(self._channel.receive(copy=True))
+            return _parse_reply(self._channel.receive(copy=True))
         except (EOFError, RecursionError) as error:
-            raise self._obituary(error) from None
+            raise self._exit_error(error) from None
 
     def free_memory(self) -> None:
         self._channel.free_memory()
 
-    def _obituary(self, error: Exception) -> WorkerError:
+    def _exit_error(self, error: Exception) -> WorkerError:
         ending = f"stopped answering properly ({printable(repr(error))})"
         with contextlib.suppress(subprocess.TimeoutExpired):
             code = self._process.wait(0 if isinstance(error, Garbled) else 1)
             ending = f"exited with status {code}"
             if code < 0:
                 ending = f"was ended by signal {-code} ({signal.strsignal(-code)})"
-        words = self._last_words()
-        obituary = WorkerError(f"the {self.launch.backend} worker {ending}{words}")
-        obituary.starved = self._process.returncode == -signal.SIGKILL or "bad_alloc" in words
-        return obituary
+        words = self._log_tail()
+        failure = WorkerError(f"the {self.launch.backend} worker {ending}{words}")
+        failure.starved = self._process.returncode == -signal.SIGKILL or "bad_alloc" in words
+        return failure
 
     def _read_log(self, most: int) -> str:
         size = os.fstat(self._log).st_size
         tail = os.pread(self._log, min(size, most), max(0, size - most))
         return printable(tail.decode(errors="replace"))
 
-    def _last_words(self) -> str:
-        words = self._read_log(_LAST_WORDS).strip()
+    def _log_tail(self) -> str:
+        words = self._read_log(_LOG_TAIL).strip()
         return f"\nIts last words:\n{words}" if words else ""
 
     def kill(self) -> None:
@@ -214,7 +226,7 @@ class Worker:
             self.kill()
             return
         self._end()
-        self._close()
+        _close(self._descriptors)
         self.__dict__.pop("_channel", None)  # Unmaps the shared memory.
 
     def after_fork(self) -> None:

@@ -88,6 +88,7 @@ class Checker:
         self._lock = forking.Lock()
         self._closed = False
 
+    @forking.postponed()
     def check(self, feeds: Feeds, results: Sequence[Any]) -> Verdict:
         """Raises InputError if the reference rejects the inputs, and any other if it fails."""
         if "reference" not in self._networks:
