@@ -7,9 +7,8 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from hal.graph.building.draft import is_tensor
 from hal.graph.building.inference import type_proto
-from hal.graph.nodes import constant, dimensions, origin
+from hal.graph.nodes import constant, dimensions, is_tensor, origin
 from hal.graph.reading.reader import free_names, in_order
 from hal.graph.reading.simplify import read
 from hal.graph.reading.weights import Weights

@@ -11,12 +11,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.graph.analysis.growth import PRODUCTS
-from hal.graph.analysis.ranges import is_float
 from hal.graph.building.builder import Builder
 from hal.graph.building.editing import Editor, all_nodes
-from hal.graph.building.folding import RESHAPES
-from hal.graph.nodes import attribute, attributes, constant, operand, static_shape
+from hal.graph.nodes import (
+    PRODUCTS,
+    RESHAPES,
+    attribute,
+    attributes,
+    constant,
+    is_float,
+    operand,
+    static_shape,
+    upstream,
+)
 from hal.graph.rewrites.dtypes import centred
 from hal.graph.rewrites.table import EXACT_IN_FLOAT, INT32
 
@@ -30,8 +37,7 @@ _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 
 
 def _is_safe_weight(value: Any) -> bool:
-    while (node := value.producer()) and node.op_type in (*RESHAPES, "Transpose"):
-        value = node.inputs[0]
+    node = upstream(value, (*RESHAPES, "Transpose")).producer()
     if not (node and node.op_type == "DequantizeLinear"):
         return False
     steps = constant(node.inputs[0])

@@ -10,8 +10,8 @@ from hal.errors import ModelError
 from hal.graph.building import inference
 from hal.graph.building.allowance import Allowance
 from hal.graph.building.builder import Builder, NotApplicableError, Rewrite, detach, folded
-from hal.graph.building.draft import Draft, copy_of, is_tensor, prune
-from hal.graph.nodes import nested, origin, signature, static_shape, subgraphs
+from hal.graph.building.draft import Draft, copy_of, prune
+from hal.graph.nodes import is_tensor, nested, origin, signature, static_shape, subgraphs
 from hal.graph.rewrites import shared_rewrites
 
 Check = Callable[[ir.Node], str | None]

@@ -1,6 +1,6 @@
 """Reading nodes and values."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ import onnx_ir as ir
 from hal.tensors import Array
 
 OPSET = onnx.defs.onnx_opset_version()
+PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 SHAPES = frozenset({"Shape", "Size"})
 SMALL = 64
 """A constant of up to this many items may be a parameter, such as a shape, rather than data."""
@@ -43,6 +45,25 @@ def constant(value: ir.Value | None) -> Array | None:
 def integers(value: ir.Value | None) -> list[int] | None:
     array = constant(value)
     return None if array is None else [int(item) for item in array.flat]
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype is not None and value.dtype.is_floating_point()
+
+
+def is_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType)
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def upstream(value: ir.Value | None, through: Container[str]) -> Any:
+    """The earliest value from which these operators lead to this one, by their first inputs."""
+    while value is not None and (node := value.producer()) and node.op_type in through:
+        value = operand(node, 0)
+    return value
 
 
 def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:

@@ -6,29 +6,40 @@ Importing this imports onnx, so do it inside the hooks that need it.
 from hal.graph.analysis.fp16 import overflow_witnesses
 from hal.graph.analysis.hazards import Hazards
 from hal.graph.analysis.masking import Marks
-from hal.graph.analysis.ranges import is_float
 from hal.graph.building.builder import Builder, Rewrite
-from hal.graph.building.editing import Editor, all_nodes
+from hal.graph.building.editing import Editor, Splicer, all_nodes, take_over
+from hal.graph.building.inference import definition
 from hal.graph.guards.alarms import Alarms, guard_inner_indices
 from hal.graph.guards.integers import guard_integers
 from hal.graph.int8 import exact_integer_product, mend_quantised, qlinear_as_qdq
+from hal.graph.lowering import unsupported
 from hal.graph.narrowing import narrow
 from hal.graph.nodes import (
+    PRODUCTS,
+    RESHAPES,
+    SHAPES,
     Origin,
     attribute,
     attributes,
     constant,
     dimensions,
     integers,
+    is_float,
+    is_used,
     named,
     non_negative,
     operand,
     origin,
     static_shape,
     subgraphs,
+    upstream,
 )
+from hal.model.onnx_format import all_tensors
 
 __all__ = [
+    "PRODUCTS",
+    "RESHAPES",
+    "SHAPES",
     "Alarms",
     "Builder",
     "Editor",
@@ -36,16 +47,20 @@ __all__ = [
     "Marks",
     "Origin",
     "Rewrite",
+    "Splicer",
     "all_nodes",
+    "all_tensors",
     "attribute",
     "attributes",
     "constant",
+    "definition",
     "dimensions",
     "exact_integer_product",
     "guard_inner_indices",
     "guard_integers",
     "integers",
     "is_float",
+    "is_used",
     "mend_quantised",
     "named",
     "narrow",
@@ -56,4 +71,7 @@ __all__ = [
     "qlinear_as_qdq",
     "static_shape",
     "subgraphs",
+    "take_over",
+    "unsupported",
+    "upstream",
 ]

@@ -6,14 +6,13 @@ edited, and those that are true it can mostly infer again.
 
 from collections.abc import Iterable
 
-import onnx
-
 from hal.plugin import Model
+from hal.plugin.protos import pb
 
 _LOOP_CONTROLS = 2  # The runtime shapes a body's counter and condition as they are declared.
 
 
-def _forget(values: Iterable[onnx.ValueInfoProto], keep_rank: bool = False) -> None:
+def _forget(values: Iterable[pb.ValueInfoProto], keep_rank: bool = False) -> None:
     for value in values:
         declared = value.type
         while (kind := declared.WhichOneof("value")) in ("optional_type", "sequence_type"):
@@ -25,7 +24,7 @@ def _forget(values: Iterable[onnx.ValueInfoProto], keep_rank: bool = False) -> N
             declared.tensor_type.ClearField("shape")
 
 
-def _forget_in_graph(graph: onnx.GraphProto) -> None:
+def _forget_in_graph(graph: pb.GraphProto) -> None:
     given = {value.name for value in (*graph.input, *graph.initializer)}
     for index in reversed(range(len(graph.value_info))):
         if graph.value_info[index].name in given:
@@ -34,7 +33,7 @@ def _forget_in_graph(graph: onnx.GraphProto) -> None:
     _forget_in_subgraphs(graph.node)
 
 
-def _forget_in_subgraphs(nodes: Iterable[onnx.NodeProto]) -> None:
+def _forget_in_subgraphs(nodes: Iterable[pb.NodeProto]) -> None:
     for node in nodes:
         for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
             inputs, outputs = body.input[:], body.output[:]
@@ -48,7 +47,7 @@ def _forget_in_subgraphs(nodes: Iterable[onnx.NodeProto]) -> None:
             _forget_in_graph(body)
 
 
-def without_shapes(model: Model) -> onnx.ModelProto:
+def without_shapes(model: Model) -> pb.ModelProto:
     """Only those of its inputs stay, as far as hal holds the caller to them."""
     proto = model.proto()
     inputs = {value.name: value for value in proto.graph.input}

@@ -6,32 +6,31 @@ from typing import Any
 
 from hal.plugin import Model, ModelError, Preparation, UnsupportedError
 from hal_onnxruntime.devices import opening
-from hal_onnxruntime.nan import guard_nan
+from hal_onnxruntime.edits import Edited
 from hal_onnxruntime.source import LARGEST_COPIED, real_locations, source_of
-from hal_onnxruntime.suspects import may_need_adapting, may_need_mending
+from hal_onnxruntime.suspects import may_need_adapting, may_need_guards, may_need_mending
 
 _OPTIMISED, _ADAPTED = "optimised.onnx", "adapted.onnx"
 
-Choices = dict[str, Any]
-"""Keywords for `source_of`."""
+
+def _edited(job: Preparation, refused: bool) -> Edited:
+    """What the runtime needs in order to compute this model. A device adds its own guards."""
+    model, on_cpu = job.model, not job.settings["device"]
+    mends = may_need_mending(model)
+    needed = refused or mends or may_need_adapting(model) or (on_cpu and job.settings["profiled"])
+    guarded, edited = on_cpu and (mends or may_need_guards(model)), Edited()
+    if needed or guarded:
+        from hal_onnxruntime.edits.pipeline import edit
+
+        try:
+            edited = edit(job, refused, guarded)
+        except ModelError:  # If it is invalid, the runtime says why.
+            edited = edit(job, refused, guarded=False) if needed else edited
+    edited.choices["avoided"] += ["SkipLayerNormFusion"] * (not job.settings["fuse_norms"])
+    return edited
 
 
-def _as_written(job: Preparation, refused: bool = False) -> tuple[bytes | None, Choices]:
-    """What the runtime needs in order to compute this model. None stands for the model itself."""
-    adapted, choices = None, Choices(avoided=[])
-    if refused or may_need_adapting(job.model):
-        from hal_onnxruntime.adapt import adapt
-
-        adapted = adapt(job, refused)
-    if may_need_mending(job.model):
-        from hal_onnxruntime.mending import mend
-
-        adapted, choices = mend(job, adapted)
-    choices["avoided"] += ["SkipLayerNormFusion"] * (not job.settings["fuse_norms"])
-    return adapted, choices
-
-
-def _store(job: Preparation, adapted: bytes | None, choices: Choices) -> str | None:
+def _store(job: Preparation, adapted: bytes | None, choices: dict[str, Any]) -> str | None:
     """Gives the name of the file to open, unless that is the model's own."""
     source = source_of(job.model, adapted, libraries=job.settings["libraries"], **choices)
     if job.kept and job.settings["optimise"] and job.model.size <= LARGEST_COPIED:
@@ -45,37 +44,32 @@ def _store(job: Preparation, adapted: bytes | None, choices: Choices) -> str | N
     return _ADAPTED if adapted else None
 
 
-def _for_cpu(job: Preparation, adapted: bytes | None, choices: Choices) -> dict[str, Any]:
-    names = None
-    adapted, guards = guard_nan(job, adapted)
-    if job.settings["profiled"]:
-        from hal_onnxruntime.naming import for_profiling
-
-        adapted, names = for_profiling(job, adapted)
+def _for_cpu(job: Preparation, edited: Edited) -> dict[str, Any]:
+    adapted, choices = edited.content, edited.choices
     if not adapted and job.model.description.declares_shapes:  # Any editing drops them too.
         from hal_onnxruntime.declarations import without_shapes
 
         adapted = without_shapes(job.model).SerializeToString()
     if adapted and (locations := real_locations(job.model)):
-        from hal_onnxruntime.relocating import relocate
+        from hal_onnxruntime.edits.loading import relocate
 
         adapted, choices = relocate(adapted, locations), {**choices, "relocated": True}
     form = _store(job, adapted, choices)
-    job.guard(*guards)  # Only now, as a load that fails is tried again.
-    return {"form": form, "names": names, "choices": choices}
+    job.guard(*edited.guards)  # Only now, as a load that fails is tried again.
+    return {"form": form, "names": edited.names, "choices": choices}
 
 
-def _for_device(job: Preparation, adapted: bytes | None, choices: Choices) -> dict[str, Any]:
+def _for_device(job: Preparation, edited: Edited) -> dict[str, Any]:
     from hal_onnxruntime.devices.rewriting import rewrite
 
     try:
-        source = source_of(job.model, adapted, libraries=job.settings["libraries"])
+        source = source_of(job.model, edited.content, libraries=job.settings["libraries"])
         job.call("try_loading", source=source)
     except UnsupportedError:
         # A device may have kernels that the CPU lacks, as for many of the runtime's own operators.
         with contextlib.suppress(UnsupportedError):
-            adapted, choices = _as_written(job, refused=True)
-    return {**rewrite(job, adapted), "choices": choices}
+            edited = _edited(job, refused=True)
+    return {**rewrite(job, edited.content), "choices": edited.choices}
 
 
 def prepare(job: Preparation) -> dict[str, Any]:
@@ -83,13 +77,13 @@ def prepare(job: Preparation) -> dict[str, Any]:
         return {"form": None, "names": {} if job.settings["profiled"] else None, "choices": {}}
     load = _for_device if job.settings["device"] else _for_cpu
     try:
-        return load(job, *_as_written(job))
+        return load(job, _edited(job, refused=False))
     except UnsupportedError:
-        return load(job, *_as_written(job, refused=True))
+        return load(job, _edited(job, refused=True))
     except ModelError:
         if "Pad" not in job.model.description.operators:
             raise
-        return load(job, *_as_written(job, refused=True))  # It calls a valid use of Pad invalid.
+        return load(job, _edited(job, refused=True))  # It calls a valid use of Pad invalid.
 
 
 def arguments(

@@ -201,7 +201,7 @@ def test_a_cnn_has_only_its_image_checked():
 
 def test_a_model_with_no_such_kernel_is_not_analysed():
     code = "import sys, hal; hal.load(sys.argv[1]).close(); "
-    code += "sys.exit('hal_onnxruntime.nan_flow' in sys.modules)"
+    code += "sys.exit('hal_onnxruntime.edits.pipeline' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, published.path("minilm")], check=True)
 
 

@@ -4,10 +4,8 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
-from hal.graph.analysis.growth import PRODUCTS
 from hal.graph.analysis.hazards import Hazards
-from hal.graph.analysis.ranges import is_float
-from hal.graph.building.folding import RESHAPES
+from hal.graph.nodes import PRODUCTS, RESHAPES, is_float
 
 _GROWING = {*PRODUCTS, "Add", "AveragePool", "Div", "GlobalAveragePool", "LayerNormalization"}
 _GROWING |= {"Mul", "PRelu", "Sub"}

@@ -12,12 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.graph.analysis import ranges
-from hal.graph.analysis.ranges import SAFE_MAGNITUDE, ValueRange, is_float
+from hal.graph.analysis.ranges import SAFE_MAGNITUDE, ValueRange
 from hal.graph.building.builder import MALFORMED
-from hal.graph.nodes import attribute
+from hal.graph.nodes import PRODUCTS, attribute, is_float
 from hal.tensors import Array
 
-PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 _OVERFLOWS = 2.0**112  # The rest of fp32's range is for the sums that scales leave out.
 _LARGE_WEIGHT = 8.0
 _INTEGER = 2.0**16  # Counts, masks and the sums in quantised layers.

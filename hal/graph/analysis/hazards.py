@@ -18,10 +18,9 @@ import onnx_ir as ir
 
 from hal.errors import UnsupportedError, printable
 from hal.graph.analysis import masking, ranges
-from hal.graph.analysis.growth import PRODUCTS, Growth
-from hal.graph.analysis.ranges import LARGEST, SAFE_MAGNITUDE, ValueRange, is_float
-from hal.graph.building.folding import RESHAPES
-from hal.graph.nodes import constant, named
+from hal.graph.analysis.growth import Growth
+from hal.graph.analysis.ranges import LARGEST, SAFE_MAGNITUDE, ValueRange
+from hal.graph.nodes import PRODUCTS, RESHAPES, constant, is_float, named
 from hal.tensors import Array
 
 # If NaN or infinity goes into one of these, one comes out, so the check can be made earlier.

@@ -5,16 +5,25 @@ zero where the index came from NaN. Only the marks that the model's masks leave 
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from hal.graph.analysis.ranges import is_float
 from hal.graph.building.builder import Builder
 from hal.graph.building.draft import Draft, Names
-from hal.graph.building.folding import RESHAPES
-from hal.graph.nodes import SHAPES, Origin, attribute, dimensions, named, origin, reads, subgraphs
+from hal.graph.nodes import (
+    RESHAPES,
+    SHAPES,
+    Origin,
+    attribute,
+    dimensions,
+    is_float,
+    named,
+    origin,
+    reads,
+    subgraphs,
+)
 from hal.model.guards import Guard
 
 _FLOAT = ir.DataType.FLOAT
@@ -23,14 +32,6 @@ _SELECTING = {"Compress", "Gather", "GatherElements", "GatherND", "Slice", "Spli
 _MOVING = {*_SELECTING, *RESHAPES, "Expand", "Identity", "Tile", "Transpose"}
 _ELEMENTWISE = {"Abs", "Add", "Cast", "CastLike", "Clip", "Div", "Equal", "Greater", "Less", "Max"}
 _ELEMENTWISE |= {"GreaterOrEqual", "LessOrEqual", "Min", "Mod", "Neg", "Not", "Or", "Sub", "Xor"}
-
-
-class NodeMaker(Protocol):
-    """Adds nodes, given in their newest form, as `Builder` does."""
-
-    def op(self, op_type: str, /, *inputs: Any, **attrs: Any) -> ir.Value: ...
-
-    def again(self, node: ir.Node, /, *inputs: Any) -> list[ir.Value]: ...
 
 
 def _looks_up(node: ir.Node) -> bool:
@@ -99,7 +100,7 @@ class Marks:
         )
 
     def carry(
-        self, maker: Callable[[ir.Node], NodeMaker], found: dict[ir.Node, ir.Value]
+        self, maker: Callable[[ir.Node], Builder], found: dict[ir.Node, ir.Value]
     ) -> list[tuple[ir.Value, str]]:
         """Give the marks that must be zero, each with what to tell the caller if not.
 
@@ -122,16 +123,16 @@ class Marks:
                     left.append((mark, cause))
         return left
 
-    def _started(self, b: NodeMaker, node: Any, is_nan: ir.Value) -> list[ir.Value]:
-        mark = b.op("Cast", is_nan, to=_FLOAT)
+    def _started(self, b: Builder, node: Any, is_nan: ir.Value) -> list[ir.Value]:
+        mark = b.Cast(is_nan, to=_FLOAT)
         if node.op_type.startswith("Cast"):
             return [self._summed(b, node, [mark, *self._marks_among(node)])]
         picks = node.op_type.startswith("Arg")
         axes = np.array([attribute(node, "axis", 0 if picks else -1)])
-        rows = b.op("ReduceSum", mark, axes, keepdims=attribute(node, "keepdims", 1))
+        rows = b.ReduceSum(mark, axes, keepdims=attribute(node, "keepdims", 1))
         return [rows] if picks else [self._summed(b, node, [rows])] * len(node.outputs)
 
-    def _carried(self, b: NodeMaker, node: Any) -> list[ir.Value]:
+    def _carried(self, b: Builder, node: Any) -> list[ir.Value]:
         first, *others = node.inputs
         if node.op_type == "Concat":
             return b.again(node, *(self._whole(b, value) for value in node.inputs))
@@ -141,12 +142,12 @@ class Marks:
                 return moved
             return [self._summed(b, node, [*moved, self._looked_up(b, node)])]
         if node.op_type == "Where":
-            chosen = b.op("Where", first, *(self._marks.get(x, _ZERO) for x in others))
+            chosen = b.Where(first, *(self._marks.get(x, _ZERO) for x in others))
             terms = [chosen, self._marks[first]] if first in self._marks else [chosen]
         elif node.op_type in ("And", "Mul"):
             pairs = [(first, others[0]), (others[0], first)]
             terms = [
-                b.op("Mul", self._marks[value], self._keeps(b, other))
+                b.Mul(self._marks[value], self._keeps(b, other))
                 for value, other in pairs
                 if value in self._marks
             ]
@@ -157,27 +158,27 @@ class Marks:
     def _marks_among(self, node: ir.Node) -> list[ir.Value]:
         return [self._marks[value] for value in node.inputs if value and value in self._marks]
 
-    def _looked_up(self, b: NodeMaker, node: Any) -> ir.Value:
+    def _looked_up(self, b: Builder, node: Any) -> ir.Value:
         mark, more = self._marks[node.inputs[1]], len(dimensions(node.inputs[0]) or ()) - 1
         if node.op_type != "Gather" or not more:
             return mark
-        shape = b.op("Concat", b.op("Shape", mark), np.ones(more, np.int64), axis=0)
-        return b.op("Reshape", mark, shape)
+        shape = b.Concat(b.Shape(mark), np.ones(more, np.int64), axis=0)
+        return b.Reshape(mark, shape)
 
-    def _keeps(self, b: NodeMaker, factor: ir.Value) -> ir.Value:
+    def _keeps(self, b: Builder, factor: ir.Value) -> ir.Value:
         """Zero only where the factor is truly zero."""
-        size = b.op("Abs", b.op("Cast", factor, to=_FLOAT))
-        kept = b.op("Cast", b.op("Greater", size, _ZERO), to=_FLOAT)
-        return b.op("Add", kept, self._marks[factor]) if factor in self._marks else kept
+        size = b.Abs(b.Cast(factor, to=_FLOAT))
+        kept = b.Cast(b.Greater(size, _ZERO), to=_FLOAT)
+        return b.Add(kept, self._marks[factor]) if factor in self._marks else kept
 
-    def _whole(self, b: NodeMaker, value: ir.Value) -> ir.Value:
-        return self._marks.get(value) or b.op("Expand", _ZERO, b.op("Shape", value))
+    def _whole(self, b: Builder, value: ir.Value) -> ir.Value:
+        return self._marks.get(value) or b.Expand(_ZERO, b.Shape(value))
 
-    def _summed(self, b: NodeMaker, node: ir.Node, terms: list[ir.Value]) -> ir.Value:
+    def _summed(self, b: Builder, node: ir.Node, terms: list[ir.Value]) -> ir.Value:
         total = terms[0]
         for term in terms[1:]:
-            total = b.op("Add", total, term)
-        return b.op("Expand", total, b.op("Shape", node.outputs[0]))
+            total = b.Add(total, term)
+        return b.Expand(total, b.Shape(node.outputs[0]))
 
 
 def add_marks(draft: Draft) -> list[Guard]:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.graph.building.builder import MALFORMED
-from hal.graph.nodes import attribute
+from hal.graph.nodes import attribute, is_float
 from hal.tensors import Array
 
 SAFE_MAGNITUDE = 2.0**64
@@ -47,10 +47,6 @@ ANYTHING = ValueRange(-math.inf, math.inf, nan=True)
 ANY_SAFE = ValueRange(-SAFE_MAGNITUDE, SAFE_MAGNITUDE)
 _Rule = Callable[..., ValueRange]
 """From a node and the range of each input, which is None for one that is left out."""
-
-
-def is_float(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype is not None and value.dtype.is_floating_point()
 
 
 def of_numbers(numbers: Iterable[float], nan: bool = False, dtype: type = np.float32) -> ValueRange:

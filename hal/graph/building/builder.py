@@ -129,7 +129,7 @@ class Builder:
 
     def ops(self, op_type: str, count: int, /, *inputs: Operand, **attrs: Any) -> list[ir.Value]:
         """Like `op`, for a node with `count` outputs."""
-        values = self._values(op_type, inputs)
+        values = self._operands(op_type, inputs)
         if op_type == "Concat":
             values = _without_empty_parts(values, attrs.get("axis", 0))
         node = self.make(op_type, count, values, attrs)
@@ -175,13 +175,13 @@ class Builder:
             return [constant_value(known)]
         return folded(node, self.allowance)
 
-    def _values(self, op_type: str, inputs: Sequence[Operand]) -> list[ir.Value | None]:
-        values = [self._value(op_type, inputs, index) for index in range(len(inputs))]
+    def _operands(self, op_type: str, inputs: Sequence[Operand]) -> list[ir.Value | None]:
+        values = [self._operand(op_type, inputs, index) for index in range(len(inputs))]
         while values and values[-1] is None:
             values.pop()
         return values
 
-    def _value(self, op_type: str, inputs: Sequence[Operand], index: int) -> ir.Value | None:
+    def _operand(self, op_type: str, inputs: Sequence[Operand], index: int) -> ir.Value | None:
         given = inputs[index]
         if given is None or isinstance(given, ir.Value):
             return given

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from hal.graph.building.allowance import Allowance
 from hal.graph.building.builder import Builder, detach
-from hal.graph.nodes import OPSET, Origin, nested, origin, reads, subgraphs
+from hal.graph.nodes import OPSET, Origin, is_tensor, nested, origin, reads, subgraphs
 
 
 @dataclass
@@ -43,10 +43,6 @@ def copy_of(b: Builder, value: ir.Value) -> ir.Value:
     copy.type = ir.TensorType(value.dtype) if is_tensor(value) and value.dtype else value.type
     copy.shape = value.shape
     return copy
-
-
-def is_tensor(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.TensorType)
 
 
 class Names:

@@ -12,6 +12,7 @@ from hal.graph.building.allowance import Allowance
 from hal.graph.building.inference import node_proto
 from hal.graph.nodes import (
     OPSET,
+    RESHAPES,
     attribute,
     constant,
     dimensions,
@@ -44,7 +45,6 @@ _QUICK: dict[str, Callable[..., Any]] = {
     "Gather": lambda node, x, indices: np.take(x, indices, attribute(node, "axis")),
     "Transpose": lambda node, x: x.transpose(attribute(node, "perm")),
 }
-RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 
 
 def evaluate(node: ir.Node, arrays: list[Any]) -> list[Any]:

@@ -64,9 +64,32 @@ def node_proto(node: ir.Node) -> onnx.NodeProto:
     return onnx.NodeProto(
         op_type=node.op_type,
         input=["" if value is None else f"input{i}" for i, value in enumerate(node.inputs)],
-        output=[f"output{i}" for i in range(len(node.outputs))],
+        output=["" if v.name == "" else f"output{i}" for i, v in enumerate(node.outputs)],
         attribute=map(ir.serde.serialize_attribute, node.attributes.values()),
     )
+
+
+def definition(node: ir.Node, opset: int = OPSET) -> onnx.FunctionProto | None:
+    """ONNX's function body for the operator, if any, with the node's attributes as defaults."""
+    if not onnx.defs.has(node.op_type, opset, node.domain):
+        return None
+    declared: Any = onnx.defs.get_schema(node.op_type, opset, node.domain)
+    proto = node_proto(node)
+    defaults = [a.default_value for a in declared.attributes.values() if a.default_value.type]
+    proto.attribute.extend(a for a in defaults if a.name not in node.attributes)
+    if versions := [v for v in declared.context_dependent_function_opset_versions if v <= opset]:
+        types = [type_proto(value).SerializeToString() for value in node.inputs]
+        body = declared.get_context_dependent_function_with_opset_version(
+            max(versions), proto.SerializeToString(), types
+        )
+    elif versions := [v for v in declared.function_opset_versions if v <= opset]:
+        body = declared.get_function_with_opset_version(max(versions))
+    else:
+        return None
+    function = onnx.FunctionProto.FromString(body)
+    del function.attribute[:], function.attribute_proto[:]
+    function.attribute_proto.extend(proto.attribute)
+    return function if function.node else None
 
 
 def _ask_onnx(node: ir.Node) -> _Inferred:

@@ -11,8 +11,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.graph.building.folding import RESHAPES
-from hal.graph.nodes import SMALL, attribute, constant, dimensions, integers, operand, static_shape
+from hal.graph.nodes import (
+    RESHAPES,
+    SMALL,
+    attribute,
+    constant,
+    dimensions,
+    integers,
+    operand,
+    static_shape,
+)
 from hal.tensors import Array
 
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from hal.graph.building.builder import Builder, constant_value
 from hal.graph.building.draft import prune
-from hal.graph.building.editing import Editor, all_nodes
+from hal.graph.building.editing import Editor, Splicer, all_nodes
 from hal.graph.guards.indices import index_ranges
 from hal.graph.nodes import constant, origin, subgraphs
 from hal.model.guards import Guard
@@ -58,10 +58,7 @@ class Alarms(Editor):
         self.graph.outputs.append(alarm)
 
     def _total(self, graph: ir.Graph, value: ir.Value) -> ir.Value:
-        """It has this form in every opset."""
-        node = ir.node("ReduceSum", [value], {"keepdims": 0})
-        graph.extend(self.name([node]))
-        return _scalar(node.outputs[0])
+        return _scalar(Splicer(self, graph).ReduceSum(value, keepdims=0))
 
     def _carry_out(self, alarm: Any) -> ir.Value:
         body = alarm.graph
@@ -87,11 +84,9 @@ class Alarms(Editor):
         maker = going.producer()
         source = maker.inputs[0] if maker and maker.op_type == "Identity" else going
         if source is not body.inputs[1] and source.const_value is None:
-            quiet = ir.node("Less", [alarm, constant_value(0.5, np.float32)])
-            both = ir.node("And", [going, quiet.outputs[0]])
-            body.extend(self.name([quiet, both]))
-            both.outputs[0].type, both.outputs[0].shape = going.type, going.shape
-            body.outputs[0] = both.outputs[0]
+            b = Splicer(self, body)
+            both = body.outputs[0] = b.And(going, b.Less(alarm, 0.5))
+            both.type, both.shape = going.type, going.shape
 
 
 def _scalar(value: ir.Value) -> ir.Value:

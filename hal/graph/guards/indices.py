@@ -9,8 +9,7 @@ import onnx_ir as ir
 from hal.errors import ModelError, printable
 from hal.graph.building.builder import Builder, NotApplicableError
 from hal.graph.building.draft import Draft, Names
-from hal.graph.building.folding import RESHAPES
-from hal.graph.nodes import attribute, constant, dimensions, integers, operand, origin
+from hal.graph.nodes import RESHAPES, attribute, constant, dimensions, integers, operand, origin
 from hal.model.guards import Guard
 
 _Range = tuple[ir.Value, int, int]

@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from hal.errors import ModelError
 from hal.graph.building.builder import Builder, NotApplicableError
-from hal.graph.building.draft import copy_of, is_tensor, prune
+from hal.graph.building.draft import copy_of, prune
 from hal.graph.building.inference import read_type
-from hal.graph.nodes import constant, dimensions, integers
+from hal.graph.nodes import constant, dimensions, integers, is_tensor
 from hal.graph.reading.upgrades import NodeSpec
 
 ReadGraph = Callable[[Builder, onnx.GraphProto, Sequence[ir.Value]], list[ir.Value]]

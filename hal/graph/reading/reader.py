@@ -166,23 +166,8 @@ class Reader:
 
 def function_body(b: Builder, node: ir.Node) -> list[ir.Value | None] | None:
     """The node as ONNX defines it through other operators, where it does."""
-    schema: Any = inference.schema(node.op_type)
-    proto = inference.node_proto(node)
-    if schema.has_context_dependent_function:
-        body = schema.get_context_dependent_function_with_opset_version(
-            max(schema.context_dependent_function_opset_versions),
-            proto.SerializeToString(),
-            [inference.type_proto(value).SerializeToString() for value in node.inputs],
-        )
-    elif schema.has_function:
-        body = schema.get_function_with_opset_version(max(schema.function_opset_versions))
-    else:
-        return None
-    function = onnx.FunctionProto.FromString(body)
-    if not function.node:
-        return None
-    results = Reader().call(b, function, node.inputs, {a.name: a for a in proto.attribute})
-    return results[: len(node.outputs)]
+    function = inference.definition(node)
+    return function and Reader().call(b, function, node.inputs, {})[: len(node.outputs)]
 
 
 def _infer_through_body(node: ir.Node, memo: inference.Memo) -> None:

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from hal.errors import ModelError, printable
 from hal.graph.building.allowance import Allowance
 from hal.graph.building.builder import MALFORMED, Builder
-from hal.graph.building.draft import Draft, is_tensor, prune
+from hal.graph.building.draft import Draft, prune
 from hal.graph.building.inference import read_type
-from hal.graph.nodes import Origin, dimensions
+from hal.graph.nodes import Origin, dimensions, is_tensor
 from hal.graph.reading.reader import Reader, Scope, in_order, look_up, opset_of
 from hal.graph.reading.weights import Weights
 from hal.model import Model

@@ -12,8 +12,17 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.graph import simplify
-from hal.graph.building.folding import RESHAPES, evaluate
-from hal.graph.nodes import attribute, constant, integers, operand, origin, static_shape, subgraphs
+from hal.graph.building.folding import evaluate
+from hal.graph.nodes import (
+    RESHAPES,
+    attribute,
+    constant,
+    integers,
+    operand,
+    origin,
+    static_shape,
+    subgraphs,
+)
 from hal.model import Model
 from hal.tensors import Array, Shapes
 

@@ -8,25 +8,26 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.plugin import Guard
-from hal.plugin.graph import Hazards, is_float, named, overflow_witnesses
-from hal_onnxruntime.devices.half import SHAPES
-from hal_onnxruntime.devices.weights import LARGEST_HALF, Weights
-from hal_onnxruntime.nan_flow import NanFlow
+from hal.plugin.graph import (
+    RESHAPES,
+    SHAPES,
+    Hazards,
+    is_float,
+    named,
+    overflow_witnesses,
+    upstream,
+)
+from hal_onnxruntime.devices.half import LARGEST_HALF
+from hal_onnxruntime.edits.loading import stored
+from hal_onnxruntime.edits.nan import NanFlow
 
 _SOFTMAXES = {"LogSoftmax", "Softmax"}
 _HIDING_NAN = {"Celu", "Clip", "Elu", "Erf", "HardSigmoid", "Max", "Min", "Relu", "Selu", "Sigmoid"}
 _HIDING_NAN |= {"Softplus", "Tanh"}
 _INDEXERS = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
-_RESHAPES = {"Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose"}
-_RESHAPES |= {"Unsqueeze"}
+_MOVES = {*RESHAPES, "Expand", "Identity", "Tile", "Transpose"}
 _TOO_WIDE = "a number beyond the 32 bits that this device has"
 _OVERFLOW = "a value overflowed fp16, whose largest is 65504, or is NaN: run the model in fp32"
-
-
-def _unreshaped(value: Any) -> Any:
-    while (node := value.producer()) is not None and node.op_type in _RESHAPES:
-        value = node.inputs[0]
-    return value
 
 
 def _indexed_axes(node: Any) -> list[int]:
@@ -37,9 +38,7 @@ def _indexed_axes(node: Any) -> list[int]:
     return list(range(first, first + depth)) if isinstance(depth, int) else []
 
 
-def _against_bad_indices(
-    flow: NanFlow, weights: Weights, node: Any, axes: list[int], confined: bool
-) -> None:
+def _against_bad_indices(flow: NanFlow, node: Any, axes: list[int], confined: bool) -> None:
     """`confined`: a bad one becomes 0, for a device that would fail before the guard is read."""
     data, indices = node.inputs[:2]
     if (maker := data.producer()) and maker.op_type in SHAPES:
@@ -48,11 +47,11 @@ def _against_bad_indices(
     known = data.shape is not None and all(-len(data.shape) <= x < len(data.shape) for x in axes)
     sizes: list[Any] = [data.shape[axis] for axis in axes] if known else [None]
     fixed = all(isinstance(size, int) for size in sizes)
-    if (array := weights.array(indices)) is not None:
+    if (array := stored(indices)) is not None:
         bounds = np.array(sizes if fixed else 1)  # Only an empty axis lacks both of its ends.
         if ((-bounds <= array) & (array < bounds)).all():
             return
-    elif fixed and len(set(sizes)) == 1 and (source := _unreshaped(indices)).is_graph_input():
+    elif fixed and len(set(sizes)) == 1 and (source := upstream(indices, _MOVES)).is_graph_input():
         problem = f"{source.name!r} is wrong: {problem}, {-sizes[0]} to {sizes[0] - 1}"
         flow.checks.guards.append(Guard(source.name, -sizes[0], sizes[0] - 1, problem))
         return
@@ -60,13 +59,13 @@ def _against_bad_indices(
     if fixed:
         limits: Any = np.array(sizes, np.float32)
     else:
-        limits = b.floats(b.op("Gather", b.op("Shape", data), np.array(axes, np.int64)))
+        limits = b.floats(b.Gather(b.Shape(data), axes))
     # From -size to size - 1 is within the size of minus a half.
-    distance = b.op("Abs", b.op("Add", b.floats(indices), np.float32(0.5)))
-    flow.checks.guard_sum(b.op("Relu", b.op("Sub", distance, limits)), 0, 0, problem)
+    distance = b.Abs(b.Add(b.floats(indices), np.float32(0.5)))
+    flow.checks.guard_sum(b.Relu(b.Sub(distance, limits)), 0, 0, problem)
     if confined:
-        inside = b.op("Cast", b.op("Less", distance, limits), to=indices.dtype)
-        node.replace_input_with(1, b.op("Mul", indices, inside))
+        inside = b.Cast(b.Less(distance, limits), to=indices.dtype)
+        node.replace_input_with(1, b.Mul(indices, inside))
 
 
 def _against_bad_operands(flow: NanFlow, graph: ir.Graph, nodes: list[Any]) -> None:
@@ -82,10 +81,10 @@ def _against_bad_operands(flow: NanFlow, graph: ir.Graph, nodes: list[Any]) -> N
         b, bounds = checks.at(node), hazards.range_of(operand)
         problem = f"{named(node)} has {{}}, for which this device makes up a result"
         if node.op_type == "Div" and bounds.has_zero:
-            least = b.op("ReduceMin", b.op("Abs", b.floats(operand)))
+            least = b.ReduceMin(b.Abs(b.floats(operand)))
             checks.guard_sum(least, math.ulp(0), math.inf, problem.format("a zero divisor"))
         elif node.op_type in ("Log", "Sqrt") and bounds.low < 0:
-            below = b.op("Relu", b.op("Neg", b.floats(operand)))
+            below = b.Relu(b.Neg(b.floats(operand)))
             checks.guard_sum(below, 0, 0, problem.format("a negative number"))
         elif node.op_type == "Mul" and all(x.is_graph_input() for x in node.inputs):
             for value in node.inputs:
@@ -97,25 +96,20 @@ def _against_wide_results(flow: NanFlow, nodes: list[Any]) -> None:
     for node in nodes:
         if node.op_type in ("Add", "Mul", "Sub") and node.outputs[0].dtype == ir.DataType.INT64:
             b = flow.checks.at(node)
-            sizes = b.op("Abs", *b.again(node, *map(b.floats, node.inputs)))
-            excess = b.op("Relu", b.op("Sub", sizes, np.float32(2**31 - 512)))
+            sizes = b.Abs(*b.again(node, *map(b.floats, node.inputs)))
+            excess = b.Relu(b.Sub(sizes, np.float32(2**31 - 512)))
             flow.checks.guard_sum(excess, 0, 0, f"{named(node)} gave {_TOO_WIDE}")
 
 
-def guards_for(
-    flow: NanFlow,
-    graph: ir.Graph,
-    weights: Weights,
-    device: dict[str, Any],
-    halved: Collection[ir.Node],
-) -> list[Guard]:
+def add_guards(flow: NanFlow, device: dict[str, Any], halved: Collection[ir.Node]) -> None:
     """Add the checks to the graph. `halved` are the nodes that hal will put into fp16."""
     provider, checks, hazards = device["provider"], flow.checks, flow.hazards
+    graph = checks.graph
     nodes = [node for node in flow.nodes if node.graph is graph]
     outputs = list(filter(is_float, graph.outputs))
     for node in nodes:
         if node.op_type in _INDEXERS and not node.domain and (axes := _indexed_axes(node)):
-            _against_bad_indices(flow, weights, node, axes, confined=provider == "qnn")
+            _against_bad_indices(flow, node, axes, confined=provider == "qnn")
     for value in graph.inputs if provider in ("qnn", "webgpu") else ():
         if value.dtype in (ir.DataType.INT64, ir.DataType.UINT64):
             problem = f"{value.name!r} holds {_TOO_WIDE}"
@@ -134,4 +128,4 @@ def guards_for(
         # QNN's fp16 has no infinity, and gives a number beyond the range instead.
         limit = math.inf if hazards.doubtful(value) else Hazards.FINITE
         checks.bound_size(value, LARGEST_HALF if provider == "qnn" else limit, _OVERFLOW)
-    return flow.finish()
+    flow.finish()

@@ -8,10 +8,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from hal_onnxruntime.devices.weights import LARGEST_HALF, Weights
+from hal.plugin.graph import PRODUCTS, SHAPES, Editor, is_used, take_over
+from hal_onnxruntime.edits.loading import stored
 
-PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
-SHAPES = frozenset({"Shape", "Size"})
+LARGEST_HALF = 65504.0
 _FOLLOWERS = SHAPES | frozenset(
     """Add AveragePool Clip Concat Div Erf Expand Flatten Gather Gelu GlobalAveragePool HardSigmoid
     HardSwish Identity LayerNormalization LeakyRelu MaxPool Mul PRelu Pad Relu Reshape Sigmoid Slice
@@ -21,15 +21,22 @@ _SMALLEST_NORMAL = 2.0**-14
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
-def _fits(node: ir.Node, weights: Weights) -> bool:
+def largest(value: ir.Value | None) -> float | None:
+    """The largest magnitude in a float32 constant."""
+    if (array := stored(value)) is None or array.dtype != _FLOAT.numpy():
+        return None
+    return float(max(array.max(initial=0), -array.min(initial=0)))
+
+
+def _fits(node: ir.Node) -> bool:
     """A bias may vanish beside the sum, but not the weights or a divisor."""
-    for place, size in enumerate(map(weights.largest, node.inputs)):
+    for place, size in enumerate(map(largest, node.inputs)):
         if size and not (0 if place > 1 else _SMALLEST_NORMAL) <= size <= LARGEST_HALF:
             return False
     return True
 
 
-def _follows(node: ir.Node, halves: set[ir.Value], weights: Weights) -> bool:
+def _follows(node: ir.Node, halves: set[ir.Value]) -> bool:
     others = [value for value in node.inputs if value is not None and value not in halves]
     one_result = len(node.outputs) == 1 or node.op_type == "Split"
     return (
@@ -37,36 +44,31 @@ def _follows(node: ir.Node, halves: set[ir.Value], weights: Weights) -> bool:
         and one_result
         and not halves.isdisjoint(node.inputs)
         and all(
-            (value.dtype and value.dtype.is_integer()) or weights.largest(value) is not None
+            (value.dtype and value.dtype.is_integer()) or largest(value) is not None
             for value in others
         )
         and (node.op_type != "Div" or node.inputs[1] in others)
     )
 
 
-def choose_nodes(graph: ir.Graph, weights: Weights) -> list[ir.Node]:
+def choose_nodes(graph: ir.Graph) -> list[ir.Node]:
     chosen: list[ir.Node] = []
     halves: set[ir.Value] = set()
     for node in graph:
         if node.op_type in PRODUCTS:
             gains = any(x and (x.dtype == _FLOAT or x in halves) for x in node.inputs)
         else:
-            gains = _follows(node, halves, weights)
-        if gains and not node.domain and _fits(node, weights):
+            gains = _follows(node, halves)
+        if gains and not node.domain and _fits(node):
             chosen.append(node)
             halves.update(() if node.op_type in SHAPES else node.outputs)
     return chosen
 
 
-def _cast(value: ir.Value, to: ir.DataType, name: str) -> ir.Node:
-    result = ir.Value(name=name, type=ir.TensorType(to), shape=value.shape)
-    return ir.node("Cast", [value], {"to": int(to)}, outputs=[result], name=f"hal:{name}")
-
-
-def halve(graph: ir.Graph, chosen: list[ir.Node]) -> None:
+def halve(editor: Editor, chosen: list[ir.Node]) -> None:
     """Each value keeps its name and its type for whatever still reads it in fp32."""
     halves: dict[Any, ir.Value] = {}
-    widenings = []
+    widened: list[Any] = []
     for node in chosen:
         if node.op_type == "Relu":  # A GPU's Relu makes 0 of NaN, which would hide an overflow.
             node.op_type = "LeakyRelu"
@@ -75,19 +77,11 @@ def halve(graph: ir.Graph, chosen: list[ir.Node]) -> None:
             if value is None or (value.dtype and value.dtype.is_integer()):
                 continue
             if value not in halves:
-                graph.insert_before(node, cast := _cast(value, _HALF, f"{value.name}:fp16"))
-                halves[value] = cast.outputs[0]
+                halves[value] = editor.before(node).Cast(value, to=_HALF)
             node.replace_input_with(place, halves[value])
         for value in () if node.op_type in SHAPES else node.outputs:
-            name, value.name = value.name or "", f"{value.name}:fp16"
             uses = list(value.uses())
-            graph.insert_after(node, cast := _cast(value, _FLOAT, name))
-            (wide,) = cast.outputs
-            for user, place in uses:
-                user.replace_input_with(place, wide)
-            if value.is_graph_output():
-                graph.outputs[:] = [wide if item is value else item for item in graph.outputs]
+            take_over(value, wide := editor.at(node).Cast(value, to=_FLOAT), uses)
             value.type, halves[wide] = ir.TensorType(_HALF), value
-            widenings.append(cast)
-    idle = [x for x in widenings if not (x.outputs[0].uses() or x.outputs[0].is_graph_output())]
-    graph.remove(idle, safe=True)
+            widened.append(wide)
+    editor.graph.remove([x.producer() for x in widened if not is_used(x)], safe=True)

@@ -7,13 +7,13 @@ import onnx_ir as ir
 import xxhash
 
 from hal.plugin import Preparation, UnsupportedError
-from hal_onnxruntime.adapt import editing, infer_types
 from hal_onnxruntime.devices import half
-from hal_onnxruntime.devices.guards import guards_for
+from hal_onnxruntime.devices.guards import add_guards
 from hal_onnxruntime.devices.opening import GRAPH
-from hal_onnxruntime.devices.weights import LARGEST_HALF, Weights
-from hal_onnxruntime.naming import name_nodes
-from hal_onnxruntime.nan_flow import NanFlow
+from hal_onnxruntime.edits.checks import Checks
+from hal_onnxruntime.edits.loading import annotate, editing
+from hal_onnxruntime.edits.naming import name_nodes
+from hal_onnxruntime.edits.nan import NanFlow
 
 # What these do, or the shape that they give, depends on values, and a replay repeats both.
 _UNREPEATABLE = {"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Scan", "Unique"}
@@ -28,10 +28,10 @@ def _successors(graph: ir.Graph, names: dict[str, str]) -> list[tuple[str, str |
     return pairs
 
 
-def _beyond_fp16(graph: ir.Graph, weights: Weights) -> str | None:
+def _beyond_fp16(graph: ir.Graph) -> str | None:
     """The name of a constant that a provider's own fp16 would clamp."""
     values = dict.fromkeys(value for node in graph.all_nodes() for value in node.inputs if value)
-    return next((x.name for x in values if (weights.largest(x) or 0) > LARGEST_HALF), None)
+    return next((x.name for x in values if (half.largest(x) or 0) > half.LARGEST_HALF), None)
 
 
 def _refuse_empty_tensors(graph: ir.Graph) -> None:
@@ -45,24 +45,24 @@ def _refuse_empty_tensors(graph: ir.Graph) -> None:
 def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
     """Write the graph to open, and declare its guards."""
     description, fp16 = job.model.description, job.settings["device"]["fp16"]
-    provider, weights = job.settings["device"]["provider"], Weights(job.model.external_files)
-    with editing(job, adapted) as (model, serialise):
+    with editing(job.model, adapted) as (model, serialise):
         graph = model.graph
         fed = {spec.name for spec in description.inputs}
         graph.inputs[:] = [value for value in graph.inputs if value.name in fed]
         model.ir_version = max(model.ir_version, 4)  # Before it, weights had to be inputs too.
         names = name_nodes(graph, description.nodes)
         successors = _successors(graph, names)
-        infer_types(model)
-        if provider == "qnn":
+        annotate(model, job.model)
+        if job.settings["device"]["provider"] == "qnn":
             _refuse_empty_tensors(graph)
-        beyond = _beyond_fp16(graph, weights) if fp16 == "provider" else None
-        halved = half.choose_nodes(graph, weights) if fp16 == "graph" else []
-        flow = NanFlow(model, job, weights.array)
-        guards = guards_for(flow, graph, weights, job.settings["device"], set(halved))
-        half.halve(graph, halved)
+        beyond = _beyond_fp16(graph) if fp16 == "provider" else None
+        halved = half.choose_nodes(graph) if fp16 == "graph" else []
+        checks = Checks(graph, on_cpu=False)
+        add_guards(NanFlow(checks), job.settings["device"], set(halved))
+        half.halve(checks, halved)
+        graph.sort()
         (job.folder / GRAPH).write_bytes(serialise())
-    job.guard(*guards)
+    job.guard(*checks.guards)
     unrepeatable = sorted(_UNREPEATABLE.intersection(description.operators))
     identity = json.dumps([job.model.digest, job.settings, names], sort_keys=True)
     return {

@@ -10,7 +10,7 @@ from onnx_ir.passes import common as passes
 
 from hal.plugin import Derivation, UnsupportedError
 from hal_onnxruntime import driver
-from hal_onnxruntime.adapt import adapt
+from hal_onnxruntime.edits.adapt import adapt
 from hal_onnxruntime.source import source_of
 from hal_onnxruntime.tuning.fusions import fuse
 

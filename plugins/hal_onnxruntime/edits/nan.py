@@ -1,6 +1,5 @@
-"""Putting hal's value analysis to work on a model in its own opset, for the CPU or a device."""
+"""Keeping NaN from the kernels that hide it, with the core's value-range analysis."""
 
-import contextlib
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -8,25 +7,24 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.plugin import Array, Guard, Model, Preparation
+from hal.plugin import Array
 from hal.plugin.graph import (
     Hazards,
     Marks,
-    Origin,
+    Splicer,
     attribute,
     dimensions,
     is_float,
+    is_used,
     named,
     operand,
     subgraphs,
+    take_over,
 )
-from hal_onnxruntime.adapt import ORIGIN, editing, infer_types
-from hal_onnxruntime.checks import FLOAT, Checks, Splicer
-from hal_onnxruntime.devices.weights import Weights
-from hal_onnxruntime.nan import EXTREMES, RECURRENT, REFUSING, SCALING, SCATTERS, STEPS
-from hal_onnxruntime.source import LARGEST_COPIED
+from hal_onnxruntime.edits.checks import FLOAT, Checks
+from hal_onnxruntime.edits.loading import stored
+from hal_onnxruntime.suspects import EXTREMES, RECURRENT, REFUSING, SCALING, SCATTERS, STEPS
 
-_SMALL_WEIGHT = 1 << 16
 # The runtime's own operators, by one of ONNX's that makes NaN no sooner than they do.
 _ALIKE = dict.fromkeys(("FusedConv", "FusedGemm", "FusedMatMul", "NhwcConv"), "MatMul")
 _ALIKE |= dict.fromkeys(
@@ -70,7 +68,7 @@ def _scales(node: ir.Node) -> bool:
 def _ranks(node: ir.Node) -> bool:
     """Whether a NaN in its operands can't be put back into its results."""
     if node.op_type == "MaxPool":
-        return any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
+        return any(map(is_used, node.outputs[1:]))
     scatters = node.op_type in SCATTERS and attribute(node, "reduction") in ("max", "min")
     return scatters or node.op_type in REFUSING
 
@@ -102,46 +100,37 @@ def _shows_anyway(node: Any, on_device: bool) -> bool:
     return not y.is_graph_output() and set(users) == {("Sub", x, y)}
 
 
-def _undefined_rows(b: Splicer, x: ir.Value, nan: ir.Value, axes: Array) -> ir.Value:
+def _undefined_rows(b: Splicer, x: ir.Value, nan: ir.Value, axes: list[int]) -> ir.Value:
     """Above zero for the rows of a Softmax that hold NaN or infinity, or only minus infinity."""
 
     def test(comparison: str, value: ir.Value, bound: float) -> ir.Value:
-        return b.op("Cast", b.op(comparison, value, np.float32(bound)), to=FLOAT)
+        return b.Cast(b.op(comparison, value, np.float32(bound)), to=FLOAT)
 
-    spoilt = b.op("ReduceSum", b.op("Add", nan, test("Greater", x, Hazards.FINITE)), axes)
-    open_places = b.op("ReduceSum", test("Greater", x, -np.inf), axes)
-    return b.op("Add", spoilt, test("Less", open_places, 0.5))
+    spoilt = b.ReduceSum(b.Add(nan, test("Greater", x, Hazards.FINITE)), axes)
+    open_places = b.ReduceSum(test("Greater", x, -np.inf), axes)
+    return b.Add(spoilt, test("Less", open_places, 0.5))
 
 
 class NanFlow:
-    """For a model whose types are inferred. Call `protect`, add any other checks, and `finish`."""
+    """For an annotated model. Call `protect`, add any other checks, and `finish`."""
 
-    def __init__(
-        self, model: ir.Model, job: Preparation, read: Callable[[Any], Array | None]
-    ) -> None:
-        self._model = model
-        self.nodes = list(model.graph.all_nodes())
-        self.checks = Checks(model, on_cpu=not job.settings["device"])
+    def __init__(self, checks: Checks, read: Callable[[Any], Array | None] = stored) -> None:
+        self.checks = checks
+        self.nodes = list(checks.graph.all_nodes())
         self._guessed: list[ir.Value] = []
         self._marked: set[ir.Node] = set()
         self._indexing: set[ir.Node] = set()
         self._passed_on: list[tuple[Any, ir.Value]] = []
         for node in self.nodes:
-            self._describe(node, job.model)
-        for graph in (model.graph, *model.graph.subgraphs()):
+            self._describe(node)
+        for graph in (checks.graph, *checks.graph.subgraphs()):
             self._mark(graph)
-        self.hazards = Hazards(model.graph, read=read)
+        self.hazards = Hazards(checks.graph, read=read)
 
-    def _describe(self, node: ir.Node, source: Model) -> None:
-        """Give the analysis what a simplified graph would have."""
-        index = int(node.metadata_props[ORIGIN])
-        node.meta["origin"] = Origin(index, source.description.nodes[index][0], node.op_type)
+    def _describe(self, node: ir.Node) -> None:
         if node.op_type in _ALIKE and (node.domain or node.op_type.startswith("Simplified")):
             node.meta["like"] = _ALIKE[node.op_type]
         for place, value in enumerate(node.outputs):
-            if node.op_type == "Constant":
-                with contextlib.suppress(ValueError):  # It is sparse.
-                    value.const_value = ir.convenience.get_const_tensor(value)
             if value.type is None:  # ONNX's inference ends at the runtime's own operators.
                 value.dtype, value.meta["guessed"] = _likely_type(node, place), True
                 self._guessed.append(value)
@@ -157,11 +146,11 @@ class NanFlow:
         for node in filter(marks.makes_indices, list(graph)):
             self._indexing.add(node)
             if checks.is_reachable(node) and not self._flattens(node) and marks.is_masked(node):
-                found[node] = checks.at(node).op("IsNaN", node.inputs[0])
+                found[node] = checks.at(node).IsNaN(node.inputs[0])
         self._marked.update(found)
         for mark, problem in marks.carry(checks.at, found):
             checks.guard_sum(mark, 0, 0, problem)
-            output = self._model.graph.outputs[-1]
+            output = self.checks.graph.outputs[-1]
             output.name = f"{Marks.OUTPUT}_{output.name}"
 
     def protect(self, also: Collection[str] = ()) -> None:
@@ -211,13 +200,13 @@ class NanFlow:
 
     def _can_require(self, value: ir.Value, node: ir.Node, limit: float) -> bool:
         """Not if a check could land outside the node's subgraph, which may not run."""
-        if node.graph is self._model.graph:
+        if node.graph is self.checks.graph:
             return True
         inside = all(x.graph is node.graph for x in self.hazards.assumptions(value))
         return inside and self.hazards.range_of(value).within(limit)
 
     def _check_beside(self, value: ir.Value, node: ir.Node, limit: float) -> None:
-        copy = self.checks.at(node).op("Cast", value, to=FLOAT)
+        copy = self.checks.at(node).Cast(value, to=FLOAT)
         copy.dtype = FLOAT
         held = "NaN" if limit == Hazards.NOT_NAN else "NaN or too large a number"
         self.checks.bound_size(copy, limit, f"{named(node)} got {held}, which it would hide")
@@ -233,10 +222,10 @@ class NanFlow:
         b, (boxes, scores, _, _, threshold) = self.checks.at(node), node.inputs
 
         def count(marks: ir.Value, axis: int) -> ir.Value:
-            return b.op("ReduceSum", b.op("Cast", marks, to=FLOAT), np.array([axis]), keepdims=0)
+            return b.ReduceSum(b.Cast(marks, to=FLOAT), [axis], keepdims=0)
 
-        over = b.op("Greater", scores, b.op("ReduceSum", threshold, keepdims=0))
-        both = b.op("Mul", count(b.op("IsNaN", boxes), 2), count(over, 1))
+        over = b.Greater(scores, b.ReduceSum(threshold, keepdims=0))
+        both = b.Mul(count(b.IsNaN(boxes), 2), count(over, 1))
         self.checks.guard_sum(both, 0, 0, f"{named(node)} got a box of NaN, which it would hide")
 
     def _protect_gates(self, node: Any, operands: list[ir.Value]) -> None:
@@ -247,15 +236,11 @@ class NanFlow:
                 continue
             if value is node.inputs[0] and lengths is not None and self.checks.opset >= 11:
                 # The steps beyond a sequence's length are never read.
-                count = b.op("Gather", b.op("Shape", value), np.int64(0))
-                steps = b.op("Range", np.int64(0), count, np.int64(1))
-                ends = b.op("Cast", lengths, to=ir.DataType.INT64)
-                read = b.op(
-                    "Less",
-                    b.op("Reshape", steps, np.array([0, 1, 1])),
-                    b.op("Reshape", ends, np.array([0, 1])),
-                )
-                kept = b.op("Where", read, b.floats(value), np.float32(0))
+                count = b.Gather(b.Shape(value), 0)
+                steps = b.Range(0, count, 1)
+                ends = b.Cast(lengths, to=ir.DataType.INT64)
+                read = b.Less(b.Reshape(steps, [0, 1, 1]), b.Reshape(ends, [0, 1]))
+                kept = b.Where(read, b.floats(value), np.float32(0))
                 self._check_beside(kept, node, Hazards.FINITE)
             elif value.const_value is None:
                 self._watch(value, node, Hazards.FINITE)
@@ -282,45 +267,22 @@ class NanFlow:
             for value in operands:
                 self._watch(value, node)
             return
-        met, *others = (b.op("Cast", b.op("IsNaN", x), to=FLOAT) for x in operands)
-        met = b.op("Sum", met, *others) if others else met
+        met, *others = (b.Cast(b.IsNaN(x), to=FLOAT) for x in operands)
+        met = b.Sum(met, *others) if others else met
         if node.op_type in EXTREMES:
             largest = node.op_type.replace("Min", "Max")
-            met = b.op("Relu", *b.again(node, met, *node.inputs[1:], op_type=largest))
+            met = b.Relu(*b.again(node, met, *node.inputs[1:], op_type=largest))
         elif node.op_type.endswith("Softmax"):
-            axes = np.array([attribute(node, "axis", -1)])
+            axes = [attribute(node, "axis", -1)]
             met = _undefined_rows(b, b.floats(operands[0]), met, axes)
-        nan = b.op("Cast", b.op("Sqrt", b.op("Neg", met)), to=old.dtype)
+        nan = b.Cast(b.Sqrt(b.Neg(met)), to=old.dtype)
         self._passed_on.append((old, nan))
 
-    def finish(self) -> list[Guard]:
+    def finish(self) -> None:
         for watch in self.hazards.watches:
             self.checks.bound_size(watch.value, watch.limit, watch.problem)
         for old, nan in self._passed_on:
-            new: Any = self.checks.at(old.producer()).op("Add", None, nan)
-            new.name, old.name, new.type, new.shape = old.name, new.name, old.type, old.shape
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-            new.producer().replace_input_with(0, old)
+            uses = list(old.uses())
+            take_over(old, self.checks.at(old.producer()).Add(old, nan), uses)
         for value in self._guessed:
             value.type = None
-        if self.checks.changed:
-            for node in self._model.graph:
-                node.metadata_props.setdefault(ORIGIN, "0")
-            self._model.graph.sort()
-        return self.checks.guards
-
-
-def for_cpu(job: Preparation, adapted: bytes | None) -> tuple[bytes | None, list[Guard]]:
-    weights = Weights(job.model.external_files)
-
-    def read(value: ir.Value) -> Array | None:
-        """A check in front of the kernel costs a huge model less than reading it would."""
-        large = value.const_value is not None and value.const_value.size > _SMALL_WEIGHT
-        return None if large and job.model.size > LARGEST_COPIED else weights.array(value)
-
-    with editing(job, adapted) as (model, serialise):
-        infer_types(model)
-        flow = NanFlow(model, job, read)
-        flow.protect()
-        guards = flow.finish()
-        return serialise() if flow.checks.changed else adapted, guards

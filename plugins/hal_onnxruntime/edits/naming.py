@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from hal.plugin import Preparation
-from hal_onnxruntime.adapt import ORIGIN, editing
+from hal_onnxruntime.edits.loading import origin_index
 
 _FUSED_INTO_CONV = {"Add", "BatchNormalization", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu"}
 _FUSED_INTO_CONV |= {"Mul", "Relu", "Sigmoid", "Tanh"}
@@ -14,17 +13,17 @@ _FUSED_INTO_CONV |= {"Mul", "Relu", "Sigmoid", "Tanh"}
 def name_nodes(graph: ir.Graph, nodes: Sequence[tuple[str, str]]) -> dict[str, str]:
     """Gives the model's name for each name that the runtime may start from.
 
-    `nodes` are those of the model's description, and the graph is from `adapt.editing`.
+    `nodes` are those of the model's description, and the graph is from `editing`.
     """
     names: dict[str, str] = {}
     for number, node in enumerate(graph):
-        own = nodes[int(node.metadata_props[ORIGIN])][0]
+        own = nodes[origin_index(node)][0]
         node.name = f"{own}/{node.op_type}_{number}" if own in names else own
         names[node.name] = own
     return names
 
 
-def _value_names(graph: ir.Graph, names: dict[str, str]) -> dict[str, str]:
+def value_names(graph: ir.Graph, names: dict[str, str]) -> dict[str, str]:
     """The CPU's blocked layout names a convolution after the last value that it was fused up to."""
     heads: dict[ir.Value | None, str] = {}
     found = {}
@@ -36,9 +35,3 @@ def _value_names(graph: ir.Graph, names: dict[str, str]) -> dict[str, str]:
                 heads[value] = head or own
             found[f"{value.name}_nchwc"] = head or own
     return found
-
-
-def for_profiling(job: Preparation, adapted: bytes | None) -> tuple[bytes, dict[str, str]]:
-    with editing(job, adapted) as (model, serialise):
-        names = name_nodes(model.graph, job.model.description.nodes)
-        return serialise(), _value_names(model.graph, names) | names

@@ -1,52 +1,28 @@
 """Reading QDQ graphs, and finding those that one of the runtime's QDQ passes would change."""
 
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from hal.plugin import Array
-from hal.plugin.graph import attribute, operand
+from hal.plugin.graph import RESHAPES, attribute, operand, upstream
+from hal_onnxruntime.edits.loading import stored
 
-Files = Mapping[str, Path]
 FUSER = "QDQSelectorActionTransformer"
 
 # The optimiser removes these, or moves a DequantizeLinear past them.
-_TRANSPARENT = {"Cast", "Dropout", "Expand", "Flatten", "Identity", "MaxPool", "Reshape", "Slice"}
-_TRANSPARENT |= {"Squeeze", "Transpose", "Unsqueeze"}
-
-
-def _tensor(value: ir.Value | None) -> Any:
-    return None if value is None else ir.convenience.get_const_tensor(value)
-
-
-def stored(value: ir.Value | None, files: Files) -> Array | None:
-    """A constant's numbers. An input with a default is one, as hal never feeds it."""
-    tensor = _tensor(value)
-    if not isinstance(tensor, ir.ExternalTensor):
-        return None if tensor is None else tensor.numpy()
-    path = files[str(tensor.location)]
-    return np.fromfile(path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0)
-
-
-def rearranged(value: ir.Value | None) -> ir.Value | None:
-    """The earliest value that this one only rearranges."""
-    while value and (node := value.producer()) and node.op_type in _TRANSPARENT:
-        value = operand(node, 0)
-    return value
+TRANSPARENT = {*RESHAPES, "Cast", "Dropout", "Expand", "Identity", "MaxPool", "Slice", "Transpose"}
 
 
 def dequantiser(value: ir.Value | None) -> ir.Node | None:
-    node = (source := rearranged(value)) and source.producer()
+    node = value and (source := upstream(value, TRANSPARENT)) and source.producer()
     return node if node and node.op_type == "DequantizeLinear" else None
 
 
 def quantises_only_weights(graph: ir.Graph, bits: int) -> bool:
     """Whether all that it dequantises is stored, with this many bits."""
     values = [node.inputs[0] for node in graph.all_nodes() if node.op_type == "DequantizeLinear"]
-    tensors = map(_tensor, values)
+    tensors = (value.const_value for value in values if value)
     return all(tensor is not None and tensor.dtype.bitwidth == bits for tensor in tensors)
 
 
@@ -56,7 +32,7 @@ def _is_requantised_as_uint8(node: Any) -> bool:
     untyped = dtype == ir.DataType.INT32 or (
         operand(node, 2) is None and dtype != ir.DataType.UINT8
     )
-    return untyped and any(user.op_type in _TRANSPARENT for user in node.successors())
+    return untyped and any(user.op_type in TRANSPARENT for user in node.successors())
 
 
 def _scales_summed_axis(node: Any) -> bool:
@@ -71,34 +47,34 @@ def _scales_summed_axis(node: Any) -> bool:
     return bool(attribute(weights, "axis", 1) % len(shape) != channels)
 
 
-def _has_unusual_bias(node: ir.Node, files: Files) -> bool:
+def _has_unusual_bias(node: ir.Node) -> bool:
     """The fused kernel takes a bias to have the scale of the sums, and no zero point."""
     parts = [dequantiser(operand(node, index)) for index in range(3)]
-    first, second, own = (stored(operand(part, 1) if part else None, files) for part in parts)
+    first, second, own = (stored(operand(part, 1) if part else None) for part in parts)
     if parts[2] is None or first is None or second is None or own is None:
         return False
     if first.size != 1 or (second.size != own.size and 1 not in (second.size, own.size)):
         return False  # It isn't fused.
     sums = first.ravel() * second.ravel()
-    shifted = np.any(stored(operand(parts[2], 2), files))
+    shifted = np.any(stored(operand(parts[2], 2)))
     return bool(shifted or not np.allclose(own.ravel(), sums, rtol=1e-5, atol=0))
 
 
-def _is_fused_wrongly(node: ir.Node, files: Files) -> bool:
+def _is_fused_wrongly(node: ir.Node) -> bool:
     if node.op_type == "AveragePool":  # Its quantised kernel counts what overhangs the padding.
         overhangs = attribute(node, "ceil_mode") and max(attribute(node, "strides", [1])) > 1
         return bool(overhangs and attribute(node, "count_include_pad"))
-    if node.op_type == "Gemm" and _has_unusual_bias(node, files):
+    if node.op_type == "Gemm" and _has_unusual_bias(node):
         return True
     return node.op_type in ("Conv", "Gemm") and _scales_summed_axis(node)
 
 
-def unfaithful_passes(graph: ir.Graph, files: Files) -> list[str]:
+def unfaithful_passes(graph: ir.Graph) -> list[str]:
     """Those that would change what this graph computes."""
     found = set()
     for node in graph.all_nodes():
         if node.op_type == "DequantizeLinear" and _is_requantised_as_uint8(node):
             found.add("QDQPropagationTransformer")
-        if dequantiser(operand(node, 0)) and _is_fused_wrongly(node, files):
+        if dequantiser(operand(node, 0)) and _is_fused_wrongly(node):
             found.add(FUSER)
     return sorted(found)
