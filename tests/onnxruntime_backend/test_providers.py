@@ -16,7 +16,7 @@ import graphs
 import hal
 from hal.plugin import Preparation
 from hal.runtime.local import LocalRuntime
-from hal.session import configuring
+from hal.session import runner
 from hal_onnxruntime.driver import hardware, providers
 from hal_onnxruntime.driver.hardware import CUDA, QNN, TENSORRT, WEBGPU
 
@@ -39,7 +39,7 @@ def _workstation(monkeypatch):
     facts = hardware.probe()
     offers = [*facts["offers"], *WORKSTATION]
     described = facts | {"offers": offers, "providers": [item["provider"] for item in offers]}
-    monkeypatch.setattr(configuring, "probe", lambda *_: described)
+    monkeypatch.setattr(runner, "probe", lambda *_: described)
 
 
 class Asked(BaseException):
