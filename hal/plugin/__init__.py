@@ -52,6 +52,7 @@ from hal.plugin.preparation import Preparation
 from hal.plugin.request import Request, RunRequest, Settings
 from hal.plugin.tuning import Derivation, ModelConfig, Recipe, ResultsFormat, Variant
 from hal.progress import Progress
+from hal.storage.weights import store_weights
 from hal.system.cpu import BindMode, int8_sums_saturate
 from hal.system.cpu import features as cpu_features
 from hal.system.interpreter import Interpreter
@@ -99,4 +100,5 @@ __all__ = [
     "hookimpl",
     "int8_sums_saturate",
     "kind_of",
+    "store_weights",
 ]

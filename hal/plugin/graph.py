@@ -34,6 +34,7 @@ from hal.graph.nodes import (
     subgraphs,
     upstream,
 )
+from hal.graph.saving import save_model
 from hal.model.onnx_format import all_tensors
 
 __all__ = [
@@ -69,6 +70,7 @@ __all__ = [
     "origin",
     "overflow_witnesses",
     "qlinear_as_qdq",
+    "save_model",
     "static_shape",
     "subgraphs",
     "take_over",

@@ -11,6 +11,7 @@ from hal.config.registry import Plugin
 from hal.model import Model
 from hal.model.boundary import save_boundary
 from hal.model.guards import Guard
+from hal.storage.weights import is_pack
 from hal.tensors import Shapes, TensorSpec
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ class Preparation:
         """Empty, and moved once it is filled: store no absolute path in or about it."""
         self.kept = kept
         """Whether the folder will be cached. If not, skip work that only speeds up later loads."""
+        self.per_shape = shapes is not None or any(map(is_pack, model.external_files))
+        """Whether this is for one set of a model's shapes. If so, use `store_weights`."""
         self._plugin = plugin
         self._call = call
         self._shapes = shapes

@@ -90,11 +90,13 @@ class Listing:
 
 
 def _size(folder: Path) -> int:
-    return sum(
-        os.lstat(os.path.join(parent, name)).st_size
+    """Weights that several entries link to count for a share in each."""
+    statuses = (
+        os.lstat(os.path.join(parent, name))
         for parent, _, names in os.walk(folder)
         for name in names
     )
+    return sum(status.st_size // max(1, status.st_nlink) for status in statuses)
 
 
 def _limit() -> int:
@@ -230,6 +232,8 @@ class Cache:
         for _, folder, size in entries:
             if (total > limit or count > MAX_ENTRIES) and holding.remove_if_idle(folder):
                 count, total = count - 1, total - size
+        if count < len(entries):  # Their shares of common weights have passed to those that stay.
+            self._evict(limit)
 
     def listings(self) -> Iterator[Listing]:
         """Every entry, least recently used first."""

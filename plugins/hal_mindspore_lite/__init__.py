@@ -124,6 +124,10 @@ def _convert(job: Preparation, wired: Wired, run: bool) -> dict[str, Any]:
         job.call("convert", **files, device=device, run=run)
     finally:
         source.unlink(missing_ok=True)
+    if run and job.per_shape and target.endswith(".ms"):
+        from hal_mindspore_lite.own_formats.ms import share_weights
+
+        target = share_weights(job.folder / target)
     return {"file": target, "wiring": wired.wiring}
 
 

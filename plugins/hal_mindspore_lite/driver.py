@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import faulthandler
 import glob
+import json
+import operator
 import os
 import platform
 import re
@@ -55,6 +57,7 @@ _TRIAL = (
 )
 _DEVICE_FILES = {"gpu": "/dev/nvidia[0-9]*", "npu": "/dev/davinci[0-9]*"}
 _KEPT_AFTER_A_RUN = 32 << 20
+_POOL_SLACK = 64 << 20
 _PR_SET_PDEATHSIG = 1
 _CRASHES = (signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGTRAP)
 _EXHAUSTED = re.compile(
@@ -123,12 +126,37 @@ def _context(device: dict[str, Any], threads: int, cores: list[int]) -> Any:
     return context
 
 
+def _ranges(path: str) -> list[tuple[str, int, int]]:
+    """The file, offset and length of each part of a model. One that shares weights has several."""
+    if not path.endswith(".ranges"):
+        return [(path, 0, os.path.getsize(path))]
+    with open(path) as file:
+        listed = json.load(file)
+    return [(os.path.join(os.path.dirname(path), name), at, size) for name, at, size in listed]
+
+
+def _join(ranges: list[tuple[str, int, int]], target: str) -> None:
+    with open(target, "wb") as whole:
+        for path, offset, size in ranges:
+            with open(path, "rb") as part:
+                part.seek(offset)
+                whole.write(part.read(size))
+
+
+def _file_size(path: str) -> int:
+    return sum(size for _, _, size in _ranges(path))
+
+
 def _build(path: str, mindir: bool, context: Any) -> Any:
-    if any("\ud800" <= character <= "\udfff" for character in path):  # It takes only UTF-8.
+    # It takes only a whole file, with a name in UTF-8.
+    if path.endswith(".ranges") or any("\ud800" <= character <= "\udfff" for character in path):
         with tempfile.TemporaryDirectory() as folder:
-            link = os.path.join(folder, "model.mindir" if mindir else "model.ms")
-            os.symlink(os.path.abspath(path), link)
-            return _build(link, mindir, context)
+            whole = os.path.join(folder, "model.mindir" if mindir else "model.ms")
+            if path.endswith(".ranges"):
+                _join(_ranges(path), whole)
+            else:
+                os.symlink(os.path.abspath(path), whole)
+            return _build(whole, mindir, context)
     model, mask = lite.Model(), os.sched_getaffinity(0)
     try:
         kind = lite.ModelType.MINDIR if mindir else lite.ModelType.MINDIR_LITE
@@ -221,7 +249,7 @@ def _work_and_exit(work: Callable[[], None], output: int) -> None:
 def _require_memory(model: str) -> None:
     """The runtime seldom says that an allocation failed, so try one of the size that it needs."""
     try:
-        np.empty(4 * os.path.getsize(model) + _WORKING_MEMORY, np.uint8)
+        np.empty(4 * _file_size(model) + _WORKING_MEMORY, np.uint8)
     except MemoryError:
         raise MemoryError("there isn't enough memory for this model") from None
 
@@ -278,11 +306,26 @@ def _private_memory() -> int:
 
 
 class _Instance:
-    """A built model, which follows the shapes of its inputs."""
+    """A built model, which follows the shapes of its inputs.
+
+    Its memory pool never frees a block, and reuses one only for a tensor that fits. So each shape
+    that is larger than all before it adds its own working memory to theirs.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self._shapes = {tensor.name: tuple(tensor.shape) for tensor in model.get_inputs()}
+        self._largest: list[list[int]] = []  # The sizes that no other run's have covered.
+        self._pool = self._most_for_a_run = 0
+
+    def _covers(self, arrays: dict[str, Any]) -> bool:
+        sizes = _sizes(arrays)
+        return any(all(map(operator.le, sizes, seen)) for seen in self._largest)
+
+    def is_bloated_for(self, arrays: dict[str, Any], slack: int) -> bool:
+        """Whether the pool would have to grow, though most of it is left over from other shapes."""
+        left_over = self._pool - self._most_for_a_run
+        return left_over > max(slack, self._most_for_a_run) and not self._covers(arrays)
 
     def compute(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """The results are views that the next run overwrites."""
@@ -290,10 +333,25 @@ class _Instance:
             name: (1,) * (len(shape) - arrays[name].ndim) + arrays[name].shape
             for name, shape in self._shapes.items()
         }
+        if shapes == self._shapes and self._largest:
+            return _predict(self.model, arrays)
+        before = _private_memory()
         if shapes != self._shapes:
             self.model.resize(self.model.get_inputs(), list(map(list, shapes.values())))
             self._shapes = shapes
-        return _predict(self.model, arrays)
+        views = _predict(self.model, arrays)
+        growth = _private_memory() - before
+        self._pool += growth
+        self._most_for_a_run = max(self._most_for_a_run, growth)
+        if not self._covers(arrays):
+            sizes = _sizes(arrays)
+            self._largest = [x for x in self._largest if not all(map(operator.le, x, sizes))]
+            self._largest.append(sizes)
+        return views
+
+
+def _sizes(arrays: dict[str, Any]) -> list[int]:
+    return [size for array in arrays.values() for size in array.shape]
 
 
 class Network:
@@ -306,6 +364,7 @@ class Network:
         self._path, self._mindir, self._frugal, self._context = path, mindir, frugal, context
         self._instances: dict[object, _Instance] = {}
         self._unused: _Instance | None = self._open()
+        self._slack = _POOL_SLACK + 2 * _file_size(path)  # A large model is slow to build.
         self._wiring = wiring
         if "inputs" not in wiring:
             self._wiring = self._own_wiring(self._unused.model, **wiring)
@@ -345,7 +404,7 @@ class Network:
             if not array.size:
                 raise NotImplementedError(f"input {name!r} is empty, and it has no empty tensors")
         arrays = {name: feeds[given] for name, given in self._wiring["inputs"].items()}
-        instance = self._instance_for(feeds)
+        instance = self._instance_for(feeds, arrays)
         try:
             views = instance.compute(arrays)
         except Exception as error:
@@ -360,7 +419,7 @@ class Network:
             self._free_memory(sum(array.nbytes for array in results))
         return results
 
-    def _instance_for(self, feeds: dict[str, Any]) -> _Instance:
+    def _instance_for(self, feeds: dict[str, Any], arrays: dict[str, Any]) -> _Instance:
         """A convolution that has once used fewer threads, for a small image, computes only part
         of any later batch that the threads divide evenly. So those get an instance of their own."""
         threads, axes = self._context["threads"], self._wiring.get("batch_axes", ())
@@ -370,6 +429,9 @@ class Network:
         elif threads > 1:
             key = tuple(feeds[name].shape[axis] % threads == 0 for name, axis in axes)
         instance = self._instances.pop(key, None)
+        if instance and instance.is_bloated_for(arrays, self._slack):
+            instance = None
+            ctypes.CDLL(None).malloc_trim(0)  # Or the new pool's growth wouldn't show.
         if instance is None:
             if len(self._instances) > 1:
                 del self._instances[next(iter(self._instances))]

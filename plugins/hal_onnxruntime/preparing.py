@@ -33,7 +33,8 @@ def _edited(job: Preparation, refused: bool) -> Edited:
 def _store(job: Preparation, adapted: bytes | None, choices: dict[str, Any]) -> str | None:
     """Gives the name of the file to open, unless that is the model's own."""
     source = source_of(job.model, adapted, libraries=job.settings["libraries"], **choices)
-    if job.kept and job.settings["optimise"] and job.model.size <= LARGEST_COPIED:
+    worth_keeping = job.kept and not job.per_shape  # Each shape's would hold all the weights.
+    if worth_keeping and job.settings["optimise"] and job.model.size <= LARGEST_COPIED:
         if job.call("optimise", source=source, target=str(job.folder / _OPTIMISED)):
             return _OPTIMISED
         for leftover in job.folder.iterdir():

@@ -88,7 +88,7 @@ def hal_rewrites() -> Any:
 def hal_prepare(job: Preparation) -> dict[str, Any]:
     import onnx_ir as ir
 
-    from hal.plugin.graph import mend_quantised
+    from hal.plugin.graph import mend_quantised, save_model
     from hal_openvino.guards import guard
     from hal_openvino.nodes import mend_loops, origins
 
@@ -107,7 +107,7 @@ def hal_prepare(job: Preparation) -> dict[str, Any]:
             node.op_type = node.op_type.replace("Greater", "Less")
             for index, value in enumerate(node.inputs[::-1]):
                 node.replace_input_with(index, value)
-    ir.save(model, job.folder / "model.onnx", external_data="weights.bin")
+    save_model(model, job.folder / "model.onnx")
     return {"inputs": [value.name for value in inputs], **wiring}
 
 

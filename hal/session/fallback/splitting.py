@@ -4,9 +4,12 @@ import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
+import onnx_ir as ir
+
 from hal.config.registry import Plugin
 from hal.errors import ModelError
 from hal.graph.cutting import Cutter, save
+from hal.graph.saving import save_model
 from hal.graph.trials import trial_shapes
 from hal.model import Model
 from hal.session.fallback.layout import Layout, Part
@@ -20,6 +23,7 @@ class _Split:
         self, model: Model, plugin: Plugin, shapes: Shapes | None, known: Mapping[int, str]
     ) -> None:
         self._cutter = cutter = Cutter(model, shapes)
+        self._per_shape = shapes is not None
         refused = survey(cutter, plugin, known)
         inputs = {spec.name for spec in model.description.inputs}
         outputs = [spec.name for spec in model.description.outputs if spec.name not in inputs]
@@ -38,7 +42,11 @@ class _Split:
         for number, piece in enumerate(self._pieces):
             file = f"{number}.onnx"
             if folder:
-                save(self._cutter.cut(piece.steps, piece.outputs), folder / file)
+                proto = self._cutter.cut(piece.steps, piece.outputs)
+                if self._per_shape:
+                    save_model(ir.from_proto(proto), folder / file)
+                else:
+                    save(proto, folder / file)
             parts.append(Part(piece.native, [step.index for step in piece.steps], file))
         return Layout(parts, self.reasons)
 

@@ -47,11 +47,12 @@ def _descriptor(kind: str, fields: Record) -> Any:
 def replay(folder: Path, plan: Record) -> tuple[Any, list[int], list[int]]:
     """Build the listed layers. Gives the network and the bindings of its inputs and outputs."""
     network, layers = ann.INetwork(), plan["layers"]
-    weights: Any = np.memmap(folder / "weights.bin", mode="r") if plan["weight_bytes"] else None
+    names = {layer["file"] for layer in layers if "file" in layer}
+    packs = {name: np.memmap(folder / name, mode="r").data for name in names}
     slots: list[Any] = []
 
     def tensor(layer: Record) -> Any:
-        return ann.ConstTensor(_info(layer, True), weights.data[layer["offset"] :])
+        return ann.ConstTensor(_info(layer, True), packs[layer["file"]][layer["offset"] :])
 
     for number, layer in enumerate(layers):
         kind, sources = layer["kind"], layer["inputs"]

@@ -113,7 +113,7 @@ def squaring(backend: str, side: int, dtype: str = "float32", **options: Any) ->
         matrix | {"kind": "BatchMatMul", "inputs": [0, 0], "fields": {"TransposeX": False}},
     ]
     ports = {"inputs": [matrix | {"layer": 0}], "outputs": [matrix | {"layer": 1}]}
-    plan = {"layers": layers, "weight_bytes": 0, **ports}
+    plan = {"layers": layers, **ports}
     return Loaded(Path(), plan, [backend], {backend: options} if options else {}, inspect=True)
 
 

@@ -1,14 +1,13 @@
-"""Writing layers as the list that the driver replays, with their weights in one file."""
+"""Writing layers as the list that the driver replays, and their weights."""
 
 import bisect
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
-from hal.plugin import Array, Guard
+from hal.plugin import Array, Guard, store_weights
 from hal_armnn import plan
 from hal_armnn.lowering.tensor import Layer
 from hal_armnn.plan import Record
@@ -33,11 +32,12 @@ def _identity(values: Array) -> object:
 
 
 def _records(
-    layers: list[Layer], starts: list[int], weights: BinaryIO
+    layers: list[Layer], starts: list[int], folder: Path
 ) -> tuple[list[Record], dict[Layer, int]]:
     records: list[Record] = []
     numbers: dict[Layer, int] = {}
     seen: dict[object, int] = {}  # Layers that do the same to the same inputs are written once.
+    constants: list[tuple[Record, memoryview]] = []
     for layer in layers:
         record: Record = {
             "kind": layer.kind,
@@ -54,9 +54,10 @@ def _records(
             if layer.inputs and (begun := bisect.bisect(starts, layer.serial)):
                 record["node"] = begun - 1
             if layer.values is not None:
-                weights.write(bytes(-weights.tell() % 4))
-                record["offset"] = weights.tell()
-                weights.write(np.ascontiguousarray(layer.values).data)
+                constants.append((record, np.ascontiguousarray(layer.values).data))
+    places = store_weights(folder, [content for _, content in constants])
+    for (record, _), place in zip(constants, places, strict=True):
+        record["file"], record["offset"] = place
     return records, numbers
 
 
@@ -68,9 +69,7 @@ def write_plan(
 ) -> list[Guard]:
     """`nodes` has each node's name and type, under the serial that its layers come after."""
     layers = _needed(layer for layer, _ in outputs)
-    with open(folder / "weights.bin", "wb") as weights:
-        records, numbers = _records(layers, list(nodes), weights)
-        weight_bytes = weights.tell()
+    records, numbers = _records(layers, list(nodes), folder)
 
     ranges = [guard for layer in layers for guard in layer.guards]
     watched = {numbers[layer]: (layer, {"name": "guard"}) for layer, _ in ranges}
@@ -87,7 +86,6 @@ def write_plan(
         folder,
         {
             "layers": records,
-            "weight_bytes": weight_bytes,
             "inputs": ports(inputs.items()),
             "outputs": ports([*outputs, *watched.values()]),
             "nodes": list(nodes.values()),

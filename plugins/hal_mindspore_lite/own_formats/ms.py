@@ -1,11 +1,14 @@
 """The skeleton of a `.ms` file, which is a FlatBuffer."""
 
+import json
 import re
 import struct
+from pathlib import Path
 from typing import Any
 
 from flatbuffers.table import Table
 
+from hal.plugin import store_weights
 from hal_mindspore_lite.own_formats.primitives import Primitives, tensor
 
 _NUMBERED = """1 Abs 2 Activation 5 Add 8 AddN 11 ArgMax 12 ArgMin 17 AvgPool 23 BiasAdd
@@ -30,6 +33,7 @@ _ATTRIBUTES = {
     "axis": ("<q", {"ScatterElements": 0}),
     "mode": ("b", {"Reduce": 1}),
 }
+_SMALLEST_WEIGHT = 256
 _TYPES = {34: "int32", 35: "int64", 42: "float16", 43: "float32", 44: "float64"}
 
 
@@ -39,7 +43,7 @@ class _Flat:
     def __init__(self, content: bytes, pointer: int) -> None:
         self.table: Any = Table(content, pointer + struct.unpack_from("<I", content, pointer)[0])
 
-    def _list(self, field: int) -> tuple[int, int]:
+    def vector(self, field: int) -> tuple[int, int]:
         offset = self.table.Offset(4 + 2 * field)
         return (self.table.Vector(offset), self.table.VectorLen(offset)) if offset else (0, 0)
 
@@ -50,18 +54,18 @@ class _Flat:
         )
 
     def numbers(self, field: int) -> list[Any]:
-        start, count = self._list(field)
+        start, count = self.vector(field)
         return list(struct.unpack_from(f"<{count}i", self.table.Bytes, start))
 
     def data(self, field: int) -> memoryview:
-        start, count = self._list(field)
+        start, count = self.vector(field)
         return memoryview(self.table.Bytes)[start : start + count]
 
     def child(self, field: int) -> "_Flat":
         return _Flat(self.table.Bytes, self.table.Pos + self.table.Offset(4 + 2 * field))
 
     def children(self, field: int) -> list["_Flat"]:
-        start, count = self._list(field)
+        start, count = self.vector(field)
         return [_Flat(self.table.Bytes, start + 4 * index) for index in range(count)]
 
 
@@ -92,3 +96,25 @@ class MsGraph(Primitives):
             struct.pack_into("<I", changed, pointer, len(changed) - pointer)
         outputs = self._root.numbers(4) + added
         return bytes(changed) + struct.pack(f"<{len(outputs) + 1}I", len(outputs), *outputs)
+
+
+def share_weights(path: Path) -> str:
+    """Take the weights out of a converted file, to store them once for all the model's shapes.
+
+    Gives the file that takes its place: a list of byte ranges, for the driver to join again.
+    """
+    content = path.read_bytes()
+    spans = {tensor.vector(6) for tensor in _Flat(content, 0).children(7)}
+    spans = {(start, size) for start, size in spans if size >= _SMALLEST_WEIGHT}
+    weights = {start: memoryview(content)[start : start + size] for start, size in sorted(spans)}
+    places = store_weights(path.parent, list(weights.values()))
+    rest_file, ranges, end = path.with_suffix(".rest"), [], 0
+    with rest_file.open("wb") as rest:
+        for (start, weight), place in zip(weights.items(), places, strict=True):
+            ranges += [(rest_file.name, rest.tell(), rest.write(content[end:start]))]
+            ranges += [(*place, len(weight))]
+            end = start + len(weight)
+        ranges += [(rest_file.name, rest.tell(), rest.write(content[end:]))]
+    path.unlink()
+    (listing := path.with_suffix(".ranges")).write_text(json.dumps(ranges))
+    return listing.name
