@@ -1,3 +1,5 @@
-from hal_conformance.cli import command
+import sys
 
-command(prog_name="python -m hal_conformance")
+from hal.cli import main
+
+main(["conformance", *sys.argv[1:]], prog_name="hal")

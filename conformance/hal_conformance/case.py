@@ -1,6 +1,7 @@
 """What a case is, and the ways in which it can end."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, Literal
 
 import hal
 from hal.config.backend import Backend
-from hal_conformance.results import Form, Group
+from hal_conformance.results import Form, Group, Result
 
 
 class Wrong(Exception):
@@ -86,6 +87,10 @@ class Case:
     @property
     def id(self) -> str:
         return f"{self.name}:constant" if self.form == "constant" else self.name
+
+    def result(self, outcome: Any, reason: str, began: float) -> Result:
+        seconds = round(time.monotonic() - began, 3)
+        return Result(self.id, self.group, outcome, reason, self.form, self.operator, seconds)
 
 
 Check = Callable[[Target], None]

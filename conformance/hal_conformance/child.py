@@ -1,25 +1,23 @@
-"""The process that runs cases, so that a crash or a hang costs one of them and no more.
-
-It reads `[group, id]` lines from its standard input and answers each with `[outcome, reason]`.
-"""
+"""What a worker of the suite does. It is loaded there as a driver is."""
 
 import contextlib
 import faulthandler
 import functools
-import json
 import os
-import sys
 import tempfile
 import traceback
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import hal
 from hal.config import registry
 from hal.runtime.remote import reuse_workers
 from hal_conformance.case import Case, Permitted, Target, Wrong
 from hal_conformance.catalogue import cases_of
-from hal_conformance.pool import Settings
+
+_until_exit = contextlib.ExitStack()
 
 
 def judge(case: Case, target: Target) -> tuple[str, str]:
@@ -44,32 +42,43 @@ def judge(case: Case, target: Target) -> tuple[str, str]:
     return "pass", ""
 
 
-def main() -> None:
-    settings = Settings(**json.loads(sys.argv[1]))
-    # Runtimes print to the standard output, so the answers move to a descriptor of their own.
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    faulthandler.enable()
-    for category in (hal.OptionWarning, hal.BackendWarning):
-        warnings.simplefilter("ignore", category)
-    backend = registry.plugin(settings.backend).backend
+def start(scratch: str, alone: bool) -> None:
+    """Whatever it leaves goes in `scratch`, as it may be killed."""
+    os.environ["TMPDIR"] = tempfile.tempdir = scratch
+    if not alone:
+        _until_exit.enter_context(reuse_workers())
 
-    @functools.cache
-    def by_id(group: str) -> dict[str, Case]:
-        return {case.id: case for case in cases_of(group, backend)}
 
-    with contextlib.nullcontext() if settings.alone else reuse_workers():
-        for line in sys.stdin:
-            group, case_id = json.loads(line)
-            case = by_id(group)[case_id]
-            print(json.dumps("started"), file=answers, flush=True)
-            # Says where it hung, and ends this process even if the parent is gone by then.
-            faulthandler.dump_traceback_later(settings.timeout, exit=True)
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                verdict = judge(case, Target(backend, settings.verify, Path(folder), settings.base))
+@functools.cache
+def _cases_by_id(backend: str, group: str) -> dict[str, Case]:
+    return {case.id: case for case in cases_of(group, registry.plugin(backend).backend)}
+
+
+def find(backend: str, group: str) -> None:
+    """Apart from `run`, so that generating the cases doesn't count against a case's time."""
+    _cases_by_id(backend, group)
+
+
+def run(
+    backend: str, verify: bool, base: Mapping[str, Any], group: str, case: str
+) -> tuple[str, str]:
+    with (
+        warnings.catch_warnings(),
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+    ):
+        for category in (hal.OptionWarning, hal.BackendWarning):
+            warnings.simplefilter("ignore", category)
+        target = Target(registry.plugin(backend).backend, verify, Path(folder), base)
+        return judge(_cases_by_id(backend, group)[case], target)
+
+
+def run_or_dump(dump: str, timeout: float, **arguments: Any) -> tuple[str, str]:
+    """If the case crashes or hangs, the file `dump` says where, and this process ends."""
+    with open(dump, "w") as file:
+        faulthandler.enable(file)
+        faulthandler.dump_traceback_later(timeout, exit=True, file=file)
+        try:
+            return run(**arguments)
+        finally:
             faulthandler.cancel_dump_traceback_later()
-            print(json.dumps(verdict), file=answers, flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            faulthandler.enable()

@@ -10,7 +10,9 @@ from typing import Any
 import click
 
 import hal
+from hal.cli.terminal import progress_bar
 from hal.errors import printable
+from hal_conformance.reports.terminal import print_summary
 from hal_conformance.results import DEFAULT_TIMEOUT, GROUPS, Run, read_runs, runs_to_json
 
 _IN = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -39,7 +41,6 @@ def _run(
     fallback: str | None,
     **choice: Any,
 ) -> list[Run]:
-    from hal_conformance.reports.terminal import progress_bar
     from hal_conformance.suite import Suite
 
     base = hal.Context.from_file(context) if context else hal.Context()
@@ -123,22 +124,13 @@ def command(names: Sequence[str], saved: Sequence[Path], as_json: bool, **option
     for path in outputs.values():
         if not (path.parent.is_dir() and (path.exists() or os.access(path.parent, os.W_OK))):
             raise click.UsageError(printable(f"can't write {path}: make its folder first"))
-    try:
-        found = [*_saved(saved), *(_run(names, **options) if names else ())]
-        # The last results of a backend replace earlier ones, so one column can be run again.
-        runs = list({run.backend: run for run in found}.values())
-        _write(runs, outputs)
-        if as_json:
-            click.echo(_as_json(runs), nl=False)
-        else:
-            from hal_conformance.reports.terminal import print_summary
-
-            for run in runs:
-                print_summary(run)
-    except hal.ContextError as error:
-        raise click.UsageError(printable(str(error))) from None
-    except BrokenPipeError:
-        raise
-    except (hal.Error, OSError) as error:
-        raise click.ClickException(printable(str(error))) from None
+    found = [*_saved(saved), *(_run(names, **options) if names else ())]
+    # The last results of a backend replace earlier ones, so one column can be run again.
+    runs = list({run.backend: run for run in found}.values())
+    _write(runs, outputs)
+    if as_json:
+        click.echo(_as_json(runs), nl=False)
+    else:
+        for run in runs:
+            print_summary(run)
     raise SystemExit(int(any(run.failures for run in runs)))

@@ -1,135 +1,72 @@
-"""Running cases in child processes."""
+"""Running cases in workers, so that a crash or a hang costs one case and no more."""
 
-import contextlib
 import dataclasses
-import json
 import os
-import queue
-import signal
-import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, cast
+from pathlib import Path
+from typing import Any
 
+from hal.errors import RunTimeoutError, WorkerError
+from hal.runtime.worker.process import DriverFailure, Launch, Worker
+from hal.system.interpreter import Interpreter
+from hal_conformance import child
 from hal_conformance.case import Case
 from hal_conformance.results import Result
 
 _START_SECONDS = 300
 _GRACE_SECONDS = 5
-_LAST_WORDS = 1200
+_STACK_SHOWN = 1200
 # A run with more failures than this has plainer things to fix than their order.
 _SECOND_TRIES = 10
 _HISTORY_SHOWN = 5
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """What a child is started with."""
-
-    backend: str
-    verify: bool
-    timeout: float
-    base: dict[str, Any]
-    alone: bool = False
-
-
 class Child:
-    def __init__(self, settings: Settings) -> None:
-        self._timeout = settings.timeout
+    """One worker, and the cases that it has run."""
+
+    def __init__(self, settings: dict[str, Any], timeout: float, alone: bool) -> None:
+        self._settings, self._timeout, self._alone = settings, timeout, alone
         self._scratch = tempfile.TemporaryDirectory(prefix="hal-", ignore_cleanup_errors=True)
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `close`
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "hal_conformance.child", json.dumps(vars(settings))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            text=True,
-            start_new_session=True,
-            env=os.environ
-            | {
-                "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-                "TMPDIR": self._scratch.name,
-                "OPENBLAS_NUM_THREADS": "1",  # NumPy's own threads are not the backend's.
-            },
-        )
-        self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
+        self.worker = Worker(Launch("conformance", Interpreter.current(), Path(child.__file__)))
         self.history: list[str] = []
 
-    def _read(self) -> None:
-        with cast(IO[str], self._process.stdout) as lines:
-            for line in lines:
-                self._answers.put(line)
-        self._answers.put("")
-
-    @property
-    def alive(self) -> bool:
-        return self._process.returncode is None
+    def _call(self, function: str, limit: float, **arguments: Any) -> Any:
+        return self.worker.request(["call", function, arguments], limit, "timeout")
 
     def run(self, case: Case) -> Result:
-        self._log.truncate(0)
-        with contextlib.suppress(OSError):
-            print(json.dumps([case.group, case.id]), file=self._process.stdin, flush=True)
-        answer = self._answer(_START_SECONDS)
-        start = time.monotonic()
-        answer = answer and self._answer(self._timeout + _GRACE_SECONDS)
-        seconds = time.monotonic() - start
-        if answer:
-            outcome, reason = json.loads(answer)
-        else:
-            outcome, reason = self._autopsy(hung=answer is None or seconds >= self._timeout * 0.98)
-        self.history.append(case.id)
-        return Result(
-            case.id, case.group, outcome, reason, case.form, case.operator, round(seconds, 3)
-        )
-
-    def _answer(self, seconds: float) -> str | None:
-        """A line, or "" if the child has gone, or None if it is silent."""
+        dump, began = Path(self._scratch.name, "stack"), time.monotonic()
+        dump.write_text("")
         try:
-            return self._answers.get(timeout=seconds)
-        except queue.Empty:
-            return None
-
-    def _autopsy(self, hung: bool) -> tuple[str, str]:
-        self.kill()
-        code = self._process.wait()
-        self._log.seek(0)
-        words = self._log.read().decode(errors="replace").strip()
-        # A dump of the stack starts with what matters, and anything else ends with it.
-        start = max(words.rfind("Fatal Python error"), words.rfind("Timeout ("))
-        words = words[start:][:_LAST_WORDS] if start >= 0 else words[-_LAST_WORDS:]
-        if hung:
-            return "hang", f"no answer within {self._timeout:g} s\n{words}".strip()
-        ending = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
-        return "crash", f"the process ended with {ending}\n{words}".strip()
-
-    def kill(self) -> None:
-        """Its workers end with it, and its process group holds any fork that it made."""
-        if self.alive:
-            with contextlib.suppress(OSError):
-                if sys.platform != "win32":
-                    os.killpg(self._process.pid, signal.SIGKILL)
-                self._process.kill()
+            if not self.history:
+                self._call("start", _START_SECONDS, scratch=self._scratch.name, alone=self._alone)
+            self._call("find", _START_SECONDS, backend=self._settings["backend"], group=case.group)
+            began, limit = time.monotonic(), self._timeout + _GRACE_SECONDS
+            task = self._settings | {"group": case.group, "case": case.id, "dump": str(dump)}
+            outcome, reason = self._call("run_or_dump", limit, timeout=self._timeout, **task)
+        except (DriverFailure, RunTimeoutError, WorkerError) as error:
+            self.worker.stop()
+            stack = dump.read_text(errors="replace")[:_STACK_SHOWN]
+            outcome, reason = "crash", f"{error}\n{stack}".strip()
+            if isinstance(error, RunTimeoutError) or stack.startswith("Timeout ("):
+                outcome, reason = "hang", f"no answer within {self._timeout:g} s\n{stack}".strip()
+        self.history.append(case.id)
+        return case.result(outcome, reason, began)
 
     def close(self) -> None:
-        self.kill()
-        self._process.wait()
-        with contextlib.suppress(OSError):
-            cast(IO[str], self._process.stdin).close()
-        self._log.close()
+        self.worker.stop()
         self._scratch.cleanup()
 
 
 class Pool:
     """Each of its threads keeps a child for as long as that lives."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, backend: str, verify: bool, timeout: float, base: dict[str, Any]) -> None:
+        self._settings: dict[str, Any] = {"backend": backend, "verify": verify, "base": base}
+        self._timeout = timeout
         self._children: dict[tuple[int, bool], Child] = {}
         self._second_tries = threading.Semaphore(_SECOND_TRIES)
         self._lock = threading.Lock()
@@ -141,18 +78,23 @@ class Pool:
         with self._lock:
             if self._stopped:
                 raise InterruptedError
-            if key in self._children and (fresh or not self._children[key].alive):
+            if key in self._children and (fresh or not self._children[key].worker.alive):
                 self._children.pop(key).close()
             if key not in self._children:
-                self._children[key] = Child(dataclasses.replace(self._settings, alone=alone))
+                self._children[key] = Child(self._settings, self._timeout, alone)
             return self._children[key]
 
     def run(self, case: Case) -> Result:
-        child = self._child(case.alone, fresh=case.alone)
-        before = child.history[-_HISTORY_SHOWN:]
-        result = child.run(case)
+        if os.name != "posix":  # It has no workers, so a crash or a hang there ends the whole run.
+            with self._lock:
+                began = time.monotonic()
+                outcome, reason = child.run(**self._settings, group=case.group, case=case.id)
+                return case.result(outcome, reason, began)
+        used = self._child(case.alone, fresh=case.alone)
+        before = used.history[-_HISTORY_SHOWN:]
+        result = used.run(case)
         if case.alone:
-            child.kill()
+            used.worker.stop()
         worth_a_try = before and result.failed and result.outcome != "hang"
         if not (worth_a_try and self._second_tries.acquire(blocking=False)):
             return result
@@ -173,9 +115,9 @@ class Pool:
         """Safe while cases run, as after Ctrl-C."""
         with self._lock:
             self._stopped = True
-            for child in self._children.values():
-                child.kill()
+            for each in self._children.values():
+                each.worker.kill()
         if self._threads:
             self._threads.shutdown(cancel_futures=True)
-        for child in self._children.values():
-            child.close()
+        for each in self._children.values():
+            each.close()

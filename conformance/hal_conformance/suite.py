@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Sequence
 
@@ -14,7 +15,7 @@ from hal.runtime.catalogue import examine
 from hal.runtime.locate import locate
 from hal.system import cpu
 from hal_conformance.catalogue import select
-from hal_conformance.pool import Pool, Settings
+from hal_conformance.pool import Pool
 from hal_conformance.results import DEFAULT_TIMEOUT, GROUPS, Result, Run
 
 
@@ -42,19 +43,19 @@ class Suite:
         python = base.get("options", {}).get(plugin.name, {}).get("python")
         self._version = examine(plugin, locate(plugin, python)).version or ""
         if fallback := base.get("fallback"):
-            self._version += (
-                f" with {fallback}"  # So that no table takes this for the backend's own.
-            )
+            # So that no table takes this for the backend's own.
+            self._version += f" with {fallback}"
         self._backend = plugin.backend
         self._whole = set(groups) == set(GROUPS) and not (patterns or quick)
-        self.settings = Settings(plugin.name, verify, timeout, base)
+        self._verify = verify
+        self.new_pool = functools.partial(Pool, plugin.name, verify, timeout, base)
         self.cases = select(plugin.backend, groups, patterns, quick)
 
     def run(self, jobs: int | None = None, progress: Progress = silent) -> Run:
         start, name = time.monotonic(), self._backend.name
         results: list[Result] = []
         failed = 0
-        with contextlib.closing(Pool(self.settings)) as pool:
+        with contextlib.closing(self.new_pool()) as pool:
             for result in pool.run_all(self.cases, jobs or cpu.plan(hal.Context()).threads):
                 results.append(result)
                 failed += result.failed
@@ -63,7 +64,7 @@ class Suite:
             backend=name,
             version=self._version,
             onnx=onnx.__version__,
-            verify=self.settings.verify,
+            verify=self._verify,
             whole=self._whole,
             seconds=round(time.monotonic() - start, 1),
             results=self.with_stale_entries_failed(results),

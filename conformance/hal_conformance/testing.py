@@ -44,7 +44,7 @@ class ConformanceTests:
     @pytest.fixture(scope="class")
     @classmethod
     def conformance_pool(cls) -> Iterator[Pool]:
-        with contextlib.closing(Pool(cls._suite().settings)) as pool:
+        with contextlib.closing(cls._suite().new_pool()) as pool:
             yield pool
 
     def test_case(self, forms: list[Case], conformance_pool: Pool) -> None:

@@ -67,7 +67,7 @@ def test_without_its_fault_the_same_backend_fails_none_of_those_cases(faulty):
 @pytest.mark.parametrize(
     ("fault", "outcome", "reason"),
     [
-        ("CrashesOnAbs", "crash", "the process ended with signal 11"),
+        ("CrashesOnAbs", "crash", "conformance worker was ended by signal 11"),
         ("CrashesInAWorker", "crash", "worker was ended by signal 11"),
         ("HangsOnAbs", "hang", "no answer within 5 s"),
     ],
