@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import hal
-from hal_conformance.written import written
+from hal_conformance.builder import from_text
 from measuring import machine, print_table
 
 WIDTH = 1024
@@ -29,9 +29,9 @@ def main() -> None:
     w = np.random.default_rng(0).integers(-127, 128, (WIDTH, WIDTH), np.int8)
     steps = np.ones((WIDTH // 32, WIDTH), np.float32)
     models = {
-        "uint8 by int8": written(_INTEGER, w=w),
-        "float by int8": written(_WEIGHTS_ONLY, w=w, steps=steps),
-        "float by int4": written(_WEIGHTS_ONLY, w=(w // 16).astype(ml_dtypes.int4), steps=steps),
+        "uint8 by int8": from_text(_INTEGER, w=w),
+        "float by int8": from_text(_WEIGHTS_ONLY, w=w, steps=steps),
+        "float by int4": from_text(_WEIGHTS_ONLY, w=(w // 16).astype(ml_dtypes.int4), steps=steps),
     }
     rows = []
     for name, model in models.items():

@@ -1,8 +1,9 @@
 """What a case is, and the ways in which it can end."""
 
 import contextlib
+import functools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -49,6 +50,7 @@ class Target:
     """The backend under test, as one case sees it."""
 
     backend: Backend
+    case: str
     verify: bool
     """Whether a model that passes is run once more, with verification on."""
     folder: Path
@@ -96,18 +98,29 @@ class Case:
 Check = Callable[[Target], None]
 
 
-class Cases(list[Case]):
-    """Collects cases from the functions that it decorates."""
+CONTRACT: list[Case] = []
+"""The cases of the group `contract`, which these decorators add."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
 
-    def case(
-        self, name: str = "", refusable: bool = False, **traits: Any
-    ) -> Callable[[Check], Check]:
-        def add(check: Check) -> Check:
-            full_name = f"{self._group}.{name or check.__name__}"
-            self.append(Case(full_name, self._group, check, refusable=refusable, **traits))
-            return check
+def contract(refusable: bool = False, **traits: Any) -> Callable[[Check], Check]:
+    def add(check: Check) -> Check:
+        name = f"contract.{check.__name__}"
+        CONTRACT.append(Case(name, "contract", check, refusable=refusable, **traits))
+        return check
 
-        return add
+    return add
+
+
+def contract_for_each(
+    name: str, variants: Iterable[Any], quick: object = None, refusable: bool = True
+) -> Callable[[Callable[[Any, Target], None]], None]:
+    """A case for each variant, which fills the `{}` of `name` and is the check's first argument."""
+
+    def add(check: Callable[[Any, Target], None]) -> None:
+        for variant in variants:
+            full_name, run = f"contract.{name.format(variant)}", functools.partial(check, variant)
+            CONTRACT.append(
+                Case(full_name, "contract", run, refusable=refusable, quick=variant == quick)
+            )
+
+    return add

@@ -68,8 +68,9 @@ def run(
     ):
         for category in (hal.OptionWarning, hal.BackendWarning):
             warnings.simplefilter("ignore", category)
-        target = Target(registry.plugin(backend).backend, verify, Path(folder), base)
-        return judge(_cases_by_id(backend, group)[case], target)
+        found = _cases_by_id(backend, group)[case]
+        target = Target(registry.plugin(backend).backend, found.name, verify, Path(folder), base)
+        return judge(found, target)
 
 
 def run_or_dump(dump: str, timeout: float, **arguments: Any) -> tuple[str, str]:

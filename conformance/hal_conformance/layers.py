@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hal.tensors import Array
-from hal_conformance.network import Network, Tensor
+from hal_conformance.builder import NumpyNet, Tensor
 
 UNARY: dict[str, Callable[[Array], Array]] = {
     "Abs": np.abs,
@@ -43,27 +43,27 @@ REDUCTIONS: dict[str, Callable[..., Array]] = {
 }
 
 
-def unary(net: Network, operator: str, x: Tensor) -> Tensor:
+def unary(net: NumpyNet, operator: str, x: Tensor) -> Tensor:
     return net.node(operator, [x], UNARY[operator](x.value))
 
 
-def binary(net: Network, operator: str, a: Tensor, b: Tensor) -> Tensor:
+def binary(net: NumpyNet, operator: str, a: Tensor, b: Tensor) -> Tensor:
     return net.node(operator, [a, b], BINARY[operator](a.value, b.value))
 
 
-def clip(net: Network, x: Tensor, low: float, high: float) -> Tensor:
+def clip(net: NumpyNet, x: Tensor, low: float, high: float) -> Tensor:
     return net.node("Clip", [x, net.constant(low), net.constant(high)], x.value.clip(low, high))
 
 
-def matmul(net: Network, x: Tensor, width: int) -> Tensor:
+def matmul(net: NumpyNet, x: Tensor, width: int) -> Tensor:
     return binary(net, "MatMul", x, net.weight(x.shape[-1], width, scale=x.shape[-1] ** -0.5))
 
 
-def dense(net: Network, x: Tensor, width: int) -> Tensor:
+def dense(net: NumpyNet, x: Tensor, width: int) -> Tensor:
     return binary(net, "Add", matmul(net, x, width), net.weight(width))
 
 
-def gemm(net: Network, x: Tensor, width: int) -> Tensor:
+def gemm(net: NumpyNet, x: Tensor, width: int) -> Tensor:
     w, b = net.weight(width, x.shape[1], scale=x.shape[1] ** -0.5), net.weight(width)
     return net.node("Gemm", [x, w, b], x.value @ w.value.T + b.value, transB=1)
 
@@ -77,7 +77,7 @@ def _windows(x: Array, size: int, stride: int, pad: int, fill: float, dilation: 
 
 
 def conv(
-    net: Network,
+    net: NumpyNet,
     x: Tensor,
     channels: int,
     size: int = 3,
@@ -104,18 +104,18 @@ def conv(
     )
 
 
-def pool(net: Network, operator: str, x: Tensor, size: int, stride: int, pad: int = 0) -> Tensor:
+def pool(net: NumpyNet, operator: str, x: Tensor, size: int, stride: int, pad: int = 0) -> Tensor:
     combine: Any = {"MaxPool": np.nanmax, "AveragePool": np.nanmean}[operator]
     value = combine(_windows(x.value, size, stride, pad, np.nan), axis=(4, 5))
     shape = {"kernel_shape": [size] * 2, "strides": [stride] * 2, "pads": [pad] * 4}
     return net.node(operator, [x], value, **shape)
 
 
-def global_average(net: Network, x: Tensor) -> Tensor:
+def global_average(net: NumpyNet, x: Tensor) -> Tensor:
     return net.node("GlobalAveragePool", [x], x.value.mean((2, 3), keepdims=True))
 
 
-def batch_norm(net: Network, x: Tensor) -> Tensor:
+def batch_norm(net: NumpyNet, x: Tensor) -> Tensor:
     n = x.shape[1]
     parameters = [net.positive(n), net.weight(n), net.weight(n), net.positive(n)]
     scale, bias, mean, variance = (p.value[:, None, None] for p in parameters)
@@ -123,56 +123,56 @@ def batch_norm(net: Network, x: Tensor) -> Tensor:
     return net.node("BatchNormalization", [x, *parameters], value)
 
 
-def layer_norm(net: Network, x: Tensor) -> Tensor:
+def layer_norm(net: NumpyNet, x: Tensor) -> Tensor:
     scale, bias = net.positive(x.shape[-1]), net.weight(x.shape[-1])
     centred = x.value - x.value.mean(-1, keepdims=True)
     value = centred / np.sqrt(centred.var(-1, keepdims=True) + 1e-2) * scale.value + bias.value
     return net.node("LayerNormalization", [x, scale, bias], value, epsilon=1e-2)
 
 
-def softmax(net: Network, x: Tensor, axis: int = -1) -> Tensor:
+def softmax(net: NumpyNet, x: Tensor, axis: int = -1) -> Tensor:
     powers = np.exp(x.value - x.value.max(axis, keepdims=True))
     return net.node("Softmax", [x], powers / powers.sum(axis, keepdims=True), axis=axis)
 
 
-def reduce(net: Network, operator: str, x: Tensor, axis: int, keep: bool) -> Tensor:
+def reduce(net: NumpyNet, operator: str, x: Tensor, axis: int, keep: bool) -> Tensor:
     value = REDUCTIONS[operator](x.value, axis, keepdims=keep)
     if net.opset < 18 and operator != "ReduceSum":
         return net.node(operator, [x], value, axes=[axis], keepdims=int(keep))
     return net.node(operator, [x, net.constant([axis], np.int64)], value, keepdims=int(keep))
 
 
-def transpose(net: Network, x: Tensor, *order: int) -> Tensor:
+def transpose(net: NumpyNet, x: Tensor, *order: int) -> Tensor:
     return net.node("Transpose", [x], x.value.transpose(order), perm=order)
 
 
-def reshape(net: Network, x: Tensor, *shape: int) -> Tensor:
+def reshape(net: NumpyNet, x: Tensor, *shape: int) -> Tensor:
     """`shape` leaves out the batch."""
     target = net.constant([-1, *shape], np.int64)
     return net.node("Reshape", [x, target], x.value.reshape(-1, *shape))
 
 
-def flatten(net: Network, x: Tensor) -> Tensor:
+def flatten(net: NumpyNet, x: Tensor) -> Tensor:
     return net.node("Flatten", [x], x.value.reshape(len(x.value), -1))
 
 
-def concat(net: Network, parts: Sequence[Tensor], axis: int) -> Tensor:
+def concat(net: NumpyNet, parts: Sequence[Tensor], axis: int) -> Tensor:
     return net.node("Concat", parts, np.concatenate([p.value for p in parts], axis), axis=axis)
 
 
-def crop(net: Network, x: Tensor, axis: int, start: int, step: int) -> Tensor:
+def crop(net: NumpyNet, x: Tensor, axis: int, start: int, step: int) -> Tensor:
     end = x.shape[axis]
     bounds = [net.constant([number], np.int64) for number in (start, end, axis, step)]
     return net.node("Slice", [x, *bounds], x.value.take(range(start, end, step), axis))
 
 
-def pad(net: Network, x: Tensor, axis: int, before: int, after: int) -> Tensor:
+def pad(net: NumpyNet, x: Tensor, axis: int, before: int, after: int) -> Tensor:
     widths = np.zeros((x.value.ndim, 2), np.int64)
     widths[axis] = before, after
     return net.node("Pad", [x, net.constant(widths.T.ravel(), np.int64)], np.pad(x.value, widths))
 
 
-def upsample(net: Network, x: Tensor) -> Tensor:
+def upsample(net: NumpyNet, x: Tensor) -> Tensor:
     return net.node(
         "Resize",
         [x, None, net.constant([1, 1, 2, 2])],
@@ -182,6 +182,6 @@ def upsample(net: Network, x: Tensor) -> Tensor:
     )
 
 
-def embed(net: Network, ids: Tensor, words: int, width: int) -> Tensor:
+def embed(net: NumpyNet, ids: Tensor, words: int, width: int) -> Tensor:
     table = net.weight(words, width)
     return net.node("Gather", [table, ids], table.value[ids.value])

@@ -5,9 +5,9 @@ from typing import Any
 
 import hal
 from hal_conformance import layers
+from hal_conformance.builder import NumpyNet, Sample
 from hal_conformance.case import Target, Wrong
 from hal_conformance.comparison import Tolerance, outputs_difference
-from hal_conformance.network import Network, Sample
 
 OPERATORS = frozenset({"Add", "Conv", "MatMul", "Mul", "Relu"})
 
@@ -18,18 +18,18 @@ _LONG_RUN = 0.03
 
 
 def mlp(seed: int = 0, **inputs: Any) -> Sample:
-    net = Network(seed, **inputs)
+    net = NumpyNet(seed, **inputs)
     return net.sample(layers.unary(net, "Relu", layers.dense(net, net.input(8), 8)))
 
 
 def cnn(channels: int, height: int, width: int, **inputs: Any) -> Sample:
-    net = Network(**inputs)
+    net = NumpyNet(**inputs)
     return net.sample(layers.conv(net, net.input(channels, height, width), channels))
 
 
 def sensitive() -> Sample:
     """Large enough for a runtime to take its low-precision shortcuts, if it is going to."""
-    net = Network(batch=1)
+    net = NumpyNet(batch=1)
     features = layers.conv(net, layers.conv(net, net.input(16, 16, 16), 16), 16, size=5)
     rows = net.feed(net.random.standard_normal((32, 128), "float32"), "rows")
     return net.sample(features, layers.matmul(net, rows, 128))
@@ -37,7 +37,7 @@ def sensitive() -> Sample:
 
 def busy(depth: int = 2) -> Sample:
     """Much arithmetic on little data, so that a run's time is the runtime's own."""
-    net = Network(batch=128)
+    net = NumpyNet(batch=128)
     x = layers.matmul(net, net.input(4), 384)
     weight = net.weight(384, 384, scale=(2 / 384) ** 0.5)
     for _ in range(depth):
@@ -70,3 +70,11 @@ def expect_right(
     outputs = session.run({name: array.copy() for name, array in sample.feeds.items()})
     expect_outputs(outputs, sample, when, tolerance)
     return outputs
+
+
+def expect_model_right(target: Target, *samples: Sample, tolerance: Tolerance = FP32) -> None:
+    """Load the model that the samples share, and run each."""
+    with target.load(samples[0].model) as session:
+        for sample in samples:
+            shapes = [list(array.shape) for array in sample.feeds.values()]
+            expect_right(session, sample, f"for inputs of the shapes {shapes}", tolerance)

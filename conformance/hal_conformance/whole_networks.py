@@ -3,29 +3,29 @@
 from collections.abc import Callable
 
 from hal_conformance import layers
+from hal_conformance.builder import NumpyNet, Sample, Tensor
 from hal_conformance.layers import binary, conv, dense, unary
-from hal_conformance.network import Network, Sample, Tensor
 
 
-def perceptron(net: Network) -> Sample:
+def perceptron(net: NumpyNet) -> Sample:
     x = net.input(20)
     for width in (32, 16):
         x = unary(net, "Relu", dense(net, x, width))
     return net.sample(dense(net, x, 5))
 
 
-def lenet(net: Network) -> Sample:
+def lenet(net: NumpyNet) -> Sample:
     x = net.input(1, 12, 16)
     x = layers.pool(net, "MaxPool", unary(net, "Tanh", conv(net, x, 4, size=5)), 2, 2)
     x = layers.pool(net, "AveragePool", unary(net, "Relu", conv(net, x, 6)), 2, 2)
     return net.sample(layers.softmax(net, layers.gemm(net, layers.flatten(net, x), 10)))
 
 
-def _classified(net: Network, x: Tensor) -> Sample:
+def _classified(net: NumpyNet, x: Tensor) -> Sample:
     return net.sample(layers.gemm(net, layers.flatten(net, layers.global_average(net, x)), 10))
 
 
-def resnet(net: Network) -> Sample:
+def resnet(net: NumpyNet) -> Sample:
     x = layers.batch_norm(net, conv(net, net.input(3, 18, 20), 8, size=7, stride=2))
     x = layers.pool(net, "MaxPool", unary(net, "Relu", x), 3, 2, pad=1)
     for channels, stride in ((8, 1), (16, 2)):
@@ -36,7 +36,7 @@ def resnet(net: Network) -> Sample:
     return _classified(net, x)
 
 
-def mobilenet(net: Network) -> Sample:
+def mobilenet(net: NumpyNet) -> Sample:
     x = unary(net, "HardSwish", conv(net, net.input(3, 16, 16), 8, stride=2))
     wide = layers.clip(net, conv(net, x, 24, size=1), 0, 6)
     wide = unary(net, "HardSwish", conv(net, wide, 24, size=5, groups=24))
@@ -45,14 +45,14 @@ def mobilenet(net: Network) -> Sample:
     return _classified(net, binary(net, "Add", x, conv(net, wide, 8, size=1)))
 
 
-def unet(net: Network) -> Sample:
+def unet(net: NumpyNet) -> Sample:
     fine = unary(net, "LeakyRelu", conv(net, net.input(2, 8, 12), 4))
     coarse = conv(net, layers.pool(net, "MaxPool", fine, 2, 2), 8, dilation=2)
     joined = layers.concat(net, [layers.upsample(net, coarse), fine], 1)
     return net.sample(unary(net, "Sigmoid", conv(net, joined, 1)), coarse)
 
 
-def transformer(net: Network) -> Sample:
+def transformer(net: NumpyNet) -> Sample:
     length, heads, size = 6, 2, 8
     width = heads * size
     x = layers.embed(net, net.indices(length, below=50), 50, width)
@@ -73,4 +73,4 @@ def transformer(net: Network) -> Sample:
     return net.sample(x, layers.reduce(net, "ReduceMean", x, 1, keep=False))
 
 
-ALL: list[Callable[[Network], Sample]] = [perceptron, lenet, resnet, mobilenet, unet, transformer]
+ALL: list[Callable[[NumpyNet], Sample]] = [perceptron, lenet, resnet, mobilenet, unet, transformer]

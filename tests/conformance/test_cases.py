@@ -14,16 +14,16 @@ from graphs import model
 from hal.config import registry
 from hal.storage import files
 from hal_conformance import node_cases, whole_networks
+from hal_conformance.builder import NumpyNet
 from hal_conformance.catalogue import select
 from hal_conformance.comparison import Tolerance, difference, outputs_difference, rounding_of
 from hal_conformance.groups import operators
 from hal_conformance.groups.graphs import RANDOM_GRAPHS
-from hal_conformance.network import Network
+from hal_conformance.option_test import OPTION_CASES
 from hal_conformance.permitted import is_permitted
 from hal_conformance.random_networks import random_network
 from hal_conformance.results import GROUPS
 from hal_conformance.suite import Suite
-from hal_conformance.trial import TRIALS
 
 
 def ids(*patterns, groups=GROUPS, quick=False):
@@ -33,7 +33,7 @@ def ids(*patterns, groups=GROUPS, quick=False):
 
 def test_every_context_field_has_a_case():
     ids(groups=["options"])
-    assert set(TRIALS) == set(hal.Context.model_fields)
+    assert set(OPTION_CASES) == set(hal.Context.model_fields)
 
 
 def test_no_two_cases_share_an_id():
@@ -94,7 +94,7 @@ def test_a_run_leaves_nothing_in_the_cache_or_the_temporary_folder(tmp_path, mon
 def test_the_numpy_reference_agrees_with_onnx_runtime_on_valid_models():
     builds = [(build, 0) for build in whole_networks.ALL]
     for build, seed in [*builds, *((random_network, seed) for seed in range(0, RANDOM_GRAPHS, 3))]:
-        first, second = (build(Network(seed, batch=n, dynamic=True)) for n in (1, 3))
+        first, second = (build(NumpyNet(seed, batch=n, dynamic=True)) for n in (1, 3))
         assert first.model == second.model, "the batch must not change the model"
         onnx.checker.check_model(first.model, full_check=True)
         with hal.load(first.model) as session:

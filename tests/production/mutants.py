@@ -13,7 +13,7 @@ import graphs
 import hal
 from hal.runtime.remote import reuse_workers
 from hal.tools.random_inputs import random_inputs
-from hal_conformance.network import Network
+from hal_conformance.builder import NumpyNet
 from hal_conformance.random_networks import random_network
 from production import flatbuffer, oversized
 
@@ -117,7 +117,7 @@ def onnx_mutant(seed):
     if seed % 2:
         model = chance.choice(others)()
     else:
-        model = random_network(Network(seed, batch=1, dynamic=seed % 3 == 0)).model
+        model = random_network(NumpyNet(seed, batch=1, dynamic=seed % 3 == 0)).model
     if seed % 5 == 0:
         return with_bytes_changed(model.SerializeToString(), chance)
     for _ in range(chance.randint(1, 2)):

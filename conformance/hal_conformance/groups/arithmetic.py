@@ -1,7 +1,6 @@
 """The model is computed as written, also where a quicker kernel or an optimiser would stray."""
 
 import contextlib
-import functools
 from typing import Any
 
 import ml_dtypes
@@ -9,32 +8,30 @@ import numpy as np
 import onnx
 
 import hal
-from hal_conformance.case import Cases, Target, raises
-from hal_conformance.network import Sample
-from hal_conformance.plain import expect_right
-from hal_conformance.written import written
-
-CASES = Cases("contract")
+from hal_conformance.builder import Sample, from_text
+from hal_conformance.case import Target, contract, contract_for_each, raises
+from hal_conformance.plain import expect_model_right, expect_right
 
 
 def _gives(target: Target, model: onnx.ModelProto, y: Any, **feeds: Any) -> None:
-    with target.load(model) as session:
-        expect_right(session, Sample(model, feeds, {"y": y}))
+    expect_model_right(target, Sample(model, feeds, {"y": y}))
 
 
-@CASES.case(refusable=True, quick=True)
+@contract(refusable=True, quick=True)
 def integer_sums(target: Target) -> None:
     """Each pair of these products overflows 16 bits."""
-    model = written(
+    model = from_text(
         "(uint8[1, 2] x) => (int32[1, 1] y) { y = MatMulInteger(x, w) }",
         w=np.array([[127], [127]], np.int8),
     )
     _gives(target, model, np.array([[64770]], np.int32), x=np.array([[255, 255]], np.uint8))
 
 
-@CASES.case(refusable=True)
+@contract(refusable=True)
 def integer_sums_of_two_inputs(target: Target) -> None:
-    model = written("(uint8[1, 2] x, int8[2, 1] w) => (int32[1, 1] y) { y = MatMulInteger(x, w) }")
+    model = from_text(
+        "(uint8[1, 2] x, int8[2, 1] w) => (int32[1, 1] y) { y = MatMulInteger(x, w) }"
+    )
     _gives(
         target,
         model,
@@ -44,10 +41,19 @@ def integer_sums_of_two_inputs(target: Target) -> None:
     )
 
 
-def _quantised_sums(operator: str, activations: str, target: Target) -> None:
+_PRODUCTS = {
+    f"{operator.lower()}_of_{dtype}": (operator, dtype)
+    for operator in ("MatMul", "Gemm", "Conv")
+    for dtype in ("uint8", "int8")
+}
+
+
+@contract_for_each("quantised_{}", _PRODUCTS)
+def quantised_sums(product: str, target: Target) -> None:
+    operator, activations = _PRODUCTS[product]
     image = (1, 1) * (operator == "Conv")
     shape, lowest = [1, 16, *image], np.iinfo(activations).min
-    model = written(
+    model = from_text(
         f"""(float{shape} x) => (float{shape} y) {{
             q = QuantizeLinear(x, step, zero)
             a = DequantizeLinear(q, step, zero)
@@ -65,34 +71,22 @@ def _quantised_sums(operator: str, activations: str, target: Target) -> None:
     _gives(target, model, np.full(shape, 16, np.float32), x=np.ones(shape, np.float32))
 
 
-for _operator in ("MatMul", "Gemm", "Conv"):
-    for _dtype in ("uint8", "int8"):
-        CASES.case(f"quantised_{_operator.lower()}_of_{_dtype}", refusable=True)(
-            functools.partial(_quantised_sums, _operator, _dtype)
-        )
-
-
-def _quantised_weights(dtype: Any, target: Target) -> None:
+@contract_for_each("only_weights_are_{}", ("int4", "int8"))
+def quantised_weights(dtype: str, target: Target) -> None:
     """Rounded to 8 bits beside 1000, the other inputs would vanish."""
-    model = written(
+    model = from_text(
         """(float[1, 32] x) => (float[1, 1] y) {
             b = DequantizeLinear <axis = 0, block_size = 32> (w, step)
             y = MatMul(x, b) }""",
-        w=np.array([[0]] + [[1]] * 31, dtype),
+        w=np.array([[0]] + [[1]] * 31, ml_dtypes.int4 if dtype == "int4" else dtype),
         step=np.array([[1]], np.float32),
     )
     _gives(target, model, np.array([[31]], np.float32), x=np.array([[1000] + [1] * 31], np.float32))
 
 
-for _name, _type in (("int4", ml_dtypes.int4), ("int8", np.int8)):
-    CASES.case(f"only_weights_are_{_name}", refusable=True)(
-        functools.partial(_quantised_weights, _type)
-    )
-
-
-@CASES.case(refusable=True)
+@contract(refusable=True)
 def quantised_twice(target: Target) -> None:
-    model = written(
+    model = from_text(
         """(float[2] x) => (float[2] y) {
             first = QuantizeLinear(x, coarse, zero)
             between = DequantizeLinear(first, coarse, zero)
@@ -118,21 +112,16 @@ _STALE = {
 }
 
 
-def _stale(text: str, target: Target) -> None:
+@contract_for_each("{}", _STALE, quick="stale_shape")
+def stale(name: str, target: Target) -> None:
     """The model was exported for one row, and its input was then edited to take any number."""
     x = np.arange(6, dtype=np.float32).reshape(3, 2)
-    _gives(target, written(f"(float[n, 2] x) => {text}"), x, x=x)
+    _gives(target, from_text(f"(float[n, 2] x) => {_STALE[name]}"), x, x=x)
 
 
-for _name, _text in _STALE.items():
-    CASES.case(_name, refusable=True, quick=_name == "stale_shape")(
-        functools.partial(_stale, _text)
-    )
-
-
-@CASES.case(refusable=True)
+@contract(refusable=True)
 def integers_grow_in_a_loop(target: Target) -> None:
-    model = written(
+    model = from_text(
         """(int64[2] x, int64 count) => (int64[2] y) {
             y = Loop (count, "", x) <
                 body = step (int64 i, bool go, int64[2] a) => (bool on, int64[2] b) {
@@ -147,9 +136,9 @@ def integers_grow_in_a_loop(target: Target) -> None:
             expect_right(session, many, "past the range of int32")
 
 
-@CASES.case(refusable=True)
+@contract(refusable=True)
 def integer_division_never_traps(target: Target) -> None:
-    model = written("(int32[2] a, int32[2] b) => (int32[2] y) { y = Div(a, b) }")
+    model = from_text("(int32[2] a, int32[2] b) => (int32[2] y) { y = Div(a, b) }")
     sample = Sample(
         model,
         {"a": np.array([7, -7], np.int32), "b": np.array([-1, 2], np.int32)},

@@ -1,8 +1,8 @@
 """What a caller may count on from a session, on any backend."""
 
 from hal.config.backend import Backend
-from hal_conformance.case import Case
-from hal_conformance.groups import (
+from hal_conformance.case import CONTRACT, Case
+from hal_conformance.groups import (  # noqa: F401 - each adds its cases
     arithmetic,
     empty,
     lifecycle,
@@ -16,5 +16,4 @@ from hal_conformance.groups import (
 
 
 def cases(backend: Backend) -> list[Case]:
-    modules = (tensors, models, values, nan, arithmetic, empty, rounding, lifecycle, scheduling)
-    return [case for module in modules for case in module.CASES]
+    return CONTRACT

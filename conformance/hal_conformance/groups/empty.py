@@ -1,19 +1,15 @@
 """Empty inputs on which kernels are known to crash, or to leave their result unset."""
 
 import contextlib
-import functools
 from typing import Any
 
 import numpy as np
 import onnx
 
 import hal
-from hal_conformance.case import Cases, Target, raises
-from hal_conformance.network import Sample
+from hal_conformance.builder import Sample, from_text
+from hal_conformance.case import Target, contract_for_each, raises
 from hal_conformance.plain import expect_right
-from hal_conformance.written import written
-
-CASES = Cases("contract")
 
 _REFUSALS = (hal.InputError, hal.UnsupportedError)
 _ONES = np.ones(2, np.float32)
@@ -98,9 +94,10 @@ def _ones(model: onnx.ModelProto, shapes: list[tuple[int, ...]]) -> dict[str, An
     }
 
 
-def _right_or_refused(name: str, target: Target) -> None:
+@contract_for_each("empty_{}", _GRAPHS, quick="batch_into_einsum")
+def right_or_refused(name: str, target: Target) -> None:
     text, weights, shapes, expected = _GRAPHS[name]
-    model = written(text, **weights)
+    model = from_text(text, **weights)
     feeds = _ones(model, shapes)
     with target.load(model) as session:
         if expected is None:
@@ -109,9 +106,3 @@ def _right_or_refused(name: str, target: Target) -> None:
         else:
             with contextlib.suppress(*_REFUSALS):
                 expect_right(session, Sample(model, feeds, {"y": expected}))
-
-
-for _name in _GRAPHS:
-    CASES.case(f"empty_{_name}", refusable=True, quick=_name == "batch_into_einsum")(
-        functools.partial(_right_or_refused, _name)
-    )

@@ -8,19 +8,19 @@ import onnx
 import hal
 from hal.config.backend import Backend
 from hal_conformance import plain, whole_networks
+from hal_conformance.builder import NumpyNet, Sample
 from hal_conformance.case import Case, Target, Wrong
 from hal_conformance.comparison import Tolerance
-from hal_conformance.network import Network, Sample
 from hal_conformance.random_networks import random_network
 
 RANDOM_GRAPHS = 120
 _TOLERANCE = Tolerance(rtol=0, atol=1e-5, rounding=3e-4)
 
 
-def _check(build: Callable[[Network], Sample], seed: int, dynamic: bool, target: Target) -> None:
+def _check(build: Callable[[NumpyNet], Sample], seed: int, dynamic: bool, target: Target) -> None:
     batches = (1, 3) if dynamic else (1 + seed % 2,) * 2
     samples = [
-        build(Network(seed, batch=batch, draw=draw, dynamic=dynamic))
+        build(NumpyNet(seed, batch=batch, draw=draw, dynamic=dynamic))
         for draw, batch in enumerate(batches)
     ]
     model = samples[0].model

@@ -12,18 +12,16 @@ import psutil
 
 import hal
 from hal_conformance import plain
-from hal_conformance.case import Cases, Target, Wrong, expect, raises
-from hal_conformance.network import Sample
+from hal_conformance.builder import Sample
+from hal_conformance.case import Target, Wrong, contract, expect, raises
+from hal_conformance.observe import workers
 from hal_conformance.plain import expect_right
-from hal_conformance.watching import workers
-
-CASES = Cases("contract")
 
 _THREADS, _RUNS = 8, 25
 _LOADS = 6
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def closing(target: Target) -> None:
     sample = plain.mlp()
     for _ in range(2):
@@ -34,7 +32,7 @@ def closing(target: Target) -> None:
             session.run(sample.feeds)
 
 
-@CASES.case()
+@contract()
 def model_sources(target: Target) -> None:
     sample = plain.mlp()
     content = sample.model.SerializeToString()
@@ -46,21 +44,7 @@ def model_sources(target: Target) -> None:
     expect(sample.model.SerializeToString() == content, "loading changed the caller's model")
 
 
-@CASES.case()
-def external_weights(target: Target) -> None:
-    import onnx
-
-    for seed in range(2):  # The same files, with other weights in them.
-        sample, path = plain.mlp(seed), target.folder / "model.onnx"
-        (target.folder / "weights").unlink(missing_ok=True)
-        onnx.save(
-            sample.model, path, save_as_external_data=True, location="weights", size_threshold=0
-        )
-        with target.load(path) as session:
-            expect_right(session, sample, "with weights in another file")
-
-
-@CASES.case()
+@contract()
 def placement(target: Target) -> None:
     sample = plain.mlp()
     with target.load(sample.model) as session:
@@ -81,7 +65,7 @@ def _all_at_once(work: list[tuple["hal.Session", Sample]], when: str) -> None:
         list(threads.map(repeat, *zip(*work, strict=True)))
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def many_threads_on_one_session(target: Target) -> None:
     samples = [plain.cnn(8, 16, 16, batch=1, draw=draw) for draw in range(_THREADS)]
     with target.load(samples[0].model) as session:
@@ -89,14 +73,14 @@ def many_threads_on_one_session(target: Target) -> None:
         _all_at_once([(session, sample) for sample in samples], "with several threads at once")
 
 
-@CASES.case()
+@contract()
 def many_threads_with_other_shapes(target: Target) -> None:
     samples = [plain.mlp(batch=1 + n % 3, draw=n, dynamic=True) for n in range(_THREADS)]
     with target.load(samples[0].model) as session:
         _all_at_once([(session, sample) for sample in samples], "with several shapes at once")
 
 
-@CASES.case()
+@contract()
 def closing_during_runs(target: Target) -> None:
     samples = [plain.cnn(8, 16, 16, batch=1, draw=draw) for draw in range(_THREADS)]
     running = threading.Barrier(_THREADS + 1)
@@ -115,7 +99,7 @@ def closing_during_runs(target: Target) -> None:
     list(outcomes)
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def two_sessions(target: Target) -> None:
     one, other = plain.mlp(seed=1), plain.mlp(seed=2)  # They differ only in their weights.
     with target.load(one.model) as first, target.load(other.model) as second:
@@ -154,28 +138,28 @@ def _in_a_child_process(target: Target, method: str) -> None:
         expect_right(session, sample, "in the parent, after the child had ended")
 
 
-@CASES.case(alone=True, quick=True, refusable="fork" not in multiprocessing.get_all_start_methods())
+@contract(alone=True, quick=True, refusable="fork" not in multiprocessing.get_all_start_methods())
 def fork(target: Target) -> None:
     _in_a_child_process(target, "fork")
 
 
-@CASES.case(alone=True)
+@contract(alone=True)
 def pickled_to_another_process(target: Target) -> None:
     _in_a_child_process(target, "spawn")
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def pickling(target: Target) -> None:
     sample = plain.mlp()
     with target.load(sample.model) as session:
-        recipe = pickle.dumps(session)
-    with pickle.loads(recipe) as copy:
+        pickled = pickle.dumps(session)
+    with pickle.loads(pickled) as copy:
         same = (copy.backend, copy.context) == (session.backend, session.context)
         expect(same, "the copy has another backend or context")
         expect_right(copy, sample)
 
 
-@CASES.case(alone=True)
+@contract(alone=True)
 def killed_worker(target: Target) -> None:
     sample = plain.mlp()
     with target.load(sample.model, isolate=True) as session:
@@ -189,7 +173,7 @@ def killed_worker(target: Target) -> None:
     expect(not workers(), "a worker outlived its session")
 
 
-@CASES.case(alone=True)
+@contract(alone=True)
 def loads_leak_nothing(target: Target) -> None:
     sample, process = plain.mlp(), psutil.Process()
     handles = process.num_fds if psutil.POSIX else process.num_handles  # type: ignore[attr-defined, unused-ignore]

@@ -1,7 +1,6 @@
 """The contract on NaN: it comes out as NaN or is an InputError, unless the model masks it."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +9,9 @@ import numpy as np
 import hal
 from hal.tensors import Array
 from hal_conformance import layers, plain
-from hal_conformance.case import Cases, Permitted, Target, Wrong, expect
-from hal_conformance.network import Network, Sample, Tensor
-from hal_conformance.plain import expect_right
-from hal_conformance.written import written
-
-CASES = Cases("contract")
+from hal_conformance.builder import NumpyNet, Sample, Tensor, from_text
+from hal_conformance.case import Permitted, Target, Wrong, contract, contract_for_each, expect
+from hal_conformance.plain import expect_model_right, expect_right
 
 
 def _nan_is_not_hidden(target: Target, sample: Sample) -> None:
@@ -31,28 +27,28 @@ def _nan_is_not_hidden(target: Target, sample: Sample) -> None:
         expect_right(session, sample, "after a NaN")
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def nan_through_relu(target: Target) -> None:
-    net = Network()
+    net = NumpyNet()
     _nan_is_not_hidden(target, net.sample(layers.unary(net, "Relu", net.input(37))))
 
 
-@CASES.case()
+@contract()
 def nan_through_matmul_and_relu(target: Target) -> None:
     _nan_is_not_hidden(target, plain.mlp())
 
 
-@CASES.case()
+@contract()
 def nan_through_conv_and_relu(target: Target) -> None:
-    net = Network()
+    net = NumpyNet()
     features = layers.conv(net, net.input(3, 6, 6), 16)
     _nan_is_not_hidden(target, net.sample(layers.unary(net, "Relu", features)))
 
 
-_Layer = Callable[[Network, Tensor], Tensor]
+_Layer = Callable[[NumpyNet, Tensor], Tensor]
 
 
-def _difference_of_squares(net: Network, x: Tensor) -> Tensor:
+def _difference_of_squares(net: NumpyNet, x: Tensor) -> Tensor:
     square = layers.binary(net, "Mul", x, x)
     return layers.binary(net, "Sub", square, layers.binary(net, "Mul", square, net.constant(0.5)))
 
@@ -77,15 +73,22 @@ _HIDERS: dict[str, _Layer] = {
 _LEFT_OPEN_BY_ONNX = ("max_pool", "reduce_max", "arg_max")
 
 
-def _left_open(name: str, target: Target, complaint: str) -> Exception:
+def _left_open(target: Target, complaint: str) -> Exception:
     """Where ONNX doesn't say what becomes of NaN, a plugin may own up to hiding it."""
-    excuse = target.backend.known_differences.get(name)
+    excuse = target.backend.known_differences.get(target.case)
     return Permitted(excuse) if excuse else Wrong(complaint)
 
 
-def _arising_nan(name: str, maker: str, hider: str, target: Target) -> None:
+_ARISING = [f"log_into_{hider}" for hider in _HIDERS] + [
+    f"{maker}_into_{hider}" for maker in list(_MAKERS)[1:] for hider in ("relu", "conv_and_relu")
+]
+
+
+@contract_for_each("nan_from_{}", _ARISING, quick="log_into_relu")
+def arising_nan(name: str, target: Target) -> None:
     """The result depends on a NaN that no input holds."""
-    net, (make, trigger) = Network(), _MAKERS[maker]
+    maker, hider = name.split("_into_")
+    net, (make, trigger) = NumpyNet(), _MAKERS[maker]
     x = net.feed(net.random.uniform(0.5, 2, (1, 4, 4, 18)).astype(np.float32))
     sample, bad = net.sample(_HIDERS[hider](net, make(net, x))), x.value.astype(np.float32)
     bad[0, 0, 0, 1] = trigger
@@ -100,53 +103,38 @@ def _arising_nan(name: str, maker: str, hider: str, target: Target) -> None:
     if y is None or (y.flat[0] == 1 if hider == "arg_max" else np.isnan(y).any()):
         return
     complaint = "a NaN inside the network left no trace in its result"
-    raise _left_open(name, target, complaint) if hider in _LEFT_OPEN_BY_ONNX else Wrong(complaint)
+    raise _left_open(target, complaint) if hider in _LEFT_OPEN_BY_ONNX else Wrong(complaint)
 
 
-for _maker, _hider in (
-    *(("log", hider) for hider in _HIDERS),
-    *((maker, hider) for maker in list(_MAKERS)[1:] for hider in ("relu", "conv_and_relu")),
-):
-    _name = f"nan_from_{_maker}_into_{_hider}"
-    CASES.case(_name, refusable=True, quick=_name == "nan_from_log_into_relu")(
-        functools.partial(_arising_nan, f"contract.{_name}", _maker, _hider)
-    )
-
-
-@CASES.case()
-def overflow_in_a_layer(target: Target) -> None:
-    """The sum is 0, or NaN if the terms are rounded first. With a bias of 1, Relu never gives 0."""
-    net = Network()
-    x = net.feed(np.ones((2, 2), np.float32))
-    product = layers.binary(net, "MatMul", x, net.constant([[4] * 8, [-4] * 8]))
-    biased = layers.binary(net, "Add", product, net.constant([1] * 8))
-    sample = net.sample(layers.unary(net, "Relu", biased))
-    with target.load(sample.model) as session:
-        expect_right(session, sample)
-        with contextlib.suppress(hal.InputError):
-            (y,) = session.run({"x": np.full((2, 2), 3e38, np.float32)}).values()
-            expect(y.all(), "infinity minus infinity came out as 0")
-
-
-def _huge_weights(factors: list[float], target: Target) -> None:
-    """As above, but no input is huge by itself."""
-    net = Network()
-    x = net.feed(np.zeros((2, 2), np.float32))
+def _cancels_infinities(target: Target, factors: list[float], usual: float, huge: float) -> None:
+    """The last sum is 0, or NaN if its terms overflow. With a bias of 1, Relu never gives 0."""
+    net = NumpyNet()
+    x = net.feed(np.full((2, 2), usual, np.float32))
     for factor in factors[:-1]:
-        x = layers.unary(net, "Relu", layers.binary(net, "MatMul", x, net.constant(_EYE * factor)))
+        scaled = layers.binary(net, "MatMul", x, net.constant(np.eye(2) * factor))
+        x = layers.unary(net, "Relu", scaled)
     product = layers.binary(net, "MatMul", x, net.constant([[factors[-1]] * 8, [-factors[-1]] * 8]))
     y = layers.unary(net, "Relu", layers.binary(net, "Add", product, net.constant([1] * 8)))
     sample = net.sample(y)
     with target.load(sample.model) as session:
         expect_right(session, sample)
         with contextlib.suppress(hal.InputError):
-            (result,) = session.run({"x": np.full((2, 2), 2.0**50, np.float32)}).values()
+            (result,) = session.run({"x": np.full((2, 2), huge, np.float32)}).values()
             expect(result.all(), "infinity minus infinity came out as 0")
 
 
-_EYE = np.eye(2)
-for _name, _factors in {"one": [2.0**100], "two": [2.0**40] * 2, "many": [2.0**10] * 8}.items():
-    CASES.case(f"overflow_by_the_weights_of_{_name}")(functools.partial(_huge_weights, _factors))
+@contract()
+def overflow_in_a_layer(target: Target) -> None:
+    _cancels_infinities(target, [4], usual=1, huge=3e38)
+
+
+_FACTORS = {"one": [2.0**100], "two": [2.0**40] * 2, "many": [2.0**10] * 8}
+
+
+@contract_for_each("overflow_by_the_weights_of_{}", _FACTORS, refusable=False)
+def huge_weights(count: str, target: Target) -> None:
+    """No input is huge by itself."""
+    _cancels_infinities(target, _FACTORS[count], usual=0, huge=2.0**50)
 
 
 _POOL = "MaxPool <kernel_shape = [2, 2], strides = [2, 2]>"
@@ -190,14 +178,15 @@ _GIVEN: dict[str, tuple[str, int, Callable[[Array], Array]]] = {
 }
 
 
-def _given_nan(name: str, kind: str, target: Target) -> None:
+@contract_for_each("nan_into_{}", _GIVEN)
+def given_nan(kind: str, target: Target) -> None:
     """One NaN among ordinary numbers, wherever it lies in a window or a vector register."""
     nodes, opset, function = _GIVEN[kind]
     x = np.random.default_rng(0).integers(0, 256, (1, 4, 4, 18)).astype(np.float32)
     x.flat[5:7] = 0, 255
     weights = {key: array for key, array in _WEIGHTS.items() if key in nodes}
     text = f"(float{list(x.shape)} x) => (float{list(function(x).shape)} y) {{ {nodes} }}"
-    sample = Sample(written(text, opset, **weights), {"x": x}, {"y": function(x)})
+    sample = Sample(from_text(text, opset, **weights), {"x": x}, {"y": function(x)})
     with target.load(sample.model) as session:
         expect_right(session, sample)
         for place in (0, 1, 18, 19, 100, x.size - 1):
@@ -205,13 +194,8 @@ def _given_nan(name: str, kind: str, target: Target) -> None:
             bad.flat[place] = np.nan
             with contextlib.suppress(hal.InputError):
                 if not np.isnan(session.run(bad)["y"]).any():
-                    raise _left_open(name, target, f"a NaN at item {place} left no trace")
+                    raise _left_open(target, f"a NaN at item {place} left no trace")
         expect_right(session, sample, "after a NaN")
-
-
-for _kind in _GIVEN:
-    _name = f"nan_into_{_kind}"
-    CASES.case(_name, refusable=True)(functools.partial(_given_nan, f"contract.{_name}", _kind))
 
 
 _LABEL = "label = ArgMax <axis = 1, keepdims = 0> (p)"
@@ -254,7 +238,7 @@ def _padded(kind: str) -> Sample:
     """A row of zeros has no shares."""
     nodes, expected = _MASKED[kind]
     constants = {key: np.array(value, np.int64) for key, value in _CONSTANTS.items()}
-    model = written(
+    model = from_text(
         f"""(float[3, 4] x, bool[3] real) => (int64[{len(expected)}] y) {{
             total = ReduceSum(x, one) p = Div(x, total) {nodes} }}""",
         21,
@@ -262,39 +246,28 @@ def _padded(kind: str) -> Sample:
         ten=np.float32(10),
         **constants,
     )
-    x, real = (
-        np.array([[0, 1, 2, 5], [1, 5, 0, 2], [0] * 4], np.float32),
-        np.array([True, True, False]),
-    )
+    x = np.array([[0, 1, 2, 5], [1, 5, 0, 2], [0] * 4], np.float32)
+    real = np.array([True, True, False])
     return Sample(model, {"x": x, "real": real}, {"y": np.array(expected, np.int64)})
 
 
-def _padding_is_harmless(kind: str, target: Target) -> None:
-    sample = _padded(kind)
-    with target.load(sample.model) as session:
-        expect_right(session, sample)
+@contract_for_each("nan_in_padding_masked_by_{}", _MASKED, quick="where")
+def padding_is_harmless(kind: str, target: Target) -> None:
+    expect_model_right(target, _padded(kind))
 
 
-for _kind in _MASKED:
-    CASES.case(f"nan_in_padding_masked_by_{_kind}", refusable=True, quick=_kind == "where")(
-        functools.partial(_padding_is_harmless, _kind)
-    )
-
-
-@CASES.case(refusable=True)
+@contract(refusable=True)
 def nan_in_attention_to_nothing(target: Target) -> None:
     """The last row may attend to no position, and the model drops what comes of that."""
-    model = written(
+    model = from_text(
         """(float[2, 2] x, float[2, 2] mask, bool[2, 1] real) => (float[2, 2] y) {
             scores = Add(x, mask) p = Softmax(scores) mixed = MatMul(p, w) r = Relu(mixed)
             again = MatMul(r, w) y = Where(real, again, zero) }""",
         w=np.array([[1, -2], [3, 4]], np.float32),
         zero=np.float32(0),
     )
-    mask, real = (
-        np.array([[0, -np.inf], [-np.inf, -np.inf]], np.float32),
-        np.array([[True], [False]]),
-    )
+    mask = np.array([[0, -np.inf], [-np.inf, -np.inf]], np.float32)
+    real = np.array([[True], [False]])
     feeds = {"x": np.ones((2, 2), np.float32), "mask": mask, "real": real}
     with target.load(model) as session:
         expect_right(session, Sample(model, feeds, {"y": np.array([[1, -2], [0, 0]], np.float32)}))
@@ -303,7 +276,7 @@ def nan_in_attention_to_nothing(target: Target) -> None:
             expect(np.isnan(y[1]).all(), f"a row that attends to nothing came out as {y[1]}")
 
 
-@CASES.case(refusable=True)
+@contract(refusable=True)
 def nan_beside_padding(target: Target) -> None:
     """In a row that the mask keeps, it is an error still."""
     refusals = []
@@ -319,16 +292,16 @@ def nan_beside_padding(target: Target) -> None:
             with contextlib.suppress(hal.InputError):
                 session.run(feeds)
                 complaint = f"a NaN in a row that is kept by {kind} came out as an index"
-                raise _left_open("contract.nan_beside_padding", target, complaint)
+                raise _left_open(target, complaint)
             expect_right(session, sample, "after a NaN")
     if len(refusals) == len(_MASKED):
         raise refusals[0]
 
 
-@CASES.case(refusable=True)
+@contract(refusable=True)
 def nan_in_comparisons(target: Target) -> None:
     """Each is false for NaN. Models count on that to choose around one, so it is no error."""
-    net = Network()
+    net = NumpyNet()
     x, zero = net.feed(np.array([[-1, 0, 1, 2] * 5], np.float32)), net.constant(0)
     tests = {"Equal": np.equal, "Greater": np.greater, "GreaterOrEqual": np.greater_equal}
     tests |= {"Less": np.less, "LessOrEqual": np.less_equal}
@@ -342,6 +315,4 @@ def nan_in_comparisons(target: Target) -> None:
     safe = layers.unary(
         net, "Relu", net.node("Where", [results["Greater"], logarithm, zero], chosen)
     )
-    sample = net.sample(*results.values(), safe)
-    with target.load(sample.model) as session:
-        expect_right(session, sample)
+    expect_model_right(target, net.sample(*results.values(), safe))

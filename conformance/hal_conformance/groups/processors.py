@@ -7,15 +7,15 @@ import hal
 from hal.system import cpu
 from hal_conformance import plain
 from hal_conformance.case import Wrong, expect, raises
+from hal_conformance.observe import BusyThread, busy_threads, suspended, workers
+from hal_conformance.option_test import OptionTest, option
 from hal_conformance.plain import expect_right
-from hal_conformance.trial import Trial, option
-from hal_conformance.watching import BusyThread, suspended, watch, workers
 
 _ABSENT = "npu:9999"
 
 
 def _busy_threads(session: "hal.Session", at_least: int = 1) -> list[BusyThread]:
-    return watch(functools.partial(session.run, plain.busy().feeds), at_least)
+    return busy_threads(functools.partial(session.run, plain.busy().feeds), at_least)
 
 
 def require_the_cpu(session: "hal.Session") -> None:
@@ -33,23 +33,23 @@ def expect_threads_as_reported(session: "hal.Session", asked: int) -> None:
     expect(seen == outcome.value, f"threads is {outcome.value} in the report, and {seen} worked")
 
 
-def _threads_work(trial: Trial, asked: int) -> None:
-    sample = plain.long_running(trial.target)
-    with trial.load(sample.model, threads=asked) as session:
+def _threads_work(test: OptionTest, asked: int) -> None:
+    sample = plain.long_running(test.target)
+    with test.load(sample.model, threads=asked) as session:
         expect_right(session, sample)
         expect_threads_as_reported(session, asked)
 
 
 @option("threads", alone=True, quick=True)
-def one(trial: Trial) -> None:
-    _threads_work(trial, 1)
+def one(test: OptionTest) -> None:
+    _threads_work(test, 1)
 
 
 @option("threads", alone=True, exclusive=True, quick=True)
-def two(trial: Trial) -> None:
+def two(test: OptionTest) -> None:
     if len(cpu.allowed_cores()) < 2:
         raise hal.UnsupportedError("this process may use only one core")
-    _threads_work(trial, 2)
+    _threads_work(test, 2)
 
 
 def _expect_kept_on(session: "hal.Session", cores: set[int]) -> None:
@@ -59,48 +59,48 @@ def _expect_kept_on(session: "hal.Session", cores: set[int]) -> None:
             raise Wrong(f"a thread worked on cores {sorted(thread.cores)}, not {sorted(cores)}")
 
 
-def _bound(trial: Trial, **options: object) -> None:
+def _bound(test: OptionTest, **options: object) -> None:
     sample, before = plain.busy(), cpu.allowed_cores()
     # An unbound session comes first: a pool of threads that it leaves must not serve the next.
-    with trial.target.load(sample.model, threads=2) as unbound:
+    with test.target.load(sample.model, threads=2) as unbound:
         expect_right(unbound, sample)
-    with trial.load(sample.model, **options) as session:
+    with test.load(sample.model, **options) as session:
         expect_right(session, sample)
         _expect_kept_on(session, set(cpu.plan(session.context).cores or ()))
         expect(cpu.allowed_cores() == before, "the caller's own thread was left pinned")
 
 
 @option("cores", alone=True, quick=True)
-def last_core(trial: Trial) -> None:
-    _bound(trial, cores=cpu.allowed_cores()[-1:], threads=2)
+def last_core(test: OptionTest) -> None:
+    _bound(test, cores=cpu.allowed_cores()[-1:], threads=2)
 
 
 @option("bind_mode", alone=True)
-def higher_cpu(trial: Trial) -> None:
-    _bound(trial, bind_mode="higher_cpu", threads=1)
+def higher_cpu(test: OptionTest) -> None:
+    _bound(test, bind_mode="higher_cpu", threads=1)
 
 
 @option("bind_mode", alone=True)
-def mid_cpu(trial: Trial) -> None:
-    _bound(trial, bind_mode="mid_cpu", threads=1)
+def mid_cpu(test: OptionTest) -> None:
+    _bound(test, bind_mode="mid_cpu", threads=1)
 
 
 @option("bind_mode", alone=True)
-def inherited_mask(trial: Trial) -> None:
+def inherited_mask(test: OptionTest) -> None:
     sample, core = plain.busy(), cpu.allowed_cores()[-1]
     with cpu.confined([core]):
         for mode in ("higher_cpu", "no_bind"):
-            with trial.load(sample.model, bind_mode=mode, threads=2) as session:
+            with test.load(sample.model, bind_mode=mode, threads=2) as session:
                 _expect_kept_on(session, {core})
 
 
 @option("devices", quick=True)
-def first_present(trial: Trial) -> None:
+def first_present(test: OptionTest) -> None:
     sample = plain.mlp()
     with raises(hal.BackendUnavailableError, f"asking for {_ABSENT} alone"):
-        trial.load(sample.model, devices=[_ABSENT])
-    wanted = trial.target.base.get("devices", ["cpu"])
-    with trial.load(sample.model, devices=[_ABSENT, *wanted]) as session:
+        test.load(sample.model, devices=[_ABSENT])
+    wanted = test.target.base.get("devices", ["cpu"])
+    with test.load(sample.model, devices=[_ABSENT, *wanted]) as session:
         (device,) = session.report["devices"].value
         expect(device.startswith(tuple(wanted)), f"it ran on {device}, not on {wanted}")
         used = {place.device for place in session.placement}
@@ -108,27 +108,27 @@ def first_present(trial: Trial) -> None:
         expect_right(session, sample)
 
 
-def _computes_here(trial: Trial, isolate: bool) -> bool:
+def _computes_here(test: OptionTest, isolate: bool) -> bool:
     sample = plain.busy()
-    with trial.load(sample.model, isolate=isolate, threads=1) as session:
+    with test.load(sample.model, isolate=isolate, threads=1) as session:
         expect_right(session, sample)
         return {thread.process for thread in _busy_threads(session)} == {os.getpid()}
 
 
 @option("isolate", alone=True)
-def in_a_worker(trial: Trial) -> None:
-    expect(not _computes_here(trial, isolate=True), "it computed in the caller's process")
+def in_a_worker(test: OptionTest) -> None:
+    expect(not _computes_here(test, isolate=True), "it computed in the caller's process")
 
 
 @option("isolate", alone=True)
-def in_this_process(trial: Trial) -> None:
-    expect(_computes_here(trial, isolate=False), "it computed in another process")
+def in_this_process(test: OptionTest) -> None:
+    expect(_computes_here(test, isolate=False), "it computed in another process")
 
 
 @option("timeout", alone=True)
-def stuck_worker(trial: Trial) -> None:
+def stuck_worker(test: OptionTest) -> None:
     sample = plain.mlp()
-    with trial.load(sample.model, timeout=2) as session:
+    with test.load(sample.model, timeout=2) as session:
         expect_right(session, sample)
         with suspended(workers()), raises(hal.RunTimeoutError, "a run on a stuck worker"):
             session.run(sample.feeds)
@@ -136,10 +136,10 @@ def stuck_worker(trial: Trial) -> None:
 
 
 @option("timeout", alone=True)
-def without_a_worker(trial: Trial) -> None:
+def without_a_worker(test: OptionTest) -> None:
     sample = plain.busy(depth=60)
     with (
-        trial.load(sample.model, timeout=0.001, isolate=False, threads=1) as session,
+        test.load(sample.model, timeout=0.001, isolate=False, threads=1) as session,
         raises(hal.RunTimeoutError, "a long run with timeout=0.001"),
     ):
         for _ in range(6):  # On a crowded machine, a timer can be late for one run.
@@ -147,9 +147,9 @@ def without_a_worker(trial: Trial) -> None:
 
 
 @option("load_timeout", alone=True)
-def slow_start(trial: Trial) -> None:
+def slow_start(test: OptionTest) -> None:
     sample = plain.mlp()
-    with trial.load(sample.model, isolate=True, load_timeout=300) as session:
+    with test.load(sample.model, isolate=True, load_timeout=300) as session:
         expect_right(session, sample)
     with raises(hal.RunTimeoutError, "starting a worker with load_timeout=0.001"):
-        trial.load(sample.model, isolate=True, load_timeout=0.001)
+        test.load(sample.model, isolate=True, load_timeout=0.001)

@@ -8,10 +8,8 @@ import numpy as np
 import onnx
 
 from hal.tensors import Array
-from hal_conformance.case import Cases, Target, expect
-from hal_conformance.written import written
-
-CASES = Cases("contract")
+from hal_conformance.builder import from_text
+from hal_conformance.case import Target, contract_for_each, expect
 
 
 class Sensitive(NamedTuple):
@@ -25,7 +23,7 @@ def _normal(seed: int, *shape: int) -> Array:
 
 
 def _image(ending: str, result: str = "float[1, 8, 64, 64]") -> Sensitive:
-    model = written(
+    model = from_text(
         f"""(float[1, 3, 64, 64] x) => ({result} y) {{
             c = Conv<pads = [1, 1, 1, 1]>(x, w)
             [source] s = Sigmoid(c)
@@ -39,7 +37,7 @@ def _image(ending: str, result: str = "float[1, 8, 64, 64]") -> Sensitive:
 
 def _top_five(ending: str, gain: int = 1, ordered: bool = True) -> Sensitive:
     outputs = "float[16, 5] y" if ending else "float[16, 5] v, int64[16, 5] i"
-    model = written(
+    model = from_text(
         f"""(float[16, 32] x) => ({outputs}) {{
             [source] h = MatMul(x, w)
             b = Add(h, bias)
@@ -55,7 +53,7 @@ def _top_five(ending: str, gain: int = 1, ordered: bool = True) -> Sensitive:
 
 
 def _hardmax() -> Sensitive:
-    model = written(
+    model = from_text(
         """(float[400, 16] x) => (float[400, 50] y) {
             [source] h = MatMul(x, w)
             s = Sigmoid(h)
@@ -68,7 +66,7 @@ def _hardmax() -> Sensitive:
 def _edges() -> Sensitive:
     """Filters that sum to nearly zero, on whole numbers that are nearly all the same."""
     filters = _normal(9, 4, 3, 5, 5) * 10
-    model = written(
+    model = from_text(
         "(float[1, 3, 16, 16] x) => (float[1, 4, 12, 12] y) { [source] y = Conv(x, w) }",
         w=filters - filters.mean((1, 2, 3), keepdims=True),
     )
@@ -78,7 +76,7 @@ def _edges() -> Sensitive:
 def _distance(ending: str) -> Sensitive:
     """To points that the inputs are nearly at, as x·x - 2 x·p + p·p."""
     points = _normal(9, 4, 256) * 10
-    model = written(
+    model = from_text(
         f"""(float[4, 256] x) => (float[4, 1] y) {{
             xx = Mul(x, x)
             a = ReduceSum(xx, last)
@@ -110,17 +108,12 @@ SENSITIVE: dict[str, Callable[[], Sensitive]] = {
 }
 
 
-def _is_accepted(build: Callable[[], Sensitive], target: Target) -> None:
-    model, draw = build()
+@contract_for_each("verified_{}", SENSITIVE, quick="rounded_image")
+def is_accepted(name: str, target: Target) -> None:
+    model, draw = SENSITIVE[name]()
     with target.load(model, verify=True) as session:
         for seed in range(3):
             session.run(draw(seed))
         outcome = session.report["verify"]
     expect(outcome.status != "unsupported", f"the runs couldn't be verified: {outcome.reason}")
     expect("switched off" not in outcome.reason, f"an optimiser is blamed: {outcome.reason}")
-
-
-for _name, _build in SENSITIVE.items():
-    CASES.case(f"verified_{_name}", refusable=True, quick=_name == "rounded_image")(
-        functools.partial(_is_accepted, _build)
-    )

@@ -2,13 +2,11 @@
 
 import hal
 from hal_conformance import layers, plain
-from hal_conformance.case import Cases, Target, expect, raises
-from hal_conformance.network import Network, Sample
+from hal_conformance.builder import NumpyNet, Sample
+from hal_conformance.case import Target, contract, expect, raises
+from hal_conformance.observe import busy_threads
+from hal_conformance.option_test import OptionTest, option
 from hal_conformance.plain import expect_outputs
-from hal_conformance.trial import Trial, option
-from hal_conformance.watching import watch
-
-CASES = Cases("contract")
 
 
 def _requests() -> list[Sample]:
@@ -22,7 +20,7 @@ def _expect_mapped(session: "hal.Session", samples: list[Sample]) -> None:
         expect_outputs(outputs, sample, f"in result {position} of map")
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def submit_and_map(target: Target) -> None:
     samples = _requests()
     with target.load(samples[0].model) as session:
@@ -39,24 +37,24 @@ def submit_and_map(target: Target) -> None:
 
 
 @option("streams")
-def keep_the_order(trial: Trial) -> None:
+def keep_the_order(test: OptionTest) -> None:
     samples = _requests()
-    with trial.load(samples[0].model, streams=3) as session:
+    with test.load(samples[0].model, streams=3) as session:
         _expect_mapped(session, samples)
 
 
 @option("streams", alone=True)
-def share_the_work(trial: Trial) -> None:
-    sample = plain.long_running(trial.target)
-    with trial.load(sample.model, streams=2, threads=2) as session:
-        working = watch(lambda: list(session.map([sample.feeds] * 4)), at_least=2)
+def share_the_work(test: OptionTest) -> None:
+    sample = plain.long_running(test.target)
+    with test.load(sample.model, streams=2, threads=2) as session:
+        working = busy_threads(lambda: list(session.map([sample.feeds] * 4)), at_least=2)
     expect(len(working) >= 2, f"there are 2 streams, and {len(working)} threads worked")
 
 
 @option("max_batch", quick=True)
-def joins_requests(trial: Trial) -> None:
+def joins_requests(test: OptionTest) -> None:
     samples = _requests()
-    with trial.load(samples[0].model, max_batch=4, profiling=True) as session:
+    with test.load(samples[0].model, max_batch=4, profiling=True) as session:
         _expect_mapped(session, samples)
         first = len(session.profile().runs)  # It includes a check of a request by itself.
         _expect_mapped(session, samples)
@@ -65,10 +63,10 @@ def joins_requests(trial: Trial) -> None:
 
 
 @option("max_batch")
-def leaves_mixed_rows_apart(trial: Trial) -> None:
-    nets = [Network(draw=draw, dynamic=True) for draw in range(4)]
+def leaves_mixed_rows_apart(test: OptionTest) -> None:
+    nets = [NumpyNet(draw=draw, dynamic=True) for draw in range(4)]
     samples = [net.sample(layers.softmax(net, net.input(3), axis=0)) for net in nets]
-    with trial.target.load(samples[0].model, max_batch=4) as session:
+    with test.target.load(samples[0].model, max_batch=4) as session:
         _expect_mapped(session, samples)
         status = session.report["max_batch"].status
     expect(status == "unsupported", f"max_batch is {status} for a Softmax across the batch")

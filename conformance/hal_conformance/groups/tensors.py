@@ -9,24 +9,14 @@ import numpy as np
 import hal
 from hal.tensors import Array
 from hal_conformance import layers, plain
-from hal_conformance.case import Cases, Target, expect, raises
-from hal_conformance.network import Network, Sample
-from hal_conformance.plain import expect_outputs, expect_right
-
-CASES = Cases("contract")
-
-
-def _loads_and_is_right(target: Target, *samples: Sample) -> None:
-    """The samples share one model."""
-    with target.load(samples[0].model) as session:
-        for sample in samples:
-            shapes = [list(array.shape) for array in sample.feeds.values()]
-            expect_right(session, sample, f"for inputs of the shapes {shapes}")
+from hal_conformance.builder import NumpyNet, Sample
+from hal_conformance.case import Target, contract, expect, raises
+from hal_conformance.plain import expect_model_right, expect_outputs, expect_right
 
 
 def _three_outputs(names: dict[str, str]) -> Sample:
     """All of one shape, and in neither the nodes' order nor the alphabet's."""
-    net = Network()
+    net = NumpyNet()
     a, b = net.input(3, name="z"), net.input(3, name="a")
     square = layers.binary(net, "Mul", a, a)
     total = layers.binary(net, "Add", square, b)
@@ -44,7 +34,7 @@ def _three_outputs(names: dict[str, str]) -> Sample:
     return Sample(sample.model, feeds, expected)
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def names_and_order(target: Target) -> None:
     sample = _three_outputs({})
     with target.load(sample.model) as session:
@@ -59,40 +49,40 @@ def names_and_order(target: Target) -> None:
         expect_outputs(outputs, Sample(sample.model, sample.feeds, chosen), "with outputs chosen")
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def awkward_names(target: Target) -> None:
     names = {"z": "input:0", "a": "../a b,c;d", "mul0": "输出", "add1": "0", "relu2": "input"}
-    _loads_and_is_right(target, _three_outputs(names))
+    expect_model_right(target, _three_outputs(names))
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def channels_first(target: Target) -> None:
     # In a cube, a swapped layout has the right shape.
-    _loads_and_is_right(target, plain.cnn(4, 4, 4))
-    _loads_and_is_right(target, plain.cnn(3, 5, 7))
+    expect_model_right(target, plain.cnn(4, 4, 4))
+    expect_model_right(target, plain.cnn(3, 5, 7))
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def scalars(target: Target) -> None:
-    net = Network()
+    net = NumpyNet()
     x = net.feed(np.float32(1.5))
-    _loads_and_is_right(target, net.sample(layers.binary(net, "Add", x, net.constant(2))))
+    expect_model_right(target, net.sample(layers.binary(net, "Add", x, net.constant(2))))
 
 
-@CASES.case()
+@contract()
 def broadcasting(target: Target) -> None:
-    net = Network()
+    net = NumpyNet()
     x, row = net.input(1, 4), net.feed(np.array([[1], [2], [3]], np.float32), "column")
     scaled = layers.binary(net, "Mul", layers.binary(net, "Add", x, row), net.constant(3))
-    _loads_and_is_right(target, net.sample(scaled))
+    expect_model_right(target, net.sample(scaled))
 
 
-@CASES.case(refusable=True)
+@contract(refusable=True)
 def empty_tensor(target: Target) -> None:
-    _loads_and_is_right(target, plain.mlp(batch=0))
+    expect_model_right(target, plain.mlp(batch=0))
 
 
-@CASES.case(refusable=True, quick=True)
+@contract(refusable=True, quick=True)
 def empty_batch(target: Target) -> None:
     empty, full = (plain.mlp(batch=batch, dynamic=True) for batch in (0, 2))
     with target.load(full.model) as session:
@@ -105,13 +95,13 @@ def empty_batch(target: Target) -> None:
         expect_right(session, full, "after an empty batch")
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def dynamic_batch(target: Target) -> None:
     batches = enumerate((2, 5, 1, 2))
-    _loads_and_is_right(target, *(plain.mlp(batch=n, draw=i, dynamic=True) for i, n in batches))
+    expect_model_right(target, *(plain.mlp(batch=n, draw=i, dynamic=True) for i, n in batches))
 
 
-@CASES.case()
+@contract()
 def dynamic_image_size(target: Target) -> None:
     # The first two have as many elements as each other, and there are more than hal keeps open.
     sizes = [(4, 6), (6, 4), *((n, 3) for n in range(1, 10)), (4, 6)]
@@ -120,7 +110,7 @@ def dynamic_image_size(target: Target) -> None:
     for value in (*graph.input, *graph.output):
         dimensions = value.type.tensor_type.shape.dim
         dimensions[2].dim_param, dimensions[3].dim_param = "height", "width"
-    _loads_and_is_right(target, *samples)
+    expect_model_right(target, *samples)
 
 
 def _read_only(array: Array) -> Array:
@@ -142,7 +132,7 @@ _LAYOUTS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def memory_layouts(target: Target) -> None:
     sample = plain.cnn(3, 5, 7)
     with target.load(sample.model) as session:
@@ -150,9 +140,9 @@ def memory_layouts(target: Target) -> None:
             expect_outputs(session.run(arranged(sample.feeds["x"])), sample, f"for a {name} input")
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def inputs_are_left_alone(target: Target) -> None:
-    net = Network()  # A lone Relu invites a runtime to work in place.
+    net = NumpyNet()  # A lone Relu invites a runtime to work in place.
     sample = net.sample(layers.unary(net, "Relu", net.input(64)))
     with target.load(sample.model) as session:
         for _ in range(2):  # A repeated shape takes a shorter way through hal's checks.
@@ -164,7 +154,7 @@ def inputs_are_left_alone(target: Target) -> None:
             expect_outputs(outputs, sample, "once the caller had reused its input")
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def refilled_input(target: Target) -> None:
     samples = [plain.mlp(draw=draw) for draw in range(3)]
     x = np.empty_like(samples[0].feeds["x"])
@@ -174,7 +164,7 @@ def refilled_input(target: Target) -> None:
             expect_outputs(session.run({"x": x}), sample, "with new values in the same array")
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def outputs_belong_to_the_caller(target: Target) -> None:
     samples = [plain.mlp(draw=draw) for draw in range(5)]
     with target.load(samples[0].model) as session:
@@ -185,14 +175,14 @@ def outputs_belong_to_the_caller(target: Target) -> None:
             expect(array.flags.writeable, "an output is read-only")
             array.fill(7)
         expect_right(session, samples.pop(), "after the caller had changed an earlier output")
-    _loads_and_is_right(target, plain.mlp(seed=1))
+    expect_model_right(target, plain.mlp(seed=1))
     for outputs, sample in zip(kept, samples, strict=True):
         expect_outputs(outputs, sample, "after the session had closed")
 
 
-@CASES.case(refusable=True, quick=True)
+@contract(refusable=True, quick=True)
 def outputs_that_need_no_work(target: Target) -> None:
-    net = Network()
+    net = NumpyNet()
     x = net.input(3)
     y = layers.unary(net, "Relu", x)
     fixed = layers.binary(net, "Add", net.weight(3), net.weight(3))
@@ -209,26 +199,14 @@ def outputs_that_need_no_work(target: Target) -> None:
                 array.fill(7)
 
 
-@CASES.case()
+@contract()
 def unused_input(target: Target) -> None:
-    net = Network()
+    net = NumpyNet()
     net.input(3, name="unused")
-    _loads_and_is_right(target, net.sample(layers.unary(net, "Relu", net.input(3))))
+    expect_model_right(target, net.sample(layers.unary(net, "Relu", net.input(3))))
 
 
-@CASES.case()
-def weights_listed_as_inputs(target: Target) -> None:
-    sample = plain.mlp()
-    graph = sample.model.graph
-    for weight in graph.initializer:
-        declared = graph.input.add(name=weight.name).type.tensor_type
-        declared.elem_type = weight.data_type
-        for size in weight.dims:
-            declared.shape.dim.add(dim_value=size)
-    _loads_and_is_right(target, sample)
-
-
-@CASES.case(quick=True)
+@contract(quick=True)
 def bad_inputs(target: Target) -> None:
     sample = plain.mlp()
     x = sample.feeds["x"]
@@ -246,10 +224,10 @@ def bad_inputs(target: Target) -> None:
             expect_right(session, sample, f"after {what}")
 
 
-@CASES.case()
+@contract()
 def shapes_that_do_not_fit(target: Target) -> None:
     """Only the runtime, or shape inference, can tell that two free dimensions have to agree."""
-    net = Network()
+    net = NumpyNet()
     sample = net.sample(layers.binary(net, "Add", net.input(3), net.input(3, name="y")))
     graph = sample.model.graph
     for value in (*graph.input, *graph.output):
@@ -260,7 +238,7 @@ def shapes_that_do_not_fit(target: Target) -> None:
         expect_right(session, sample, "after shapes that didn't fit")
 
 
-@CASES.case(quick=True)
+@contract(quick=True)
 def unknown_operator(target: Target) -> None:
     sample = plain.mlp()
     node = sample.model.graph.node[-1]

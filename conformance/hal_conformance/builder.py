@@ -1,4 +1,4 @@
-"""Writing an ONNX model while computing what it should give, in NumPy and in float64."""
+"""Building ONNX models: from text, or node by node with their results in NumPy and float64."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ def _widened(array: Array) -> Array:
     return array.astype(np.float64) if array.dtype == np.float32 else array
 
 
-class Network:
+class NumpyNet:
     """The seed fixes the model. `batch` and `draw` change only its inputs.
 
     With `dynamic`, the first axis of each input and output is left free.
@@ -109,3 +109,12 @@ class Network:
         opsets = [helper.make_opsetid("", self.opset)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
         return Sample(model, self._feeds, expected)
+
+
+def from_text(text: str, opset: int = 21, **weights: Any) -> onnx.ModelProto:
+    """`text` is a nameless graph, such as "(float[2] x) => (float[2] y) { y = Relu(x) }"."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> graph {text}')
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items()
+    )
+    return model

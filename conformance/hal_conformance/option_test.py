@@ -10,12 +10,12 @@ from hal_conformance.case import Case, Target, Wrong, expect
 
 
 @dataclass(frozen=True)
-class Trial:
+class OptionTest:
     target: Target
     field: str
 
     def load(self, model: Any, **options: Any) -> "hal.Session":
-        """A session on which the option under trial is applied or emulated.
+        """A session on which the option under test is applied or emulated.
 
         If it is honestly unsupported instead, the case ends here as a refusal.
         """
@@ -41,8 +41,8 @@ class Trial:
         raise Wrong(f"{self.field} is unsupported, and strict didn't raise")
 
 
-Effect = Callable[[Trial], None]
-TRIALS: dict[str, list[Case]] = {}
+Effect = Callable[[OptionTest], None]
+OPTION_CASES: dict[str, list[Case]] = {}
 """The cases of each Context field."""
 
 
@@ -51,10 +51,10 @@ def option(field: str, **traits: Any) -> Callable[[Effect], Effect]:
 
     def add(effect: Effect) -> Effect:
         def check(target: Target) -> None:
-            effect(Trial(target, field))
+            effect(OptionTest(target, field))
 
         case = Case(f"options.{field}.{effect.__name__}", "options", check, **traits)
-        TRIALS.setdefault(field, []).append(case)
+        OPTION_CASES.setdefault(field, []).append(case)
         return effect
 
     return add

@@ -17,7 +17,7 @@ _WORK_SECONDS = 0.6
 # A thread that has less of the time only hands the work on.
 _WORKING_SHARE = 0.15
 _SAMPLE_SECONDS = 0.02
-_LOOKS = 6
+_ATTEMPTS = 6
 
 
 @dataclass(frozen=True)
@@ -46,21 +46,21 @@ def _seconds(processes: Sequence[psutil.Process]) -> Counter[tuple[int, int]]:
     return Counter(seconds)  # type: ignore[arg-type, unused-ignore]
 
 
-def watch(run: Callable[[], object], at_least: int = 1) -> list[BusyThread]:
+def busy_threads(run: Callable[[], object], at_least: int = 1) -> list[BusyThread]:
     """Call `run` for a while, and see which threads of this process and its workers compute.
 
     On a crowded machine a thread can be kept waiting while another does its share, so it looks
     again if it sees fewer than `at_least`.
     """
     run()
-    for _ in range(_LOOKS):
-        busy = _look(run)
+    for _ in range(_ATTEMPTS):
+        busy = _sample_threads(run)
         if len(busy) >= at_least:
             break
     return busy
 
 
-def _look(run: Callable[[], object]) -> list[BusyThread]:
+def _sample_threads(run: Callable[[], object]) -> list[BusyThread]:
     processes = [psutil.Process(), *workers()]
     masks: dict[int, Counter[frozenset[int]]] = defaultdict(Counter)
     spent: Counter[tuple[int, int]] = Counter()
