@@ -56,7 +56,7 @@ class Lock:
     def _current(self) -> "threading.RLock":
         # gevent may patch `threading` after a session is loaded, as under gunicorn's --preload.
         if (lock := self._locks.get(threading.get_ident)) is None:
-            watch(self)
+            _watched.add(self)
             lock = self._locks.setdefault(threading.get_ident, threading.RLock())
         return lock
 
