@@ -156,7 +156,7 @@ def own_table(backend, kind, its_columns):
         statuses = ["" if value is None else c.outcome(key, **given)[0] for c in its_columns]
         names = " or ".join(f"`{spelling}`" for spelling in dict.fromkeys([name, native]))
         default = declared.get_default(call_default_factory=True)
-        rows.append([names, f"`{default!r}`", declared.description, *statuses])
+        rows.append([names, f"`{default!r}`", options.help_for(name), *statuses])
     heading = "Run option" if kind == "run_options" else "Option"
     titles = [column.title.rpartition(" on ")[2] for column in its_columns]
     titles[0] = titles[0] if " on " in its_columns[0].title else "CPU"

@@ -51,7 +51,7 @@ def test_the_table_of_options_is_the_contexts_own():
     rows = ["| Field | Default | Meaning |", "| --- | --- | --- |"]
     for name, field in hal.Context.model_fields.items():
         default = list(field.default) if isinstance(field.default, tuple) else field.default
-        rows.append(f"| `{name}` | `{default!r}` | {field.description} |")
+        rows.append(f"| `{name}` | `{default!r}` | {hal.Context.help_for(name)} |")
     table = "\n".join(rows)
     assert table in (ROOT / "docs" / "context.md").read_text(), f"It should be:\n{table}"
 
@@ -63,7 +63,11 @@ def test_the_page_of_options_by_backend_lacks_nothing(name):
     expected = [
         *(f"| `{field}` |" for field in hal.Context.model_fields if "options" not in field),
         *(f"| `{option}`" for option in own),
-        *(f"| {declared.description} |" for declared in own.values()),
+        *(
+            f"| {kind.help_for(x)} |"
+            for kind in (backend.options, backend.run_options)
+            for x in kind.model_fields
+        ),
         *(f"| `{flag.spelling}" for flag in backend.flags),
         *backend.never_run.values(),
     ]

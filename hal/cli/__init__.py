@@ -1,10 +1,9 @@
 """The `hal` command. Each subcommand is imported only when it is used."""
 
+import importlib
 import io
-import pkgutil
 import sys
 import warnings
-from importlib import metadata
 from typing import Any
 
 import click
@@ -23,7 +22,12 @@ _COMMANDS = {
     "run": "hal.cli.run:run",
     "tune": "hal.cli.tune:tune",
 }
-_MORE_COMMANDS = "hal.commands"
+
+
+def _more_commands() -> dict[str, Any]:
+    from importlib import metadata
+
+    return {item.name: item for item in metadata.entry_points(group="hal.commands")}
 
 
 def _show_warning(message: Warning | str, *details: object) -> None:
@@ -32,22 +36,14 @@ def _show_warning(message: Warning | str, *details: object) -> None:
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted({*_COMMANDS, *metadata.entry_points(group=_MORE_COMMANDS).names})
+        return sorted({*_COMMANDS, *_more_commands()})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
         if cmd_name in _COMMANDS:
-            return pkgutil.resolve_name(_COMMANDS[cmd_name])
-        found = metadata.entry_points(group=_MORE_COMMANDS, name=cmd_name)
-        return next((entry_point.load() for entry_point in found), None)
-
-    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        name, command, arguments = super().resolve_command(ctx, args)
-        if command and any(param.name == "context_file" for param in command.params):
-            from hal.cli import aliases
-
-            aliases.add_to(command)
-            arguments = aliases.with_bare_values(command, arguments)
-        return name, command, arguments
+            module, _, name = _COMMANDS[cmd_name].partition(":")
+            return getattr(importlib.import_module(module), name)
+        entry_point = _more_commands().get(cmd_name)
+        return entry_point and entry_point.load()
 
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():

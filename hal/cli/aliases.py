@@ -1,35 +1,36 @@
 """The flags that plugins declare, as other spellings of options."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import click
 
+from hal.cli.flags import BARE, SectionFlag
 from hal.config import registry
 from hal.config.backend import Backend, Flag
 from hal.config.context import Context
 from hal.errors import Error
 
 _GIVEN = "hal.aliases"
-_BARE = "\0"  # No argument can hold this.
 Target = tuple[str | None, str]
 """A backend and one of its own options, or None and a field of the Context."""
 
 
-class _Alias(click.Option):
+class _Alias(SectionFlag):
     def __init__(self, backend: Backend, flag: Flag, number: int) -> None:
         self.flag = flag
+        self.section, self.may_be_bare = f"Options of {backend.name}", flag.bare is not None
         shared = flag.target in Context.model_fields
         self.target: Target = (None if shared else backend.name, flag.target)
         if shared:
             meaning = f"Sets --{flag.target.replace('_', '-')}."
         else:
-            meaning = backend.options.model_fields[flag.target].description or ""
+            meaning = backend.options.help_for(flag.target)
         super().__init__(
             [flag.spelling, f"alias_{number}"],
             metavar="VALUE" if flag.bare is None else "[=VALUE]",
-            help=f"{meaning}  [{backend.name}]",
+            help=meaning,
             expose_value=False,
             callback=self._note,
         )
@@ -37,12 +38,12 @@ class _Alias(click.Option):
     def _note(self, ctx: click.Context, _: click.Parameter, text: str | None) -> None:
         if text is None:
             return
-        spelt = self.flag.bare or "" if text == _BARE else text
+        spelt = self.flag.bare or "" if text == BARE else text
         try:
             value = self.flag.convert(spelt) if self.flag.convert else spelt
         except ValueError as error:
             raise click.BadParameter(str(error)) from None
-        ctx.meta.setdefault(_GIVEN, []).append((self, value, text == _BARE))
+        ctx.meta.setdefault(_GIVEN, []).append((self, value, text == BARE))
 
 
 def add_to(command: click.Command) -> None:
@@ -55,13 +56,6 @@ def add_to(command: click.Command) -> None:
                 if flag.spelling not in taken:
                     taken.add(flag.spelling)
                     command.params.append(_Alias(backend, flag, len(taken)))
-
-
-def with_bare_values(command: click.Command, arguments: Sequence[str]) -> list[str]:
-    """Or click would take the argument after a bare flag, such as the model, for its value."""
-    aliases = [param.flag for param in command.params if isinstance(param, _Alias)]
-    bare = {flag.spelling for flag in aliases if flag.bare is not None}
-    return [f"{argument}={_BARE}" if argument in bare else argument for argument in arguments]
 
 
 def values_given(fields: Mapping[str, Any]) -> dict[Target, Any]:

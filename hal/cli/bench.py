@@ -13,7 +13,8 @@ import numpy as np
 
 import hal
 import hal.tools.bench
-from hal.cli.flags import FILE, context_flags, json_flag, random_input_flags
+from hal.cli.command import ContextCommand
+from hal.cli.flags import FILE, json_flag, random_input_flags
 from hal.cli.run import inputs_for
 from hal.cli.terminal import megabytes, progress_bar, say, show_json, show_table
 from hal.session.inputs import InputChecker
@@ -61,8 +62,7 @@ def _show(rows: list[dict[str, Any]]) -> None:
     )
 
 
-@click.command()
-@context_flags
+@click.command(cls=ContextCommand)
 @click.argument("model", type=FILE)
 @click.argument("inputs", type=FILE, required=False)
 @click.option("-b", "--backend", "backends", multiple=True, metavar="NAME", help="Can be repeated.")

@@ -10,7 +10,8 @@ from pathlib import Path
 import click
 
 import hal
-from hal.cli.flags import FILE, context_flags, json_flag, random_input_flags
+from hal.cli.command import ContextCommand
+from hal.cli.flags import FILE, json_flag, random_input_flags
 from hal.cli.run import inputs_for
 from hal.cli.terminal import progress_bar, show_json, show_table
 from hal.model import Description
@@ -60,8 +61,7 @@ def _rows(comparison: hal.Comparison) -> Iterator[tuple[object, ...]]:
         )
 
 
-@click.command()
-@context_flags
+@click.command(cls=ContextCommand)
 @click.argument("model", type=FILE)
 @click.argument("inputs", type=FILE, required=False)
 @click.option(

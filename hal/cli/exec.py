@@ -1,27 +1,39 @@
 """`hal exec`: run a program with its ONNX Runtime sessions on hal."""
 
+from __future__ import annotations
+
 import json
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from hal import compat
-from hal.cli.flags import backend_flag, context_flags
-from hal.config import registry
-from hal.config.context import Context
+from hal.cli.command import ContextCommand
+from hal.cli.flags import backend_flag
 from hal.errors import ContextError, printable
+
+if TYPE_CHECKING:
+    from hal.config.context import Context
 
 _STARTUP = str(Path(compat.__file__).with_name("startup"))
 
 
-def _environment(backend: str | None, context: Context, quiet: bool) -> dict[str, str]:
+class _Exec(ContextCommand):
+    passes_none = True
+
+
+def _environment(backend: str | None, context: Context | None, quiet: bool) -> dict[str, str]:
+    if backend is not None:
+        from hal.config import registry
+
+        backend = registry.plugin(backend).name
     chosen = {
-        "backend": backend and registry.plugin(backend).name,
-        "context": context.to_json(),
+        "backend": backend,
+        "context": context and context.to_json(),
         "quiet": quiet,
         # For a program in another environment. The first folder is only that of this script.
         "abi": sys.implementation.cache_tag,
@@ -37,6 +49,8 @@ def _environment(backend: str | None, context: Context, quiet: bool) -> dict[str
 
 def _become(command: tuple[str, ...], environment: dict[str, str]) -> None:
     if sys.platform == "win32":
+        import subprocess
+
         signal.signal(signal.SIGINT, lambda *_: None)  # The console sends it to the program too.
         sys.exit(subprocess.call(command, env=environment))
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -44,18 +58,24 @@ def _become(command: tuple[str, ...], environment: dict[str, str]) -> None:
     os.execvpe(command[0], command, environment)
 
 
-@click.command("exec", context_settings={"allow_interspersed_args": False})
-@context_flags
+@click.command("exec", cls=_Exec, context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @backend_flag
 @click.option("-q", "--quiet", is_flag=True, help="Don't say where each model runs.")
-def exec_(command: tuple[str, ...], backend: str | None, context: Context, quiet: bool) -> None:
+def exec_(
+    command: tuple[str, ...], backend: str | None, context: Context | None, quiet: bool
+) -> None:
     """Run a Python program, and its children, with their ONNX Runtime sessions on hal.
 
     As in `hal exec -b openvino -- python app.py`. Flags win over the program's own SessionOptions
     and providers. Its output and exit status are its own.
     """
-    if context.tuned_file and context.tuning_mode == "use" and not context.tuned_file.exists():
+    if (
+        context
+        and context.tuned_file
+        and context.tuning_mode == "use"
+        and not context.tuned_file.exists()
+    ):
         raise ContextError(f"there is no tuned file {context.tuned_file}")
     environment = _environment(backend, context, quiet)
     try:

@@ -7,7 +7,8 @@ from pathlib import Path
 import click
 
 import hal
-from hal.cli.flags import FILE, backend_flag, context_flags, json_flag, random_input_flags
+from hal.cli.command import ContextCommand
+from hal.cli.flags import FILE, backend_flag, json_flag, random_input_flags
 from hal.cli.run import check_writable, inputs_for
 from hal.cli.terminal import progress_bar, say, show_json, show_table
 from hal.session.profile import Profile, Total
@@ -63,8 +64,7 @@ def _show(profile: Profile, top: int) -> None:
     show_table(("Operator", *_FIGURES), _operators(profile))
 
 
-@click.command()
-@context_flags
+@click.command(cls=ContextCommand)
 @click.argument("model", type=FILE)
 @click.argument("inputs", type=FILE, required=False)
 @backend_flag

@@ -1,26 +1,30 @@
 """`hal run`."""
 
+from __future__ import annotations
+
 import collections
 import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import numpy as np
 
 import hal
-from hal.cli.flags import FILE, backend_flag, context_flags, json_flag, random_input_flags
+from hal.cli.command import ContextCommand
+from hal.cli.flags import FILE, backend_flag, json_flag, random_input_flags
 from hal.cli.terminal import progress_bar, say, show_json, show_table
 from hal.model import Description
 from hal.session.inputs import select_inputs
 from hal.storage import npz
 from hal.tensors import Array, Feeds
-from hal.tools.folders import Failure, FolderRun
-from hal.tools.folders.job import Job
 from hal.tools.folders.runner import Setup
 from hal.tools.random_inputs import random_inputs
+
+if TYPE_CHECKING:
+    from hal.tools.folders.tally import Failure, FolderRun
 
 _PREVIEWED = 5
 _REASONS_SHOWN = 3
@@ -129,6 +133,8 @@ def _show_folder(done: FolderRun, output: Path, as_json: bool, stopped: str | No
 
 
 def _run_folder(inputs: Path, output: Path, keep_going: bool, as_json: bool, **load: Any) -> None:
+    from hal.tools.folders.job import Job
+
     next_line = time.monotonic() + _SECONDS_BETWEEN_LOG_LINES
 
     def progress(step: str, done: float = 0, total: float | None = None) -> None:
@@ -160,8 +166,7 @@ def _tell_of(failure: Failure) -> None:
     say(f"{name or '.'}: {failure.message}")
 
 
-@click.command()
-@context_flags
+@click.command(cls=ContextCommand)
 @click.argument("model", type=FILE)
 @click.argument("inputs", type=FILE, required=False)
 @backend_flag

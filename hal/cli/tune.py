@@ -5,19 +5,19 @@ from pathlib import Path
 import click
 
 import hal
-from hal.cli.flags import FILE, context_flags, json_flag
+from hal.cli.command import ContextCommand
+from hal.cli.flags import FILE, json_flag
 from hal.cli.terminal import progress_bar, show_json, show_table
 from hal.tuning.budget import Budget
 
 
 def _limit(name: str) -> click.Option:
-    return click.Option(
-        [f"--{name.replace('_', '-')}"], type=float, help=Budget.model_fields[name].description
-    )
+    return click.Option([f"--{name.replace('_', '-')}"], type=float, help=Budget.help_for(name))
 
 
-@click.command(params=list(map(_limit, ("min_agreement", "min_cosine", "max_error"))))
-@context_flags
+@click.command(
+    cls=ContextCommand, params=list(map(_limit, ("min_agreement", "min_cosine", "max_error")))
+)
 @click.argument("model", type=FILE)
 @click.option(
     "--samples",

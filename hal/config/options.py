@@ -1,8 +1,13 @@
 """The base of every set of options: immutable, validated when built, plain about mistakes."""
 
+import ast
 import contextlib
+import functools
+import inspect
+import itertools
 import json
 import os
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, Self
@@ -63,24 +68,52 @@ class FrozenDict(dict[str, Any]):
         return type(self), (dict(self),)
 
 
+@functools.cache
+def _docstrings(kind: type) -> dict[str, str]:
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(kind))).body
+    except (OSError, TypeError, SyntaxError):  # It has no source to be had.
+        return {}
+    texts = {}
+    for pair in itertools.pairwise(getattr(definition, "body", ())):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                texts[name] = inspect.cleandoc(text)
+    return texts
+
+
 class Options(BaseModel):
     """A field's docstring is its help on the command line and its line in the docs."""
 
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
-        use_attribute_docstrings=True,
         defer_build=True,
         populate_by_name=True,
     )
 
     def __init__(self, /, **fields: Any) -> None:
+        if not (fields or self.__pydantic_complete__) and self._has_plain_defaults():
+            self.__setstate__(self.model_construct().__getstate__())  # Spares building the schema.
+            return
         try:
             # The first instance builds the schema, under a lock that a forked child would inherit.
             with contextlib.nullcontext() if self.__pydantic_complete__ else forking.postponed():
                 super().__init__(**fields)
         except ValidationError as error:
             raise ContextError("; ".join(map(self._explain, error.errors()))) from None
+
+    @classmethod
+    def _has_plain_defaults(cls) -> bool:
+        checked = any(x.is_required() or x.validate_default for x in cls.model_fields.values())
+        checks_all = cls.model_config.get("validate_default")
+        return not (checked or checks_all or cls.__pydantic_decorators__.model_validators)
+
+    @classmethod
+    def help_for(cls, name: str) -> str:
+        """A field's docstring. Pydantic could collect them, but would parse sources at import."""
+        found = (_docstrings(base).get(name) for base in cls.__mro__ if issubclass(base, Options))
+        return cls.model_fields[name].description or next(filter(None, found), "")
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:

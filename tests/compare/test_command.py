@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 
-import click
 import numpy as np
 import onnx
 import pytest
@@ -14,7 +13,7 @@ import graphs
 import hal
 import resnet
 from hal.cli import main
-from hal.cli.flags import context_flags
+from hal.cli.command import ContextCommand
 from hal.config.command_line import flags
 
 FAULT = "-b planted --option planted.node=block2/conv1"
@@ -166,6 +165,6 @@ def test_flags_give_back_the_context():
         run_options={"onnxruntime": {"memory.enable_memory_arena_shrinkage": "cpu:0"}},
     )
     parsed, arguments = [], list(flags(context.replace(name="api"), "armnn", "onnxruntime"))
-    command = click.command()(context_flags(lambda context: parsed.append(context)))
+    command = ContextCommand("x", callback=lambda context: parsed.append(context))
     CliRunner().invoke(command, arguments, catch_exceptions=False)
     assert parsed == [context]

@@ -58,3 +58,12 @@ def test_a_value_wins_over_a_bare_flag(run, flags, threads):
 def test_bad_usage(run, flags, message):
     result = run(*flags)
     assert (result.exit_code, message in result.output) == (2, True)
+
+
+@pytest.mark.parametrize("command", ["run", "tune", "bench", "compare", "profile", "exec"])
+def test_help_lists_each_kind_of_flag_under_its_own_heading(fake, command):
+    text = CliRunner().invoke(main, [command, "--help"]).output
+    order = ["\nOptions:", "--help", "\nContext options:", "--threads", "Compute threads."]
+    order += ["\nOptions of fake:", "--fake-error", "\nOptions of onnxruntime:", "--provider VALUE"]
+    places = [text.rindex(part) if part == "--help" else text.index(part) for part in order]
+    assert places == sorted(places)
