@@ -54,7 +54,7 @@ def plan_for(model: Model, backend: str | None, context: Context) -> Plan:
     else:
         from hal.tuning.selection import select
 
-        plan = select(model, backend, context, cache_for(context, not model.path))
+        plan = select(model, backend, context, cache_for(context, not model.origin))
     return with_model_config(plan).replace(asked_backend=backend, asked_context=context)
 
 

@@ -64,6 +64,9 @@ class Backend:
     formats: tuple[str, ...] = ("onnx",)
     """The kinds of model file that it takes, by extension."""
 
+    file_identifiers: Mapping[str, bytes] = field(default_factory=dict)
+    """For those that are FlatBuffers, bytes 4 to 8, which tell the format under any name."""
+
     options: type[BackendOptions] = BackendOptions
 
     run_options: type[Options] = Options

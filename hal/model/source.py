@@ -1,7 +1,8 @@
-"""Reading a model from a path or from memory, and noticing when its files change."""
+"""Reading a model from a path or from memory."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib
 import os
@@ -12,11 +13,13 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, TypeAlias
 
-from hal.errors import ModelError
+from hal.config import registry
+from hal.errors import BackendUnavailableError, ModelError
 from hal.model.description import Description
 from hal.storage import files
 from hal.storage.cache import Cache
 from hal.storage.fingerprint import own_code
+from hal.storage.snapshot import Snapshot
 
 if TYPE_CHECKING:
     import onnx
@@ -40,21 +43,34 @@ _IMPOSTORS = {
 class Model:
     format: str
     """`onnx`, `tflite`, or the extension of a runtime's own format."""
-    path: Path | None
+    origin: Path | None
+    """The path that the caller gave. To open the model, use `path`."""
     content: bytes | None = field(repr=False)
     """The model, if it was given in memory. Otherwise there is a `path`."""
+    snapshot: Snapshot = field(repr=False)
     description: Description = field(default_factory=Description, repr=False)
     """Empty for a runtime's own format, which only its driver can describe."""
-    external_files: Mapping[str, Path] = field(default_factory=dict)
-    """The real file behind each location of external data."""
-    digests: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Of the model itself under "", and of its external data by location."""
     size: int = 0
     """In bytes, with the external data."""
 
     @property
     def name(self) -> str:
-        return str(self.path) if self.path else "the model given in memory"
+        return str(self.origin) if self.origin else "the model given in memory"
+
+    @property
+    def path(self) -> Path | None:
+        """The caller's file or, if that has changed since it was read, a copy of what it held."""
+        return self.snapshot.paths().get("")
+
+    @property
+    def external_files(self) -> Mapping[str, Path]:
+        """The real file behind each location of external data."""
+        return {location: path for location, path in self.snapshot.paths().items() if location}
+
+    @property
+    def digests(self) -> Mapping[str, str]:
+        """Of the model itself under "", and of its external data by location."""
+        return self.snapshot.digests
 
     @property
     def digest(self) -> str:
@@ -67,10 +83,8 @@ class Model:
         return files.digest_json({**self.digests, "": own})
 
     def read(self) -> bytes:
-        if self.path is None:
-            return self.content or b""
         try:
-            return self.path.read_bytes()
+            return path.read_bytes() if (path := self.path) else self.content or b""
         except OSError as error:
             raise ModelError(f"can't read {self.name}: {error.strerror}") from None
 
@@ -81,7 +95,6 @@ class Model:
             return kept
         from hal.model.onnx_format import metadata_of
 
-        self.check_unchanged()
         return metadata_of(self.proto())
 
     def proto(self) -> onnx.ModelProto:
@@ -92,17 +105,7 @@ class Model:
 
     def check_unchanged(self) -> None:
         """Raise if reading the files again would give another model than the one loaded."""
-        paths = {"": self.path, **self.external_files} if self.path else {}
-        for location, path in paths.items():
-            if _digest(path) != self.digests[location]:
-                raise ModelError(f"{path} has changed since it was loaded: load the model again")
-
-
-def _digest(path: Path) -> str:
-    try:
-        return files.digest_file(path)
-    except OSError as error:
-        raise ModelError(f"can't read {path}: {error.strerror}") from None
+        self.snapshot.paths(by_content=True)
 
 
 def _peek(path: Path) -> tuple[bytes, int]:
@@ -119,29 +122,44 @@ def _peek(path: Path) -> tuple[bytes, int]:
         raise ModelError(f"can't read {str(path)!r}: {error}") from None
 
 
-def _format(head: bytes, path: Path | None, name: str) -> str:
+def _format(head: bytes, path: Path | None, name: str, formats: tuple[str, ...]) -> str:
     if not head:
         raise ModelError(f"{name} is empty: download or export it again")
     for start, what in _IMPOSTORS.items():
         if head.lstrip().lower().startswith(start):
             raise ModelError(f"{name} is {what}")
-    by_content = {b"TFL3": "tflite", b"MSL2": "ms", b"ORTM": "ort"}.get(head[4:8])
     extension = path.suffix.lower().removeprefix(".") if path else ""
-    return by_content or (extension if extension not in ("", "ort") else "onnx")
+    if head[4:8] == b"TFL3" or extension == "tflite":
+        return "tflite"
+    like_onnx = head[0] == 8 and head[1:2] != b"\0"  # Its first field is the IR version.
+    if like_onnx and (extension == "onnx" or extension not in formats):
+        return "onnx"
+    if not like_onnx and extension != "onnx" and extension in formats:
+        return extension
+    found = "onnx"
+    for plugin in registry.names():  # Only now, since importing every plugin takes time.
+        with contextlib.suppress(BackendUnavailableError):
+            backend = registry.plugin(plugin).backend
+            for kind, identifier in backend.file_identifiers.items():
+                if head[4:8] == identifier:
+                    return kind
+            if extension in {*backend.formats} - {"onnx", *backend.file_identifiers}:
+                found = extension
+    return found
 
 
 def _external_file(model: Model, location: str, needed: int) -> tuple[Path, int]:
     what = f"external data {location!r} of {model.name}"
-    if model.path is None:
+    if model.origin is None:
         raise ModelError(f"{what} can't be found without a folder: load the model by its path")
     written = PureWindowsPath(location)  # Reads both kinds of separator.
     if not location or "\0" in location or written.anchor or ".." in written.parts:
         raise ModelError(f"{what} must be a relative path without '..'")
     # The second folder is where a Hugging Face cache's links lead.
-    folders = (model.path.parent.resolve(), model.path.resolve().parent)
+    folders = (model.origin.parent.resolve(), model.origin.resolve().parent)
     path = next((f / location for f in folders if os.path.exists(f / location)), None)
     if path is None:
-        raise ModelError(f"{what} is missing: put that file in {model.path.parent}")
+        raise ModelError(f"{what} is missing: put that file in {model.origin.parent}")
     path = path.resolve()
     if not any(path.is_relative_to(folder) for folder in folders):
         raise ModelError(f"{what} is a link that leads out of the model's folder, to {path}")
@@ -194,33 +212,31 @@ def _serialised(source: object) -> bytes:
 
 
 def read_model(source: ModelSource, cache: Cache, formats: tuple[str, ...] = ()) -> Model:
-    """A file whose extension is none of `formats` or hal's own is taken to be ONNX."""
+    """`formats` are the likely ones. A file in no plugin's format is taken to be ONNX."""
     if isinstance(source, str | os.PathLike):
         path, content = Path(os.fsdecode(source)).absolute(), None
         head, size = _peek(path)
     else:
         path, content = None, _serialised(source)
         head, size = content[:64], len(content)
-    model = Model("onnx", path, content, size=size)
-    kind = _format(head, path, model.name)
-    if kind in (*formats, *_DESCRIBERS, "ms", "mindir", "ort"):
-        model = dataclasses.replace(model, format=kind)
+    model = Model("onnx", path, content, Snapshot(str(path)), size=size)
+    model = dataclasses.replace(model, format=_format(head, path, model.name, formats))
     if model.format == "onnx" and size > MAX_ONNX_BYTES:
         raise ModelError(f"{model.name} is over ONNX's 2 GiB limit: save it with external data")
-    digests = {"": _digest(path) if path else files.digest_bytes(content or b"")}
-    model = dataclasses.replace(model, digests=dict(digests))
+    if path:
+        model.snapshot.add("", path)
+    else:
+        model.snapshot.digests[""] = files.digest_bytes(content or b"")
     if model.format not in _DESCRIBERS:
         return model
-    description, external = _describe(model, cache), {}
+    description = _describe(model, cache)
     for location, needed in description.external_data.items():
-        external[location], its_size = _external_file(model, location, needed)
-        digests[location] = _digest(external[location])
+        file, its_size = _external_file(model, location, needed)
+        model.snapshot.add(location, file)
         size += its_size
     if description.constant_bytes > MAX_CONSTANT_BYTES + MAX_GROWTH * size:
         raise ModelError(
             f"{model.name} has {size:,} bytes, and its constants would grow past the limit, "
             f"which is {MAX_CONSTANT_BYTES >> 30} GiB and {MAX_GROWTH} times that size"
         )
-    return dataclasses.replace(
-        model, description=description, external_files=external, digests=digests, size=size
-    )
+    return dataclasses.replace(model, description=description, size=size)

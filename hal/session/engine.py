@@ -81,7 +81,7 @@ class EngineFactory:
                 code_beside(self.plugin.backend.driver),
                 sorted(cpu.features()),
             ]
-        key = files.digest_json([what, *identity])
+        key, build = files.digest_json([what, *identity]), self.model.snapshot.guarded(build)
         try:
             return self.cache.fetch(key, build, model=self.model.name, backend=self.plugin.name)
         except UnsupportedError as error:
@@ -112,7 +112,6 @@ class EngineFactory:
             raise BackendUnavailableError(
                 f"{self.model.name} needs more memory to prepare than this process can have"
             ) from None
-        self.model.check_unchanged()  # Or another model would be stored under this one's key.
         return record
 
     def engine(self) -> Engine:
@@ -160,11 +159,8 @@ class SingleNetwork:
         converted, openings = "boundary" in record, itertools.count()
 
         def arguments() -> dict[str, Any]:
-            if next(openings):
-                if not converted:
-                    factory.model.check_unchanged()
-                if entry:
-                    entry.check_unchanged()
+            if next(openings) and entry:
+                entry.check_unchanged()
             return factory.plugin.hook.hal_open(  # type: ignore[no-any-return]
                 model=factory.model,
                 folder=folder,
@@ -232,7 +228,7 @@ def _across(boundary: Boundary, run: Compute, request: Request) -> Compute:
         try:
             return boundary.outward(run(boundary.inward(feeds), call))
         except MismatchError as error:
-            advice = how_to_compare(request.model.path, request.backend, request.context)
+            advice = how_to_compare(request.model.origin, request.backend, request.context)
             raise MismatchError(f"{error}. {advice}") from None
 
     return converted

@@ -29,8 +29,7 @@ class _Copy:
     def __init__(self, plan: Plan, specs: tuple[TensorSpec, ...], open_plan: Open) -> None:
         from hal.model.editing import as_model, with_inputs
 
-        plan.model.check_unchanged()
-        cache = cache_for(plan.context, in_memory=plan.model.path is None)
+        cache = cache_for(plan.context, in_memory=plan.model.origin is None)
         with contextlib.ExitStack() as resources:
             proto = with_inputs(plan.model, specs)
             model = resources.enter_context(as_model(proto, plan.model, cache))

@@ -131,7 +131,7 @@ def _configure(
     settings = plugin.hook.hal_configure(request=request) or Settings()
     request.outcomes.update(plan.outcomes)
     reporting.report_device_options(request)
-    cache = cache_for(context, in_memory=plan.model.path is None)
+    cache = cache_for(context, in_memory=plan.model.origin is None)
     return EngineFactory(plugin, runtime, request, settings, cache, profiler, model)
 
 

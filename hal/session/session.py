@@ -73,6 +73,8 @@ class Session:
             streams = _stream_plans(plan, request)
             reporting.report_unmentioned(request)
             run_options = RunOptionsTranslator(runner.factories)
+            for model in (plan.model, plan.runs) if self._reload else ():
+                self._resources.callback(model.snapshot.keep(runner.factories[0].cache))
             self._resources.push(opened.pop_all())
 
             description = runner.description

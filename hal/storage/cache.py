@@ -43,12 +43,13 @@ def _read_sealed(path: Path) -> Any:
     return None
 
 
-def _sound_manifest(folder: Path) -> Any:
+def _sound_manifest(folder: Path, check: bool = True) -> Any:
     """None unless the folder has just what was stored under its name."""
     manifest = _read_sealed(folder / _MANIFEST)
     with contextlib.suppress(OSError, LookupError, TypeError):
+        digests = manifest["files"].items() if check else ()
         if manifest["folder"] == folder.name and all(
-            files.digest_file(folder / name) == digest for name, digest in manifest["files"].items()
+            files.digest_file(folder / name) == digest for name, digest in digests
         ):
             return manifest
     return None
@@ -161,8 +162,13 @@ class Cache:
         self.problem = ""
         """Why an entry couldn't be stored, if that has happened."""
 
-    def fetch(self, key: str, build: Build, *, model: str, backend: str) -> CacheEntry:
-        """The entry for `key`. If there is no sound one, `build` fills an empty folder."""
+    def fetch(
+        self, key: str, build: Build, *, model: str, backend: str, check: bool = True
+    ) -> CacheEntry:
+        """The entry for `key`. If there is no sound one, `build` fills an empty folder.
+
+        Without `check`, the checksums of its files are left to the caller.
+        """
         if self.folder:
             target = self.folder / (key + _ENTRY)
             try:
@@ -170,7 +176,7 @@ class Cache:
                 # Checksums show accidents, but whoever can write an entry can write those too.
                 if risk := files.other_writers(self.folder, sticky_is_enough=True):
                     self.problem = f"{risk}, so it can't be trusted: use a folder of your own"
-                elif entry := self._find(target):
+                elif entry := self._find(target, check):
                     return entry
                 elif not self.problem:
                     return self._store(target, build, model, backend)
@@ -178,14 +184,14 @@ class Cache:
                 self.problem = f"can't write to {self.folder}: {error.strerror or error}"
         return _built_for_now(build, model)
 
-    def _find(self, folder: Path) -> CacheEntry | None:
+    def _find(self, folder: Path, check: bool = True) -> CacheEntry | None:
         try:
             if files.other_writers(folder):
                 holding.remove(folder)
             entry = CacheEntry(holding.Hold(folder), persistent=True)
         except OSError:
             return None
-        if manifest := _sound_manifest(folder):
+        if manifest := _sound_manifest(folder, check):
             entry.record = manifest["record"]
             with contextlib.suppress(OSError):
                 os.utime(folder)

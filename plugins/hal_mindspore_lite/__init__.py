@@ -51,6 +51,7 @@ def hal_describe() -> Backend:
         driver=Path(__file__).with_name("driver.py"),
         module="mindspore_lite",
         formats=("onnx", "tflite", "ms", "mindir"),
+        file_identifiers={"ms": b"MSL2"},
         options=MindSporeLiteOptions,
         isolate=True,
         operators=frozenset(_PROMISED.split()),

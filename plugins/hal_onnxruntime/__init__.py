@@ -82,6 +82,7 @@ def hal_describe() -> Backend:
         driver=Path(__file__).with_name("driver") / "__init__.py",
         module="onnxruntime",
         formats=("onnx", "ort"),
+        file_identifiers={"ort": b"ORTM"},
         options=OnnxRuntimeOptions,
         run_options=OnnxRuntimeRunOptions,
         flags=FLAGS,

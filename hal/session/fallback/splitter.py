@@ -75,7 +75,6 @@ class Splitter:
             from hal.session.fallback.splitting import split
 
             layout = split(self._model, self._native.plugin, shapes, known, folder)
-            self._model.check_unchanged()
             return layout.to_json()
 
         return self._native.fetch(["split", shapes, sorted(known.items()), self._can_wait], build)

@@ -92,7 +92,6 @@ class Checker:
     def check(self, feeds: Feeds, results: Sequence[Any]) -> Verdict:
         """Raises InputError if the reference rejects the inputs, and any other if it fails."""
         if "reference" not in self._networks:
-            self._model.check_unchanged()
             try:
                 self._networks["reference"] = self._open(self._reference)
             except UnsupportedError as error:
@@ -146,7 +145,6 @@ class Checker:
     def _probes(self) -> Probes:
         from hal.session.verification.probes import Probes
 
-        self._model.check_unchanged()
         try:
             return Probes(self._model)
         except Exception as error:  # onnx has no one type of error for a graph that it can't read.

@@ -352,7 +352,7 @@ class Verifier:
             f"{request.model.name}: against the reference, {self._progress.mismatch}. Use another "
             "backend, or verify=False if this difference is acceptable. "
             + how_to_compare(
-                request.model.path, request.backend, request.context, self._saved_inputs
+                request.model.origin, request.backend, request.context, self._saved_inputs
             )
         )
 
