@@ -1,9 +1,10 @@
-"""Describing a TensorFlow Lite model, so that every backend shows the same names and shapes."""
+"""The one reader of TensorFlow Lite models, so every backend sees the same names and shapes."""
 
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,20 @@ import tflite
 
 from hal.errors import ModelError, UnsupportedError
 from hal.model.description import Description
-from hal.tensors import TensorSpec
+from hal.model.skeleton import Operator, Skeleton, Tensor
+from hal.tensors import Array, TensorSpec
 
 _LEFT_OUT = -1  # Stands for an optional input.
 _MOST_AXES = 64
 
 
-def enum_names(enumeration: type) -> dict[int, str]:
+def _enum_names(enumeration: type) -> dict[int, str]:
     return {code: name for name, code in vars(enumeration).items() if name.isupper()}
 
 
-TYPES = {code: name.lower() for code, name in enum_names(tflite.TensorType).items()}
-_OPERATORS = enum_names(tflite.BuiltinOperator)
+_TYPES = {code: name.lower() for code, name in _enum_names(tflite.TensorType).items()}
+_OPERATORS = _enum_names(tflite.BuiltinOperator)
+_ACTIVATIONS = _enum_names(tflite.ActivationFunctionType) | {0: ""}
 _OPTIONS = {code: name for name, code in vars(tflite.BuiltinOptions).items() if "Options" in name}
 
 
@@ -31,97 +34,121 @@ def items(table: Any, field: str) -> Iterator[Any]:
     return map(item, range(getattr(table, f"{field}Length")()))
 
 
+def _item(table: Any, field: str, index: int) -> Any:
+    if index >= getattr(table, f"{field}Length")():
+        raise ValueError(f"its {field} have no item {index}")
+    return getattr(table, field)(index)
+
+
 @functools.cache
-def getters(kind: type) -> list[Callable[[Any], Any]]:
+def _getters(kind: type) -> list[Callable[[Any], Any]]:
     functions = filter(inspect.isfunction, vars(kind).values())
     return [function for function in functions if function.__code__.co_argcount == 1]
 
 
-def _read_whole(table: Any) -> None:
+def _check_fields(table: Any) -> None:
     """Raises if a field lies outside the file or isn't text, so that no plugin trips on it."""
-    for get in getters(table.__class__):
+    for get in _getters(table.__class__):
         value = get(table)
         if isinstance(value, bytes):
             value.decode()
         elif hasattr(value, "GetRootAs"):
-            _read_whole(value)
+            _check_fields(value)
 
 
-def options_of(operator: Any) -> Any:
-    if (kind := _OPTIONS.get(operator.BuiltinOptionsType())) and (at := operator.BuiltinOptions()):
-        options = getattr(tflite, kind)()
-        options.Init(at.Bytes, at.Pos)
-        return options
-    return None
+def _options(operator: Any) -> dict[str, Any]:
+    """Numbers and lists of them, by the schema's names."""
+    if not (
+        (kind := _OPTIONS.get(operator.BuiltinOptionsType())) and (at := operator.BuiltinOptions())
+    ):
+        return {}
+    table, options = getattr(tflite, kind)(), {}
+    table.Init(at.Bytes, at.Pos)
+    _check_fields(table)
+    for get in _getters(table.__class__):
+        name, value = get.__name__.removesuffix("AsNumpy"), get(table)
+        if not name.endswith(("Length", "IsNone")):
+            key = re.sub("(?<=.)(?=[A-Z])", "_", name).lower()
+            is_list = name != get.__name__
+            options[key] = (value.tolist() if np.ndim(value) else []) if is_list else value
+    return options
 
 
-def _name(tensor: Any) -> str:
-    return str((tensor.Name() or b"").decode())
+def _name(table: Any) -> str:
+    return str((table.Name() or b"").decode())
 
 
-def _shape(tensor: Any) -> tuple[int, ...]:
-    if tensor.ShapeLength() > _MOST_AXES or min(items(tensor, "Shape"), default=0) < 0:
-        raise ValueError(f"tensor {_name(tensor)!r} has no valid shape")
-    return tuple(items(tensor, "Shape"))
-
-
-def _spec(tensor: Any) -> TensorSpec:
-    name, type_name = _name(tensor), TYPES[tensor.Type()]
-    if type_name not in np.sctypeDict:
-        raise UnsupportedError(f"tensor {name!r} has the type {type_name}, which hal can't pass")
-    return TensorSpec(name, np.dtype(type_name), _shape(tensor))
-
-
-def kind_of(code: Any) -> str:
+def _kind(code: Any) -> str:
     if custom := code.CustomCode():
         return str(custom.decode())
     number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
     return _OPERATORS.get(number, f"operator {number}")
 
 
-def _check_weights(tensor: Any, stored: list[int]) -> None:
-    count, size, type_name = (
-        math.prod(_shape(tensor)),
-        stored[tensor.Buffer()],
-        TYPES[tensor.Type()],
-    )
-    dense = size and type_name in np.sctypeDict and not tensor.Sparsity()
-    if dense and size != count * np.dtype(type_name).itemsize:
-        raise ValueError(f"tensor {_name(tensor)!r} has {size} bytes, which don't fit its shape")
-
-
-def _check_wiring(graph: Any, stored: list[int]) -> None:
-    """Runtimes follow sizes and indices unchecked, and then compute with whatever they find."""
-    tensors = dict(enumerate(items(graph, "Tensors")))
-    for tensor in tensors.values():
-        _read_whole(tensor)
-        _check_weights(tensor, stored)
-    filled = {_LEFT_OUT, *items(graph, "Inputs")}
-    filled.update(
-        index
-        for index, tensor in tensors.items()
-        if stored[tensor.Buffer()] or tensor.IsVariable() or 0 in _shape(tensor)
-    )
-    for operator in items(graph, "Operators"):
-        for table in filter(None, (operator, options_of(operator))):
-            _read_whole(table)
-        _check_filled(operator, "Inputs", filled)
-        filled.update(tensors.keys() & items(operator, "Outputs"))
-        _check_filled(operator, "Outputs", filled)
-    _check_filled(graph, "Outputs", filled)
-
-
-def _check_filled(table: Any, field: str, filled: set[int]) -> None:
-    for index in items(table, field):
-        if index not in filled:
-            raise ValueError(f"nothing gives tensor {index} a value")
-
-
-def _stored_bytes(buffer: Any, content: bytes) -> int:
+def stored_data(buffer: Any, content: bytes) -> Array | None:
     """Large models keep their weights after the tables, by offset."""
     if buffer.Offset() + buffer.Size() > len(content):
         raise ValueError("its weights are cut off")
-    return int(np.size(buffer.DataAsNumpy()) if buffer.DataLength() else buffer.Size())
+    if buffer.DataLength():
+        return np.asarray(buffer.DataAsNumpy())
+    return (
+        np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset()) if buffer.Size() else None
+    )
+
+
+class Subgraph(Skeleton):
+    """Checked as it is read: runtimes follow sizes and indices blindly, and use what they find."""
+
+    def __init__(self, content: bytes, number: int = 0) -> None:
+        self._content, self._model = content, tflite.Model.GetRootAs(content)
+        self._graph = self._model.Subgraphs(number)
+        _check_fields(self._graph)
+        self.inputs, self.outputs = (list(items(self._graph, x)) for x in ("Inputs", "Outputs"))
+        self._filled = set(self.inputs)
+        self.tensors = [self._tensor(*each) for each in enumerate(items(self._graph, "Tensors"))]
+        self.operators = list(map(self._operator, items(self._graph, "Operators")))
+        _require(self.inputs, range(len(self.tensors)))
+        _require(self.outputs, self._filled)
+
+    def _tensor(self, index: int, table: Any) -> Tensor:
+        _check_fields(table)
+        name, dtype, quantisation = _name(table), _TYPES[table.Type()], table.Quantization()
+        if table.ShapeLength() > _MOST_AXES or min(items(table, "Shape"), default=0) < 0:
+            raise ValueError(f"tensor {name!r} has no valid shape")
+        shape = list(items(table, "Shape"))
+        data = stored_data(_item(self._model, "Buffers", table.Buffer()), self._content)
+        if data is not None or table.IsVariable() or 0 in shape:
+            self._filled.add(index)
+        data = None if table.Sparsity() else data
+        size = 0 if data is None or dtype not in np.sctypeDict else data.size
+        if size and size != math.prod(shape) * np.dtype(dtype).itemsize:
+            raise ValueError(f"tensor {name!r} has {size} bytes, which don't fit its shape")
+        scale = float(np.max(quantisation.ScaleAsNumpy(), initial=0)) if quantisation else 0
+        return Tensor(name, shape, dtype, data, scale)
+
+    def _operator(self, table: Any) -> Operator:
+        _check_fields(table)
+        kind = _kind(_item(self._model, "OperatorCodes", table.OpcodeIndex()))
+        inputs, outputs = list(items(table, "Inputs")), list(items(table, "Outputs"))
+        _require(set(inputs) - {_LEFT_OUT}, self._filled)
+        _require(results := set(outputs) - {_LEFT_OUT}, range(len(self.tensors)))
+        self._filled |= results
+        options = _options(table)
+        activation = _ACTIVATIONS[options.pop("fused_activation_function", 0)]
+        node = (self.tensors[outputs[0]].name if outputs else kind, kind)
+        return Operator(kind, inputs, outputs, node, options, activation)
+
+
+def _require(indices: Iterable[int], allowed: Container[int]) -> None:
+    if missing := [index for index in indices if index not in allowed]:
+        raise ValueError(f"nothing gives tensor {missing[0]} a value")
+
+
+def _spec(tensor: Tensor) -> TensorSpec:
+    name, dtype = tensor.name, tensor.dtype
+    if dtype not in np.sctypeDict:
+        raise UnsupportedError(f"tensor {name!r} has the type {dtype}, which hal can't pass")
+    return TensorSpec(name, np.dtype(dtype), tuple(tensor.shape))
 
 
 def _metadata(model: Any) -> dict[str, str | None]:
@@ -139,21 +166,12 @@ def describe(content: bytes, name: str) -> Description:
     if content[4:8] != b"TFL3":
         raise ModelError(f"{name} is not a TensorFlow Lite model")
     model = tflite.Model.GetRootAs(content)
-    stored = [_stored_bytes(buffer, content) for buffer in items(model, "Buffers")]
-    _read_whole(model)
-    graphs = list(items(model, "Subgraphs"))
-    for graph in graphs:
-        _read_whole(graph)
-        _check_wiring(graph, stored)
-    tensors = dict(enumerate(items(graphs[0], "Tensors")))
-    operators = [kind_of(code) for code in items(model, "OperatorCodes")]
+    _check_fields(model)
+    main, *_ = (Subgraph(content, number) for number in range(model.SubgraphsLength()))
     return Description(
-        inputs=tuple(_spec(tensors[index]) for index in items(graphs[0], "Inputs")),
-        outputs=tuple(_spec(tensors[index]) for index in items(graphs[0], "Outputs")),
-        nodes=[
-            (_name(tensors[node.Outputs(0)]), operators[node.OpcodeIndex()])
-            for node in items(graphs[0], "Operators")
-        ],
-        operators=sorted(set(operators)),
+        inputs=tuple(_spec(main.tensors[index]) for index in main.inputs),
+        outputs=tuple(_spec(main.tensors[index]) for index in main.outputs),
+        nodes=[operator.node for operator in main.operators],
+        operators=sorted(set(map(_kind, items(model, "OperatorCodes")))),
         metadata=_metadata(model),
     )

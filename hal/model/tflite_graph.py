@@ -1,7 +1,6 @@
-"""Reading a TensorFlow Lite graph, and writing it again with other operators and outputs."""
+"""Editing a TensorFlow Lite graph, and writing it again with other operators and outputs."""
 
 import contextlib
-import re
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,13 +11,12 @@ import numpy as np
 import tflite
 
 from hal.errors import ModelError
-from hal.model.skeleton import Operator, Skeleton, Tensor
+from hal.model.skeleton import Operator, Tensor
 from hal.model.source import Model
-from hal.model.tflite_format import TYPES, enum_names, getters, items, kind_of, options_of
+from hal.model.tflite_format import Subgraph, items, stored_data
 from hal.tensors import Array
 
 _ALIGNMENT = 16  # Of the weights in a file.
-_ACTIVATIONS = enum_names(tflite.ActivationFunctionType) | {0: ""}
 _OPTIONS = {name.upper().removesuffix("OPTIONS"): name for name in vars(tflite.BuiltinOptions)}
 # The operators whose class of options isn't named after them.
 _SHARED_OPTIONS = {
@@ -63,34 +61,15 @@ def _camel(name: str) -> str:
     return name.title().replace("_", "")
 
 
-def _read_options(table: Any) -> dict[str, Any]:
-    """Numbers and lists of them, by the schema's names."""
-    options = {}
-    for get in getters(table.__class__) if table else ():
-        name, value = get.__name__.removesuffix("AsNumpy"), get(table)
-        if not name.endswith(("Length", "IsNone")):
-            is_list = name != get.__name__
-            key = re.sub("(?<=.)(?=[A-Z])", "_", name).lower()
-            options[key] = (value.tolist() if np.ndim(value) else []) if is_list else value
-    return options
-
-
-class TFLiteGraph(Skeleton):
+class TFLiteGraph(Subgraph):
     """The main graph, all of which may be changed."""
 
     def __init__(self, content: bytes) -> None:
-        self._content = content + bytes(-len(content) % _ALIGNMENT)
-        self._model = tflite.Model.GetRootAs(self._content)
-        self._graph, *self._others = items(self._model, "Subgraphs")
-        self._codes = list(items(self._model, "OperatorCodes"))
-        self.has_subgraphs = bool(self._others)
-        self.tensors = [self._tensor(table) for table in items(self._graph, "Tensors")]
-        stored = [(self._operator(table), table) for table in items(self._graph, "Operators")]
-        self.operators = [operator for operator, _ in stored]
+        super().__init__(content + bytes(-len(content) % _ALIGNMENT))
+        self.has_subgraphs = self._model.SubgraphsLength() > 1
+        stored = zip(self.operators, items(self._graph, "Operators"), strict=True)
         self._stored = {id(operator): (operator, table) for operator, table in stored}
         self._quantised_like: dict[int, int] = {}
-        self.inputs = list(items(self._graph, "Inputs"))
-        self.outputs = list(items(self._graph, "Outputs"))
         self.onnx_names = {kind: _camel(kind) for kind in _SAME_NAME.split()}
         self.onnx_names |= {x: name for name, kinds in _OTHER_NAMES.items() for x in kinds.split()}
 
@@ -105,23 +84,6 @@ class TFLiteGraph(Skeleton):
             ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error
         ) as error:  # fmt: skip
             raise ModelError(f"{model.name} has a malformed node ({error!r})") from error
-
-    def _tensor(self, table: Any) -> Tensor:
-        buffer, quantisation = self._model.Buffers(table.Buffer()), table.Quantization()
-        return Tensor(
-            name=(table.Name() or b"").decode(),
-            shape=list(items(table, "Shape")),
-            dtype=TYPES.get(table.Type(), "unknown"),
-            data=buffer.DataAsNumpy() if buffer.DataLength() and not table.Sparsity() else None,
-            scale=float(np.max(quantisation.ScaleAsNumpy(), initial=0)) if quantisation else 0,
-        )
-
-    def _operator(self, table: Any) -> Operator:
-        kind, options = kind_of(self._codes[table.OpcodeIndex()]), _read_options(options_of(table))
-        inputs, outputs = list(items(table, "Inputs")), list(items(table, "Outputs"))
-        activation = _ACTIVATIONS[options.pop("fused_activation_function", 0)]
-        node = (self.tensors[outputs[0]].name, kind)
-        return Operator(kind, inputs, outputs, node, options, activation)
 
     def add_tensor(self, shape: Sequence[int], like: int) -> int:
         """It has the type and the quantisation of the tensor `like`."""
@@ -160,7 +122,10 @@ class TFLiteGraph(Skeleton):
     def serialised(self) -> bytes:
         """New tables in front of the old file, to which they refer for all that is unchanged."""
         writer = _Writer(self._content)
-        buffers = list(map(writer.old, items(self._model, "Buffers")))
+        buffers = [  # Weights that are stored by their offset in the file would move.
+            writer.buffer(stored_data(table, self._content)) if table.Size() else writer.old(table)
+            for table in items(self._model, "Buffers")
+        ]
         stored = list(items(self._graph, "Tensors"))
         tensors = []
         for index, tensor in enumerate(self.tensors):
@@ -176,9 +141,9 @@ class TFLiteGraph(Skeleton):
                 fields["Quantization"] = writer.old(like.Quantization())
             kind = getattr(tflite.TensorType, tensor.dtype.upper())
             tensors.append(writer.new("Tensor", Type=kind, Buffer=len(buffers), **fields))
-            data = {} if tensor.data is None else {"Data": writer.aligned(tensor.data.tobytes())}
-            buffers.append(writer.new("Buffer", **data))
-        codes = list(map(writer.old, self._codes))
+            buffers.append(writer.buffer(tensor.data))
+        codes = list(map(writer.old, items(self._model, "OperatorCodes")))
+        _, *others = map(writer.old, items(self._model, "Subgraphs"))
         operators = [self._written(writer, operator, codes) for operator in self.operators]
         graph = writer.new(
             "SubGraph",
@@ -192,7 +157,7 @@ class TFLiteGraph(Skeleton):
             "Model",
             Version=self._model.Version(),
             OperatorCodes=writer.tables(codes),
-            Subgraphs=writer.tables([graph, *map(writer.old, self._others)]),
+            Subgraphs=writer.tables([graph, *others]),
             Buffers=writer.tables(buffers),
         )
         writer.Finish(model, b"TFL3")
@@ -232,6 +197,9 @@ class _Writer(flatbuffers.Builder):  # type: ignore[misc]
     def aligned(self, content: bytes) -> int:
         self.Prep(_ALIGNMENT, len(content))
         return int(self.CreateByteVector(content))
+
+    def buffer(self, data: Array | None) -> int:
+        return self.new("Buffer", **{} if data is None else {"Data": self.aligned(data.tobytes())})
 
     def old(self, table: Any) -> int:
         return int(self._size - table._tab.Pos)

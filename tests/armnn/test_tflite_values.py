@@ -275,3 +275,13 @@ def test_a_damaged_file_gives_an_error_of_hals_own_or_a_result():
         except hal.Error:
             refused += 1
     assert 0 < refused < 60
+
+
+def test_weights_that_are_stored_after_the_tables():
+    net = Net()
+    net.add("ADD", net.feed(X), OTHER)
+    buffer = net.model.buffers[-1]
+    buffer.data, buffer.offset, buffer.size = None, 4096, OTHER.nbytes
+    with hal.load(net.content().ljust(4096, b"\0") + OTHER.tobytes(), "armnn") as session:
+        (result,) = session.run(net.feeds).values()
+    np.testing.assert_array_equal(result, X + OTHER)
