@@ -26,7 +26,7 @@ _PLAIN_TYPE = re.compile(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))
 
 def fits_ortvalues(bridge: Bridge, names: Sequence[str] | None) -> bool:
     """Whether an OrtValue can be made of each of these outputs."""
-    wanted = [x for x in bridge.signature.outputs if not names or x.name in names]
+    wanted = [x for x in bridge.outputs if not names or x.name in names]
     return bridge.session is not None and all(_PLAIN_TYPE.fullmatch(x.type) for x in wanted)
 
 
@@ -38,7 +38,8 @@ def _memory(device: str, element_type: Any, shape: Sequence[int], address: int) 
     size = math.prod(shape) * dtype.itemsize
     if size and not address:
         raise errors.also_native(InputError("a bound buffer's pointer is null"))
-    return np.frombuffer((ctypes.c_char * size).from_address(address or 0), dtype).reshape(shape)
+    buffer = (ctypes.c_char * size).from_address(address or 0)
+    return np.ndarray(shape, dtype, memoryview(buffer))
 
 
 def view_of(value: Any) -> Array | None:
@@ -58,10 +59,11 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc, name-defined]
         self._inputs: dict[str, tuple[MethodCall, Any]] = {}
         self._outputs: dict[str, tuple[MethodCall, Any]] = {}
         self._results: list[Any] = []
+        self._on_plain: Any = None
 
     def _bind(self, method: str, memory: Any, name: str, *arguments: Any) -> None:
-        signature, is_input = self.bridge.signature, method.endswith("input")
-        known = [*signature.inputs, *signature.overridable] if is_input else signature.outputs
+        bridge, is_input = self.bridge, method.endswith("input")
+        known = [*bridge.inputs, *bridge.overridable] if is_input else bridge.outputs
         if name not in (names := [x.name for x in known]):
             side = "input" if is_input else "output"
             raise errors.also_native(InputError(f"unknown {side} {name!r}: {suggest(name, names)}"))
@@ -134,8 +136,6 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc, name-defined]
             return list(self._on_plain.copy_outputs_to_cpu())
         return [value.numpy().copy() for value in self._results]
 
-    _on_plain: Any = None
-
     def run(self, run_options: Any) -> None:
         bound = [*self._inputs.values(), *self._outputs.values()]
         names = list(self._outputs)
@@ -161,7 +161,7 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc, name-defined]
         return ort.OrtValue.ortvalue_from_numpy(memory)
 
     def _run_plain(self, calls: list[MethodCall], run_options: Any) -> None:
-        plain = self.bridge.plain_because("bindings on a device, or of types that NumPy lacks")
+        plain = self.bridge.plain_for("bindings on a device, or of types that NumPy lacks")
         binding = self._on_plain or plain.io_binding()
         binding.clear_binding_inputs()
         binding.clear_binding_outputs()
@@ -173,8 +173,10 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc, name-defined]
         self._results, self._on_plain = binding.get_outputs(), binding
 
 
-def owning_ortvalue(array: Array) -> Any:
+def owning_ortvalue(array: Any) -> Any:
     """One made from the array would dangle in a binding or a vector, which don't keep that."""
+    if not isinstance(array, np.ndarray):  # A sparse constant, which is declared as a tensor.
+        return ort.OrtValue.ort_value_from_sparse_tensor(ort.SparseTensor(array))
     value = ort.OrtValue.ortvalue_from_shape_and_type(list(array.shape), array.dtype)
     if array.size:
         view_of(value)[...] = array  # type: ignore[index]

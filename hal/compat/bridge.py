@@ -1,28 +1,23 @@
 """The hal session behind an InferenceSession, and a plain one for what hal can't do."""
 
 import contextlib
-import functools
+import dataclasses
 import os
 import sys
 import time
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from hal.compat import errors, options
-from hal.compat.metadata import Signature
+from hal.compat import errors, inputs, options
+from hal.compat.metadata import node_args
 from hal.compat.native import import_runtime
 from hal.compat.options import Translation
 from hal.config import registry
 from hal.config.backend import REFERENCE
 from hal.config.context import Context
-from hal.config.report import APPLICATION, Outcome, Status
+from hal.config.report import APPLICATION, LiveReport, Outcome, Status
 from hal.errors import (
-    BackendWarning,
     ContextError,
     Error,
     InputError,
@@ -33,12 +28,12 @@ from hal.errors import (
 )
 from hal.loading import load_planned
 from hal.model import ModelSource
+from hal.runtime.base import Call
 from hal.session.session import Session
 from hal.system import forking
 
 ort = import_runtime()
-_run_options = functools.lru_cache(256)(options.run_options)
-_announced: set[str] = set()
+_announced: set[tuple[int, str]] = set()
 
 
 @dataclass(frozen=True)
@@ -46,12 +41,31 @@ class Arguments:
     """Those of the constructor."""
 
     model: str | bytes
+    """A path is absolute, since it may be opened later."""
     options: Any
     providers: dict[str, dict[str, str]]
     keywords: Mapping[str, Any]
     backend: str | None
     context: Context
     quiet: bool
+
+    def open_plain(self) -> Any:
+        available = ort.get_available_providers()  # It has warned of the others already.
+        providers = [pair for pair in self.providers.items() if pair[0] in available]
+        keywords = {**self.keywords, "plain": True}
+        return ort.InferenceSession(self.model, self.options, providers or None, **keywords)
+
+    def read_plain(self) -> Any:
+        """The runtime's native session, with its shapes inferred, but not prepared for running."""
+        settings = ort.SessionOptions()
+        settings.intra_op_num_threads, settings.log_severity_level = 1, 4
+        loader = ort.capi.onnxruntime_pybind11_state.InferenceSession
+        return loader(settings, self.model, isinstance(self.model, str), False)
+
+    @property
+    def allows_plain(self) -> bool:
+        on_another = self.backend and registry.plugin(self.backend).name != REFERENCE
+        return not (on_another or self.context.strict)
 
 
 def _with_weights(model: str | bytes, translation: Translation) -> ModelSource:
@@ -60,164 +74,123 @@ def _with_weights(model: str | bytes, translation: Translation) -> ModelSource:
     import onnx
 
     try:
-        path = None if isinstance(model, bytes) else model
-        proto = onnx.load(path, "protobuf", False) if path else onnx.load_from_string(model)  # type: ignore[arg-type]
+        if isinstance(model, bytes):
+            proto, folder = onnx.load_from_string(model), translation.weights_folder
+        else:
+            proto, folder = onnx.load(model, "protobuf", False), os.path.dirname(model)
         for tensor in proto.graph.initializer:
             if (value := translation.initializers.get(tensor.name)) is not None:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(value.numpy(), tensor.name))
-        if folder := translation.weights_folder or (path and str(Path(path).parent)):
+        if folder:
             onnx.load_external_data_for_model(proto, folder)
     except Exception as error:
         raise ModelError(f"the SessionOptions' weights can't go into the model: {error}") from None
     return proto
 
 
-def _read_by_the_runtime(model: str | bytes, libraries: Sequence[Any] = ()) -> Any:
-    """Loaded, with its output shapes inferred, but not prepared for running."""
-    settings = ort.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = 1, 4
-    for library in libraries:
-        settings.register_custom_ops_library(os.fspath(library))
-    loader = ort.capi.onnxruntime_pybind11_state.InferenceSession
-    return loader(settings, model, isinstance(model, str), False)
-
-
-def _as_the_runtime_reads(value: Any, dtype: np.dtype[Any] | None) -> Any:
-    """It takes any objects for strings, and gives a list the input's own type."""
-    if isinstance(value, ort.OrtValue):
-        value = value.numpy()
-    if dtype is None or not isinstance(value, list | np.ndarray):
-        return value
-    if not dtype.hasobject:
-        arrays = isinstance(value, np.ndarray) or any(isinstance(x, np.ndarray) for x in value)
-        return value if arrays else np.array(value, dtype)
-    if isinstance(value, np.ndarray) and value.dtype.kind not in "OSV":
-        return value
-    items = np.array(value, object)
-    texts = [x.partition(b"\0")[0].decode() if type(x) is bytes else str(x) for x in items.flat]
-    return np.array(texts, object).reshape(items.shape)
-
-
-def on_host(value: Any) -> bool:
-    """Whether hal can read this input, which it can't if it is sparse or on a device."""
-    if isinstance(value, ort.OrtValue):
-        return bool(value.is_tensor() and value.device_name() == "cpu")
-    return not isinstance(value, ort.SparseTensor)
+def _status(session: Session) -> str:
+    report, context = session.report, session.context
+    where = f"runs on {session.backend} ({report['devices'].value[0]})"
+    if context.fallback not in (None, session.backend):
+        where += f" with {context.fallback} as its fallback"
+    if context.record_dir:
+        where += ", recording its inputs"
+    if tunings := session._runner.plan.tuning.values():
+        applies, how = max(tunings)
+        return f"{where}, {'tuned' if applies else 'not tuned'}: {how}"
+    return f"{where}, not tuned"
 
 
 class Bridge:
     def __init__(self, arguments: Arguments) -> None:
-        self.arguments = arguments
-        model = arguments.model
-        self.name = os.path.basename(model) if isinstance(model, str) else "a model in memory"
+        self.arguments = given = arguments
+        self.name = given.model if isinstance(given.model, str) else "a model in memory"
         self.session: Session | None = None
+        self.opened_ns = time.time_ns()
+        self._pid = os.getpid()
         self._plain: Any = None
         self._lock = forking.Lock()
-        self.opened_ns = time.time_ns()
-        translation = options.translate(
-            arguments.options, arguments.providers, arguments.keywords, arguments.context
-        )
+        wishes = options.translate(given.options, given.providers, given.keywords, given.context)
         try:
-            self.session = self._load(translation)
+            if wishes.obstacle:
+                raise UnsupportedError(wishes.obstacle)
+            model = _with_weights(given.model, wishes)
+            session = load_planned(model, given.backend, wishes.merged(), wishes.plan)
         except (ModelError, UnsupportedError) as error:
-            self.signature = Signature.of_native(self._instead_of_hal(error)._sess)
+            plain = self._instead_of_hal(error)
+            sides = plain.get_inputs(), plain.get_outputs(), plain.get_overridable_initializers()
+            self.inputs, self.outputs, self.overridable = sides
+            return
         except Error as error:
             raise errors.also_native(error) from None
-        else:
-            self.signature = self._signature(self.session, translation)
-            self._announce(_whereabouts(self.session))
+        if wishes.writes_files:
+            given.open_plain()
+        load = (lambda: given.open_plain()._sess) if wishes.overrides else given.read_plain
+        self.inputs, self.outputs, self.overridable = node_args(session, load, wishes.overrides)
+        self.session = session
+        self._announce(_status(session))
 
-    def _load(self, translation: Translation) -> Session:
-        if translation.obstacle:
-            raise UnsupportedError(translation.obstacle)
-        model = _with_weights(self.arguments.model, translation)
-        return load_planned(model, self.arguments.backend, translation.merged(), translation.plan)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It loads the model again. SessionOptions don't pickle, so then neither does this."""
+        return Bridge, (self.arguments,)
 
-    def _signature(self, session: Session, translation: Translation) -> Signature:
-        libraries = session.context.options.get(REFERENCE, {}).get("custom_op_libraries", ())
-        try:
-            read = _read_by_the_runtime(self.arguments.model, libraries)
-        except Exception:
-            return Signature.of_session(session)
-        if translation.needs_plain_load:
-            del read
-            read = self._open_plain()._sess
-        return Signature.of_native(read)
-
-    def _open_plain(self) -> Any:
-        given = self.arguments
-        available = ort.get_available_providers()  # It has warned of the others already.
-        providers = [pair for pair in given.providers.items() if pair[0] in available]
-        keywords = {**given.keywords, "plain": True}
-        return ort.InferenceSession(given.model, given.options, providers or None, **keywords)
-
-    def _instead_of_hal(self, error: Error) -> Any:
-        """The plain session, unless the runtime refuses too or the user has asked for more."""
-        try:
-            if self.arguments.context.strict or not self._may_be_plain:
-                _read_by_the_runtime(self.arguments.model)
-            else:
-                self.plain()
-        except Exception as native:
-            error.args = (f"{error}\nONNX Runtime itself says: {native}",)
-            raise errors.also_native(error, type(native)) from None
-        return self.plain_because(error)
-
-    @property
-    def _may_be_plain(self) -> bool:
-        backend = self.arguments.backend
-        return backend is None or registry.plugin(backend).name == REFERENCE
-
-    def plain(self) -> Any:
-        """The runtime's own session, opened on first use."""
-        with self._lock:
-            if self._plain is None:
-                self._plain = self._open_plain()
-            return self._plain
-
-    def plain_because(self, cause: Error | str) -> Any:
-        """The plain session, to run on. That is never silent, since no promise of hal's holds."""
-        error = UnsupportedError(f"hal doesn't take {cause}") if isinstance(cause, str) else cause
-        if self.session is None and self._plain is not None and isinstance(cause, str):
-            return self._plain
-        if self.arguments.context.strict or not self._may_be_plain:
-            raise errors.also_native(error) from None
-        self._note("plain_onnxruntime", True, str(error))
-        message = f"{self.name} runs on plain ONNX Runtime, without hal's options and checks"
-        warnings.warn(f"{message}: {error}", BackendWarning, stacklevel=2)
-        return self.plain()
-
-    def _note(self, name: str, value: Any, reason: str) -> None:
-        if self.session:
-            outcome = Outcome(value, Status.UNSUPPORTED, reason, APPLICATION)
-            self.session._runner.request.outcomes[name] = outcome
-
-    def _announce(self, whereabouts: str) -> None:
-        line = printable(f"hal: {self.name} {whereabouts}").replace("\n", " ")
-        model = self.arguments.model
-        key = f"{model if isinstance(model, str) else hash(model)} {line}"
+    def _announce(self, status: str) -> None:
+        line = printable(f"hal: {self.name} {status}").replace("\n", " ")
+        key = hash(self.arguments.model), line
         if not self.arguments.quiet and key not in _announced and sys.stderr:
             _announced.add(key)
             with contextlib.suppress(OSError, ValueError):
                 sys.stderr.write(f"{line}\n")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Like the runtime's own SessionOptions, one that was given any doesn't pickle."""
-        return Bridge, (self.arguments,)
-
-    def in_background(self, work: Callable[[], None]) -> None:
-        _pool(os.getpid()).submit(work)
-
-    def run(self, names: Sequence[str] | None, feeds: Any, native_options: Any) -> Any:
-        if (session := self.session) is None:
-            return self._plain.run(names, feeds, native_options)
+    def _instead_of_hal(self, error: Error) -> Any:
+        """If the runtime refuses the model too, the error is also of the class that it raises."""
         try:
-            if native_options is None:
+            self.plain() if self.arguments.allows_plain else self.arguments.read_plain()
+        except Exception as native:
+            error.args = (f"{error}\nONNX Runtime says: {native}",)
+            raise errors.also_native(error, *errors.class_to_keep(native)) from None
+        return self._resort_to_plain(error)
+
+    def plain(self) -> Any:
+        """The runtime's own session, opened on first use."""
+        with self._lock:
+            if self._plain is None:
+                self._plain = self.arguments.open_plain()
+            return self._plain
+
+    def plain_for(self, what: str) -> Any:
+        """The plain session, for a run with something that hal doesn't take."""
+        if self.session is None:
+            return self._plain
+        return self._resort_to_plain(UnsupportedError(f"hal doesn't take {what}"))
+
+    def _resort_to_plain(self, cause: Error) -> Any:
+        if not self.arguments.allows_plain:
+            raise errors.also_native(cause) from None
+        if self._note("plain_onnxruntime", True, str(cause)):
+            lack = "without hal's options and checks"
+            LiveReport().warn(f"{self.name} runs on plain ONNX Runtime, {lack}: {cause}")
+        return self.plain()
+
+    def _note(self, name: str, value: Any, reason: str) -> bool:
+        """Put something unsupported in the report, and say whether it is news."""
+        outcomes = self.session._runner.request.outcomes if self.session else {}
+        before = outcomes.get(name)
+        outcomes[name] = Outcome(value, Status.UNSUPPORTED, reason, APPLICATION)
+        return before != outcomes[name]
+
+    def run(self, names: Sequence[str] | None, feeds: Any, run_options: Any) -> Any:
+        if (session := self.session) is None:
+            return self._plain.run(names, feeds, run_options)
+        try:
+            if run_options is None:
                 results = session.run(feeds)
-            elif (results := self._run_with(session, feeds, native_options)) is None:  # type: ignore[assignment]
-                return self.plain_because("LoRA adapters").run(names, feeds, native_options)
+            elif options.has_adapters(run_options):
+                return self.plain_for("LoRA adapters").run(names, feeds, run_options)
+            else:
+                results = self._run_with(session, feeds, run_options)
         except InputError as error:
-            return self._run_converted(session, names, feeds, native_options, error)
+            return self._run_converted(session, names, feeds, run_options, error)
         except Error as error:
             raise errors.also_native(error) from None
         if not names:
@@ -229,67 +202,56 @@ class Bridge:
             problem = InputError(f"unknown output {name!r}: {suggest(str(name), results)}")
             raise errors.also_native(problem) from None
 
-    def _run_with(self, session: Session, feeds: Any, native_options: Any) -> Any:
-        """None if hal can't apply the options."""
-        calls = tuple(options.run_calls(native_options))
-        if any(call.method != "add_run_config_entry" for call in calls):
-            return None
-        if native_options.terminate:
-            raise errors.terminated()
+    def _run_with(self, session: Session, feeds: Any, run_options: Any) -> Any:
+        """Other backends and workers can't be stopped, so `terminate` is checked around the run."""
+        call = self._call(session, run_options)
         try:
-            results = session.run(feeds, options=_run_options(native_options.logid, calls))
-        except ContextError as error:  # Raised before anything runs.
-            if self.arguments.context.strict:
+            if not run_options.terminate:
+                results = session.run(feeds, options=call)  # type: ignore[arg-type]
+        except Error:
+            if not run_options.terminate:
                 raise
-            self._note("RunOptions", dict(call.arguments for call in calls), str(error))
-            results = session.run(feeds)
-        if native_options.terminate:
+        if run_options.terminate:
             raise errors.terminated()
         return results
 
+    def _call(self, session: Session, run_options: Any) -> Call | None:
+        entries = options.run_entries(run_options)
+        try:
+            call = session._run_options.of(options.run_options(run_options.logid, entries))
+        except ContextError as error:
+            if session.context.strict:
+                raise
+            self._note("RunOptions", dict(entries), str(error))
+            return None
+        here = not (session._runner.request.isolated or session.context.fallback)
+        if session.backend != REFERENCE or not here or os.getpid() != self._pid:
+            return call
+        call = call or Call()
+        settings = {**call.settings.get(REFERENCE, {}), "callers_options": run_options}
+        return dataclasses.replace(call, settings={REFERENCE: settings})
+
     def _run_converted(
-        self, session: Session, names: Any, feeds: Any, native_options: Any, error: InputError
+        self, session: Session, names: Any, feeds: Any, run_options: Any, error: InputError
     ) -> Any:
-        """hal has refused these inputs, but the runtime takes a few more forms."""
-        inputs = self.signature.inputs
-        if missing := [x.name for x in inputs if x.name not in feeds and "optional" not in x.type]:
+        if not _refusal(session, feeds):  # It has run, and the values were at fault.
+            raise errors.also_native(error) from None
+        required = [x.name for x in self.inputs if not x.type.startswith("optional")]
+        if missing := [name for name in required if name not in feeds]:
             text = f"Required inputs ({missing}) are missing from input feed ({list(feeds)})."
             raise errors.also_native(InputError(text), ValueError) from None
-        if not all(map(on_host, feeds.values())):
-            plain = self.plain_because("inputs that are sparse or on a device")
-            return plain.run(names, feeds, native_options)
-        dtypes = {spec.name: spec.dtype for spec in session.inputs if spec.kind == "tensor"}
-        try:
-            converted = {k: _as_the_runtime_reads(v, dtypes.get(k)) for k, v in feeds.items()}
-        except (ValueError, TypeError, OverflowError):
-            converted = feeds
-        if type(feeds) is _Converted or all(converted[name] is feeds[name] for name in feeds):
-            raise errors.also_native(error) from None
-        return self.run(names, _Converted(converted), native_options)
+        if not all(map(inputs.on_host, feeds.values())):
+            plain = self.plain_for("inputs that are sparse or on a device")
+            return plain.run(names, feeds, run_options)
+        feeds = inputs.converted(feeds, (*session.inputs, *session.overridable_inputs))
+        if refusal := _refusal(session, feeds):
+            raise errors.also_native(refusal) from None
+        return self.run(names, feeds, run_options)
 
 
-@functools.cache
-def _pool(process: int) -> Any:
-    """One for each process, since threads don't survive a fork."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    return ThreadPoolExecutor(thread_name_prefix="hal-run-async")
-
-
-class _Converted(dict[str, Any]):
-    """Inputs that have had their second chance."""
-
-
-def _whereabouts(session: Session) -> str:
-    report = session.report
-    where = f"runs on {session.backend} ({report['devices'].value[0]})"
-    if session.context.fallback not in (None, session.backend):
-        where += f" with {session.context.fallback} as its fallback"
-    tunings = [report[name] for name in ("tuned_file", "embedded_tuning") if name in report]
-    tunings.sort(key=lambda outcome: outcome.status is not Status.EMULATED)
-    tuning = "not tuned"
-    if tunings and tunings[0].status is not Status.APPLIED:
-        took_effect = tunings[0].status is Status.EMULATED
-        tuning = f"{'tuned' if took_effect else tuning}: {tunings[0].reason}"
-    recording = ", recording its inputs" if "record_dir" in report else ""
-    return f"{where}{recording}, {tuning}"
+def _refusal(session: Session, feeds: Any) -> InputError | None:
+    try:
+        session._check(feeds)
+    except InputError as error:
+        return error
+    return None

@@ -13,7 +13,7 @@ _RUNTIME_CLASSES = {
     errors.InputError: (_state.InvalidArgument, _state.Fail, _state.RuntimeException, RuntimeError),
     errors.UnsupportedError: (_state.NotImplemented, _state.Fail),
 }
-_OTHERWISE = (_state.Fail, _state.RuntimeException)
+_OTHERWISE = (_state.Fail, _state.RuntimeException, RuntimeError)
 
 
 @functools.cache
@@ -21,19 +21,28 @@ def _joined(*kinds: type[Exception]) -> type[Exception]:
     def reduce(self: Exception) -> tuple[Any, ...]:
         return _new, (kinds, self.args), vars(self)
 
-    return type(kinds[0].__name__, kinds, {"__module__": "hal", "__reduce__": reduce})
+    namespace = {"__module__": "hal", "__reduce__": reduce, "also_native": True}
+    return type(kinds[0].__name__, kinds, namespace)
 
 
 def _new(kinds: tuple[type[Exception], ...], arguments: tuple[Any, ...]) -> Exception:
-    return _joined(*kinds)(*arguments)
+    return _joined(*kinds)(*arguments)  # type: ignore[arg-type]
 
 
 def also_native(error: errors.Error, *kinds: type[Exception]) -> Exception:
     """A copy that is also of these classes or, by default, of those that the runtime would use."""
+    if hasattr(error, "also_native"):
+        return error
     kinds = kinds or _RUNTIME_CLASSES.get(type(error), _OTHERWISE)
     copy = _new((type(error), *kinds), error.args)
     vars(copy).update(vars(error))
     return copy.with_traceback(error.__traceback__)
+
+
+def class_to_keep(native: Exception) -> list[type[Exception]]:
+    """Others, such as a failure to decode its message, can't be made from a text alone."""
+    kind = type(native)
+    return [kind] * (kind.__module__ == _state.__name__ or kind in (RuntimeError, ValueError))
 
 
 def terminated() -> Exception:

@@ -1,20 +1,30 @@
 """A model's inputs, outputs and metadata, as ONNX Runtime describes them."""
 
-from collections.abc import Iterable
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from hal.session.session import Session
 from hal.tensors import TensorSpec
 
+Shape = list[int | str | None]
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
 
-@dataclass
 class NodeArg:
-    name: str
-    type: str
-    shape: list[int | str | None]
+    """An input or an output."""
+
+    def __init__(self, name: str, type: str, shape: Callable[[], Shape]) -> None:
+        self.name, self.type, self._shape = name, type, shape
+
+    @property
+    def shape(self) -> Shape:
+        return list(self._shape())
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
 
 @dataclass
@@ -28,35 +38,42 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str] = field(default_factory=dict)
 
 
-def _copied(arguments: Iterable[Any]) -> list[NodeArg]:
-    return [NodeArg(argument.name, argument.type, argument.shape) for argument in arguments]
-
-
-def _of_spec(spec: TensorSpec) -> NodeArg:
+def _spelt(spec: TensorSpec) -> tuple[str, Shape]:
+    """For a model that isn't ONNX."""
     dtype = "undefined" if spec.dtype is None else spec.dtype.name
-    text = f"tensor({_TYPE_NAMES.get(dtype, dtype.replace('_', ''))})"
-    text = f"seq({text})" if spec.kind == "sequence" else text
-    return NodeArg(spec.name, f"optional({text})" if spec.optional else text, [*(spec.shape or ())])
+    return f"tensor({_TYPE_NAMES.get(dtype, dtype)})", list(spec.shape or ())
 
 
-@dataclass(frozen=True)
-class Signature:
-    inputs: list[NodeArg]
-    outputs: list[NodeArg]
-    overridable: list[NodeArg]
-    metadata: ModelMetadata
+def shapes_in(loaded: Any) -> dict[str, Shape]:
+    """`loaded` is the native object behind one of the runtime's sessions."""
+    return {x.name: x.shape for x in (*loaded.inputs_meta, *loaded.outputs_meta)}
 
-    @classmethod
-    def of_native(cls, loaded: Any) -> Self:
-        """Copies, because the runtime's own objects would keep its whole session in memory."""
-        fields = {name: getattr(loaded.model_meta, name) for name in vars(ModelMetadata())}
-        sides = (loaded.inputs_meta, loaded.outputs_meta, loaded.overridable_initializers)
-        inputs, outputs, overridable = map(_copied, sides)
-        return cls(inputs, outputs, overridable, ModelMetadata(**fields))
 
-    @classmethod
-    def of_session(cls, session: Session) -> Self:
-        """For a model that the runtime itself can't read."""
-        inputs, outputs = ([*map(_of_spec, side)] for side in (session.inputs, session.outputs))
-        metadata = dict(getattr(session, "metadata", {}))
-        return cls(inputs, outputs, [], ModelMetadata(custom_metadata_map=metadata))
+def node_args(
+    session: Session, load: Callable[[], Any], overridden: bool
+) -> Iterable[list[NodeArg]]:
+    """The inputs, the outputs and the overridable initializers.
+
+    The runtime adds to the declared shapes what it infers, and any `overridden` dimensions. Only
+    a `load` tells those, so that waits until such a shape is read.
+    """
+
+    @functools.cache
+    def inferred() -> dict[str, Shape]:
+        with contextlib.suppress(Exception):  # The file may be gone, or one that only hal reads.
+            return shapes_in(load())
+        return {}
+
+    def node_arg(spec: TensorSpec, may_differ: bool) -> NodeArg:
+        kind, shape = declared.get(spec.name) or _spelt(spec)
+        name = spec.name
+        if may_differ and spec.static_shape is None:
+            return NodeArg(name, kind, lambda: inferred().get(name, shape))
+        return NodeArg(name, kind, lambda: shape)
+
+    declared = session.description.declared
+    return (
+        [node_arg(spec, overridden) for spec in session.inputs],
+        [node_arg(spec, True) for spec in session.outputs],
+        [node_arg(spec, False) for spec in session.overridable_inputs],
+    )

@@ -1,8 +1,9 @@
 """From an application's SessionOptions, providers and RunOptions to hal's, with an account."""
 
 import contextlib
+import functools
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,8 +53,10 @@ class Translation:
     initializers: dict[str, Any] = field(default_factory=dict)
     """OrtValues that take the place of the model's own weights."""
     weights_folder: str | None = None
-    needs_plain_load: bool = False
-    """Only the runtime's own load gives a file or a description that is asked for."""
+    writes_files: bool = False
+    """A load by the runtime itself has to write them."""
+    overrides: bool = False
+    """Free dimensions may have been given sizes."""
     obstacle: str = ""
     """Why hal can't run this session at all."""
 
@@ -74,8 +77,10 @@ class Translation:
 
     def merged(self) -> Context:
         options = overlaid(self.options, self.context.options.get(REFERENCE, {}))
-        tables = {"options": {**self.context.options, REFERENCE: options}} if options else {}
-        return Context(**self.fields | self.context.given() | tables)
+        fields = self.fields | self.context.given()
+        if options:
+            fields["options"] = {**self.context.options, REFERENCE: options}
+        return Context(**fields)
 
     def plan(self, model: Model, backend: str | None, merged: Context) -> Plan:
         """One whose report tells the application's choices from the user's."""
@@ -123,7 +128,7 @@ def _attributes(result: Translation, options: Any) -> None:
             result.note(origin, value, Status.EMULATED, _EMULATED[name])
         else:
             result.note(origin, value, Status.UNSUPPORTED, "hal keeps the runtime's default")
-    result.needs_plain_load |= bool(options.optimized_model_filepath)
+    result.writes_files |= bool(options.optimized_model_filepath)
 
 
 def _entry(result: Translation, key: str, value: str) -> None:
@@ -136,7 +141,7 @@ def _entry(result: Translation, key: str, value: str) -> None:
     elif key == "session.load_model_format":
         result.note(origin, value, Status.EMULATED, "the format is told from the model itself")
     elif key.startswith(_FOR_SAVING):
-        result.needs_plain_load = True
+        result.writes_files = True
         result.note(origin, value, Status.EMULATED, "it applies to what plain ONNX Runtime writes")
     else:
         result.set(origin, "raw", {key: value})
@@ -154,32 +159,30 @@ def _call(result: Translation, method: str, arguments: tuple[Any, ...]) -> None:
         result.initializers.update([arguments] if one else zip(*arguments, strict=True))
         result.note(origin, list(result.initializers), Status.EMULATED, "they go into the model")
     elif method.startswith("add_free_dimension_override"):
-        result.needs_plain_load = True
+        result.overrides = True
         reason = "get_inputs() shows it, and other sizes run too"
         result.note(f"{origin}.{arguments[0]}", arguments[1], Status.EMULATED, reason)
     else:
         result.obstacle = f"hal has nothing like {origin}"
 
 
-def _probed(options: Any, kind: str, keys: list[str]) -> list[MethodCall]:
+def _probed(get: Callable[[str], str], keys: Iterable[str]) -> Iterator[tuple[str, str]]:
     """The entries of options that have no log, as far as their keys can be guessed."""
-    calls = []
     for key in keys:
         with contextlib.suppress(RuntimeError):
-            value = getattr(options, f"get_{kind}_config_entry")(key)
-            calls.append(MethodCall(f"add_{kind}_config_entry", (key, value)))
-    return calls
+            yield key, get(key)
 
 
 def _unlogged(result: Translation, options: Any) -> list[MethodCall]:
-    result.needs_plain_load = True  # For any overridden dimensions.
+    result.overrides = True
     # An added initializer would go unnoticed, but its OrtValue has to be kept alive.
     if options.has_providers() or any(type(x) is ort.OrtValue for x in gc.get_objects()):
         result.obstacle = (
             "its SessionOptions may hold initializers or providers that hal can't see: "
             "import hal.InferenceSession or call hal.patch before you make them"
         )
-    return _probed(options, "session", _COMMON_KEYS.split())
+    entries = _probed(options.get_session_config_entry, _COMMON_KEYS.split())
+    return [MethodCall("add_session_config_entry", entry) for entry in entries]
 
 
 def _providers(result: Translation, providers: Mapping[str, Any]) -> None:
@@ -223,13 +226,18 @@ def translate(
     return result
 
 
-def run_calls(options: Any) -> list[MethodCall]:
+def has_adapters(options: Any) -> bool:
+    return any(call.method != "add_run_config_entry" for call in calls_to(options) or ())
+
+
+def run_entries(options: Any) -> tuple[tuple[str, str], ...]:
     if (calls := calls_to(options)) is not None:
-        return calls
+        return tuple(call.arguments for call in calls)
     kind = registry.plugin(REFERENCE).backend.run_options
-    return _probed(options, "run", list(map(kind.native_name, kind.model_fields)))
+    return tuple(_probed(options.get_run_config_entry, map(kind.native_name, kind.model_fields)))
 
 
-def run_options(tag: str, calls: tuple[MethodCall, ...]) -> RunOptions | None:
-    entries = {REFERENCE: {"raw": dict(call.arguments for call in calls)}} if calls else {}
-    return RunOptions(tag=tag or None, options=entries) if tag or calls else None
+@functools.lru_cache(256)
+def run_options(tag: str, entries: tuple[tuple[str, str], ...]) -> RunOptions | None:
+    own = {REFERENCE: {"raw": dict(entries)}} if entries else {}
+    return RunOptions(tag=tag or None, options=own) if tag or entries else None

@@ -1,6 +1,6 @@
 """`hal.patch`: diverting ONNX Runtime's own classes to hal's.
 
-The constructors are replaced in place. Rebinding the names would miss modules that have imported
+Their methods are replaced in place. Rebinding the names would miss modules that have imported
 them already, and subclasses.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from hal.compat import defaults
@@ -17,41 +18,54 @@ from hal.system import forking
 if TYPE_CHECKING:
     from hal.config.context import Context
 
-_originals: dict[Any, Any] = {}
+_RUN_METHODS = ("run", "run_async", "run_with_ort_values", "run_with_iobinding", "io_binding")
+_originals: dict[tuple[type, str], Any] = {}
 _lock = forking.Lock()
 
 
-def _divert(ort: Any) -> None:
-    _originals.update({kind: kind.__init__ for kind in (ort.InferenceSession, ort.IOBinding)})
-    session_init, binding_init = _originals.values()
+def _new_session(original: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
+    if keywords.get("plain"):  # One of hal's own.
+        original(self, *arguments, **keywords)
+        return
+    from hal.compat.session import InferenceSession, on_hal
 
-    @functools.wraps(session_init)
-    def new_session(self: Any, *arguments: Any, **keywords: Any) -> None:
-        if keywords.get("plain"):
-            session_init(self, *arguments, **keywords)
-            return
-        from hal.compat.session import InferenceSession, on_hal
+    self.__class__ = on_hal(self.__class__)
+    InferenceSession.__init__(self, *arguments, **keywords)
 
-        self.__class__ = on_hal(type(self))
-        InferenceSession.__init__(self, *arguments, **keywords)
 
-    @functools.wraps(binding_init)
-    def new_binding(self: Any, session: Any) -> None:
-        if type(self) is ort.IOBinding and hasattr(session, "_hal"):
-            binding = session.io_binding()
-            self.__class__, self.__dict__ = type(binding), vars(binding)
-        else:
-            binding_init(self, session)
+def _new_binding(original: Any, self: Any, session: Any) -> None:
+    if type(self) is import_runtime().IOBinding and hasattr(session, "_hal"):
+        binding = session.io_binding()
+        self.__class__, self.__dict__ = type(binding), vars(binding)
+    else:
+        original(self, session)
 
-    ort.InferenceSession.__init__, ort.IOBinding.__init__ = new_session, new_binding
+
+def _run(original: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
+    """For a subclass that calls its base by name, and so would pass hal's class by."""
+    if hasattr(self, "_hal"):
+        from hal.compat.session import InferenceSession
+
+        original = getattr(InferenceSession, original.__name__)
+    return original(self, *arguments, **keywords)
+
+
+def _divert(kind: type, name: str, diversion: Callable[..., Any]) -> None:
+    original = _originals[kind, name] = getattr(kind, name)
+
+    @functools.wraps(original)
+    def diverted(*arguments: Any, **keywords: Any) -> Any:
+        return diversion(original, *arguments, **keywords)
+
+    setattr(kind, name, diverted)
 
 
 def _undo(chosen: defaults.Defaults) -> None:
     with _lock:
         defaults.active.remove(chosen)
         while _originals and not defaults.active:
-            kind, original = _originals.popitem()
-            kind.__init__ = original
+            (kind, name), original = _originals.popitem()
+            setattr(kind, name, original)
 
 
 def apply(chosen: defaults.Defaults) -> contextlib.ExitStack[None]:
@@ -59,7 +73,10 @@ def apply(chosen: defaults.Defaults) -> contextlib.ExitStack[None]:
     with _lock:
         defaults.active.append(chosen)
         if not _originals:
-            _divert(ort)
+            _divert(ort.InferenceSession, "__init__", _new_session)
+            _divert(ort.IOBinding, "__init__", _new_binding)
+            for name in _RUN_METHODS:
+                _divert(ort.InferenceSession, name, _run)
     undoing: contextlib.ExitStack[None] = contextlib.ExitStack()
     undoing.callback(_undo, chosen)
     return undoing

@@ -13,7 +13,7 @@ from typing import Any
 from hal.compat import defaults
 from hal.compat.binding import IOBinding, fits_ortvalues, owning_ortvalue, view_of
 from hal.compat.bridge import Arguments, Bridge
-from hal.compat.metadata import ModelMetadata, NodeArg
+from hal.compat.metadata import ModelMetadata
 from hal.compat.native import import_runtime
 from hal.compat.options import CPU, HOST_PROVIDERS
 from hal.config.context import Context, checked_context
@@ -22,14 +22,15 @@ from hal.session.session import Session
 ort = import_runtime()
 
 # Private attributes of the runtime's class. Its inherited methods and some libraries read them.
-_ATTRIBUTES: dict[str, Callable[["InferenceSession"], Any]] = {
+_ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "session": lambda self: self._hal.session,
     "_model_path": lambda self: x if isinstance(x := self._hal.arguments.model, str) else None,
     "_model_bytes": lambda self: x if isinstance(x := self._hal.arguments.model, bytes) else None,
     "_sess_options": lambda self: self._hal.arguments.options or ort.SessionOptions(),
-    "_inputs_meta": lambda self: self._hal.signature.inputs,
-    "_outputs_meta": lambda self: self._hal.signature.outputs,
-    "_model_meta": lambda self: self._hal.signature.metadata,
+    "_inputs_meta": lambda self: self._hal.inputs,
+    "_outputs_meta": lambda self: self._hal.outputs,
+    "_overridable_initializers": lambda self: self._hal.overridable,
+    "_model_meta": lambda self: InferenceSession.get_modelmeta(self),
     "_providers": lambda self: list(InferenceSession.get_provider_options(self)),
     "_enable_fallback": lambda self: False,
     "_from_model_package": lambda self: False,
@@ -38,6 +39,18 @@ _OF_THE_PLAIN_SESSION = (
     *("_sess", "_input_meminfos", "_output_meminfos", "_input_epdevices"),
     "_captured_graph_bindings",
 )
+
+
+def _absolute(path: str | os.PathLike[str]) -> str:
+    return str(Path(os.fsdecode(path)).absolute())
+
+
+@functools.cache
+def _pool(process: int) -> Any:
+    """One for each process, since threads don't survive a fork."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(thread_name_prefix="hal-run-async")
 
 
 def _providers(providers: Any, provider_options: Any) -> dict[str, dict[str, str]]:
@@ -77,7 +90,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc, name-defined
         if context is None and isinstance(given, str):
             given = Context.from_json(given)
         arguments = Arguments(
-            model=path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes),
+            model=path_or_bytes if isinstance(path_or_bytes, bytes) else _absolute(path_or_bytes),
             options=sess_options,
             providers=_providers(providers, provider_options),
             keywords=kwargs,
@@ -95,18 +108,11 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc, name-defined
             return getattr(self._hal.plain(), name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def get_inputs(self) -> list[NodeArg]:
-        return _fresh(self._hal.signature.inputs)
-
-    def get_outputs(self) -> list[NodeArg]:
-        return _fresh(self._hal.signature.outputs)
-
-    def get_overridable_initializers(self) -> list[NodeArg]:
-        return _fresh(self._hal.signature.overridable)
-
-    def get_modelmeta(self) -> ModelMetadata:
-        metadata = self._hal.signature.metadata
-        return dataclasses.replace(metadata, custom_metadata_map={**metadata.custom_metadata_map})
+    def get_modelmeta(self) -> Any:
+        if (session := self._hal.session) is None:
+            return self._hal.plain().get_modelmeta()
+        properties = session.description.properties
+        return ModelMetadata(**properties, custom_metadata_map=dict(session.metadata))
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """Of the application's providers, those that stand for where the model runs."""
@@ -122,6 +128,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc, name-defined
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         chosen = _providers(providers, provider_options)
+        for name in chosen.keys() - {*ort.get_all_providers(), *ort.get_available_providers()}:
+            raise RuntimeError(f"Unknown Provider Type: {name}")
         self._hal = Bridge(dataclasses.replace(self._hal.arguments, providers=chosen))
 
     def run(
@@ -151,7 +159,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc, name-defined
                 results, problem = [], str(error)
             callback(results, user_data, problem)
 
-        bridge.in_background(run_and_call_back)
+        _pool(os.getpid()).submit(run_and_call_back)
 
     def run_with_ort_values(
         self,
@@ -163,18 +171,18 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc, name-defined
         feeds = {name: view_of(value) for name, value in input_dict_ort_values.items()}
         if fits_ortvalues(bridge, output_names) and all(x is not None for x in feeds.values()):
             return list(map(owning_ortvalue, bridge.run(output_names, feeds, run_options)))
-        plain = bridge.plain_because("OrtValues on a device, or of types that NumPy lacks")
+        plain = bridge.plain_for("OrtValues on a device, or of types that NumPy lacks")
         return plain.run_with_ort_values(output_names, input_dict_ort_values, run_options)
 
     def run_with_ortvaluevector(self, *arguments: Any, **keywords: Any) -> None:
-        self._hal.plain_because("OrtValueVectors").run_with_ortvaluevector(*arguments, **keywords)
+        self._hal.plain_for("OrtValueVectors").run_with_ortvaluevector(*arguments, **keywords)
 
     def io_binding(self) -> Any:
         return IOBinding(self._hal) if self._hal.session else self._hal.plain().io_binding()
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
         if not isinstance(iobinding, IOBinding):
-            plain = self._hal.plain_because("a binding that io_binding() didn't make")
+            plain = self._hal.plain_for("a binding that io_binding() didn't make")
             plain.run_with_iobinding(iobinding, run_options)
         elif iobinding.bridge is self._hal:
             iobinding.run(run_options)
@@ -207,11 +215,6 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc, name-defined
             self._hal.plain().set_tuning_results(results, error_on_invalid=error_on_invalid)
         if session:
             session.set_tuning_results(results)
-
-
-def _fresh(arguments: list[NodeArg]) -> list[NodeArg]:
-    """Applications write the batch size into the shapes that they get."""
-    return [NodeArg(x.name, x.type, list(x.shape)) for x in arguments]
 
 
 def _blank(kind: type) -> Any:

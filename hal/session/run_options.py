@@ -35,9 +35,9 @@ class RunOptionsTranslator:
         self._warned: set[tuple[str, str]] = set()
         self.default = self._translate(None, None, {})[0] if request.context.run_options else None
 
-    def of(self, options: RunOptions | None) -> Call | None:
-        if options is None:
-            return self.default
+    def of(self, options: RunOptions | Call | None) -> Call | None:
+        if options is None or isinstance(options, Call):
+            return options or self.default
         from hal.config.run_options import RunOptions
 
         if not isinstance(options, RunOptions):

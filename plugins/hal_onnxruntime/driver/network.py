@@ -21,7 +21,8 @@ from .narrow import has_plain_tensors, runner
 from .profiler import Recording
 
 Settings = Mapping[str, Any]
-"""One run's `entries`, `tag` and `timeout`."""
+"""One run's `entries`, `tag` and `timeout`. In the host's own process, `callers_options` may be an
+application's RunOptions, through which it can terminate the run."""
 
 SHRINK = "memory.enable_memory_arena_shrinkage"
 _PROFILED_RUNS = 100
@@ -85,8 +86,10 @@ class Network:
     def _run_with(self, feeds: dict[str, Any], settings: Settings) -> list[Any]:
         entries = {**self._defaults.get("entries", {}), **settings.get("entries", {})}
         arenas, group = entries.pop(SHRINK, None), entries.pop(GRAPH_ID, "")
-        options = _run_options(entries, settings.get("tag"))
         seconds = settings.get("timeout") or self._defaults.get("timeout")
+        options = settings.get("callers_options")
+        if options is None or seconds or entries or arenas:
+            options = _run_options(entries, settings.get("tag"))
         timer = seconds and threading.Timer(seconds, setattr, (options, "terminate", True))
         started = time.monotonic()
         self._under_way.add(options)
