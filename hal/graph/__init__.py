@@ -1,6 +1,8 @@
-"""Preparing an ONNX model for a runtime that has only some of ONNX.
+"""Working on ONNX graphs, chiefly to prepare a model for a runtime that has only some of ONNX.
 
-`lower` is the whole of it: `simplify`, then `add_limits`, `legalize` and `assemble`.
+`lowering.lower` is the whole of that: `reading/` simplifies the model, `guards/` checks its
+indices, and `legalize` replaces refused nodes through `rewrites/`. All make nodes with `building/`.
+`analysis/` finds where NaN can arise, and `cutting` makes models of parts of a model.
 """
 
 import logging

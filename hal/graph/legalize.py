@@ -36,7 +36,7 @@ class _Search:
         self._winners: dict[Hashable, Rewrite] = {}
         # Kinds of node that are being rewritten, or couldn't be. This is what ends cycles.
         self._closed: dict[Hashable, None] = {}
-        self._hopeless: set[Hashable] = set()
+        self._unsolvable: set[Hashable] = set()
 
     def run(self, node: ir.Node, verbatim: bool = False) -> _Replacement | str:
         """What to put in the node's place, or why it is refused."""
@@ -45,7 +45,7 @@ class _Search:
         self._closed.clear()
         found = self._solve(node, verbatim)
         if isinstance(found, str):
-            self._hopeless.add(signature(node))
+            self._unsolvable.add(signature(node))
             if node.meta.get("dispensable"):  # A precaution isn't worth refusing the model for.
                 return _Replacement([], [node.inputs[0]])
         return found
@@ -59,7 +59,7 @@ class _Search:
         key = signature(node)
         if subgraphs(node):
             return reason
-        if key in self._closed or key in self._hopeless or len(self._path) >= MAX_DEPTH:
+        if key in self._closed or key in self._unsolvable or len(self._path) >= MAX_DEPTH:
             return reason
         closed_before = len(self._closed)
         self._closed[key] = None
@@ -166,7 +166,7 @@ def legalize(
     search, refused, nodes = _Search(check, rewrites or {}, draft.allowance), {}, []
     moved: dict[ir.Value, ir.Value] = {}
 
-    def settle(pending: Sequence[ir.Node], verbatim: bool = False) -> None:
+    def rewrite_all(pending: Sequence[ir.Node], verbatim: bool = False) -> None:
         for value in draft.outputs.values():
             value.meta["wanted"] = True
         for node in pending:
@@ -179,13 +179,13 @@ def legalize(
                 moved.update(_substitute(node, found))
         draft.outputs = {name: moved.get(value, value) for name, value in draft.outputs.items()}
 
-    settle(draft.nodes)
+    rewrite_all(draft.nodes)
     copies, seen = Builder(), set(draft.inputs)
     for name, value in draft.outputs.items():
         if value in seen and value.const_value is None:
             copies.origin = draft.origins.get(name)
             draft.outputs[name] = copy_of(copies, value)
         seen.add(value)
-    settle(copies.nodes, verbatim=True)
+    rewrite_all(copies.nodes, verbatim=True)
     draft.nodes = prune(nodes, draft.outputs.values())
     return {node: refused[node] for node in draft.nodes if node in refused}

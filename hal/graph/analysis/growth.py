@@ -1,4 +1,4 @@
-"""Finding where weights could make ordinary numbers overflow fp32.
+"""Finding where weights could make numbers within SAFE_MAGNITUDE overflow fp32.
 
 Each value has a scale: how large it gets when the checked values are as large as they may be. Worst
 cases multiply up to an overflow in any deep network, so small weights count with their typical
@@ -52,7 +52,7 @@ class Growth:
         except MALFORMED:
             scale = SAFE_MAGNITUDE
         overflows = not scale < _OVERFLOWS
-        # What isn't known to be ordinary is checked for that, before anything counts on it.
+        # What may exceed SAFE_MAGNITUDE is checked against it, before anything counts on it.
         if overflows or bounds.magnitude > SAFE_MAGNITUDE:
             scale = SAFE_MAGNITUDE if overflows else max(scale, SAFE_MAGNITUDE)
         self._scales.update(dict.fromkeys(filter(is_float, node.outputs), scale))

@@ -1,12 +1,12 @@
-"""Keeping NaN from the kernels that would make an ordinary number of it, such as most of Relu's.
+"""Keeping NaN from the kernels that would make a finite number of it, such as most of Relu's.
 
 A plugin goes through its graph in order. For a node whose kernel hides NaN it asks whether an
 operand is `doubtful`, and then either writes an exact form or calls `require`.
 
 Checking what comes out of a convolution or a matrix product would undo its fusion with the
-activation. So their results count as ordinary, and once a kernel relies on that, their operands
-are checked instead. For most networks that leaves one check, of the input. That trust ends where
-`growth` finds that weights could make ordinary numbers overflow.
+activation. So their results are assumed to be within SAFE_MAGNITUDE, and once a kernel relies on
+that, their operands are checked instead. For most networks that leaves one check, of the input.
+The assumption ends where `growth` finds that weights could make such numbers overflow.
 """
 
 import math
@@ -65,7 +65,7 @@ class Hazards:
         self._overflowing: set[ir.Node] = set()
         self._watches: dict[ir.Value, RangeCheck] = {}
         self._ranges: dict[ir.Value, ValueRange] = {}
-        # For a node whose range takes something on trust: the values and their limit.
+        # For a node whose range rests on an assumption: the values and their limit.
         self._trusted: dict[ir.Node, tuple[list[ir.Value], float]] = {}
         self._relied_on: set[ir.Value] = set()
         if fp16:
@@ -103,9 +103,9 @@ class Hazards:
                 self._watch_for_overflow(value)
 
     def _result_range(self, node: ir.Node) -> ValueRange:
-        bounds, unusual = ranges.of_result(node, self.range_of), self._beyond(node, SAFE_MAGNITUDE)
-        if ranges.operator_of(node) in PRODUCTS and self._can_check(unusual, node):
-            bounds, self._trusted[node] = ranges.ANY_SAFE, (unusual, SAFE_MAGNITUDE)
+        bounds, unsafe = ranges.of_result(node, self.range_of), self._beyond(node, SAFE_MAGNITUDE)
+        if ranges.operator_of(node) in PRODUCTS and self._can_check(unsafe, node):
+            bounds, self._trusted[node] = ranges.ANY_SAFE, (unsafe, SAFE_MAGNITUDE)
         elif node.op_type == "Mul" and bounds.infinite and not self._beyond(node, LARGEST):
             # An attention mask of integers times the lowest float, which is small to check.
             bounds, self._trusted[node] = bounds.cut_to(LARGEST), (list(node.outputs), LARGEST)
@@ -136,7 +136,7 @@ class Hazards:
         return [x for x, _, checked in self._trust(value, set(self._relied_on)) if checked]
 
     def rely_on(self, value: ir.Value, user: ir.Node) -> None:
-        """Make the value's range hold, by checking all that it took on trust."""
+        """Make the value's range hold, by checking all that it assumed."""
         self._enforce(self._trust(value, self._relied_on), user)
 
     def require(self, value: ir.Value, user: ir.Node, limit: float = NOT_NAN) -> None:
@@ -181,19 +181,19 @@ class Hazards:
             yield value, limit, not earlier
 
     def _passes_on(self, node: ir.Node) -> bool:
-        unusual = self._beyond(node, SAFE_MAGNITUDE)
+        unsafe = self._beyond(node, SAFE_MAGNITUDE)
         return (
             node.op_type in _PASSING_ON
             and node not in self._overflowing
-            and (node.op_type != "Mul" or len(unusual) < 2)
-            and all(value.const_value is None for value in unusual)
+            and (node.op_type != "Mul" or len(unsafe) < 2)
+            and all(value.const_value is None for value in unsafe)
             and ranges.of_result(node, lambda x: self.range_of(x).cut_to(SAFE_MAGNITUDE)).within(
                 SAFE_MAGNITUDE
             )
         )
 
     def watch(self, value: ir.Value, user: ir.Node, limit: float = NOT_NAN) -> None:
-        """Check this very value, which takes nothing on trust."""
+        """Check this very value, with no assumption about earlier ones."""
         beyond = f"NaN, infinity or a number beyond {limit:.2g}"
         held = {math.inf: "NaN", LARGEST: "NaN or infinity"}.get(limit, beyond)
         problem = f"{_place(value)} {held}, which {named(user)} would hide"

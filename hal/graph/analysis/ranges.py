@@ -1,4 +1,4 @@
-"""What a float tensor can hold, worked out from what its node's operands can."""
+"""Interval arithmetic: the range of a float tensor, from those of its node's operands."""
 
 import functools
 import math
@@ -63,13 +63,13 @@ def _union(operands: Iterable[ValueRange | None]) -> ValueRange:
     return ValueRange(min(lows), max(highs), any(nans))
 
 
-def _tame(result: ValueRange, *operands: ValueRange | None) -> ValueRange:
-    """For arithmetic that doesn't blow ordinary numbers up."""
+def _assume_safe(result: ValueRange, *operands: ValueRange | None) -> ValueRange:
+    """For arithmetic that is assumed to stay within SAFE_MAGNITUDE if its operands do."""
     return result.cut_to(SAFE_MAGNITUDE) if _union(operands).within(SAFE_MAGNITUDE) else result
 
 
 def _add(a: ValueRange, b: ValueRange) -> ValueRange:
-    return _tame(
+    return _assume_safe(
         of_numbers(
             [a.low + b.low, a.high + b.high],
             a.nan or b.nan or math.isnan(a.low + b.high) or math.isnan(a.high + b.low),
@@ -90,7 +90,7 @@ def _size(a: ValueRange) -> ValueRange:
 def _multiply(a: ValueRange, b: ValueRange) -> ValueRange:
     corners = [x * y if x and y else 0.0 for x in a[:2] for y in b[:2]]
     nan = a.nan or b.nan or (a.has_zero and b.infinite) or (b.has_zero and a.infinite)
-    return _tame(of_numbers(corners, nan), a, b)
+    return _assume_safe(of_numbers(corners, nan), a, b)
 
 
 def _inverse(a: ValueRange) -> ValueRange:
@@ -109,12 +109,12 @@ def _power(node: ir.Node, a: ValueRange, exponent: ValueRange) -> ValueRange:
     if exponent == ValueRange(3, 3):
         return _multiply(_square(a), a)
     if abs(exponent.low) == 0.5 and exponent.low == exponent.high:
-        root = _rising(np.sqrt, node, a)
+        root = _monotonic(np.sqrt, node, a)
         return root if exponent.low > 0 else _inverse(root)
     return ANYTHING
 
 
-def _rising(function: np.ufunc, node: ir.Node, a: ValueRange) -> ValueRange:
+def _monotonic(function: np.ufunc, node: ir.Node, a: ValueRange) -> ValueRange:
     with np.errstate(all="ignore"):
         return of_numbers(function(a[:2]), a.nan)
 
@@ -135,11 +135,11 @@ def _clip(
 
 def _total(node: ir.Node, a: ValueRange, *_: ValueRange) -> ValueRange:
     low, high = -math.inf if a.low < 0 else 0.0, math.inf if a.high > 0 else 0.0
-    return _tame(ValueRange(low, high, a.nan or low < 0 < high), a)
+    return _assume_safe(ValueRange(low, high, a.nan or low < 0 < high), a)
 
 
 def _layer(node: ir.Node, *operands: ValueRange | None) -> ValueRange:
-    return _tame(ANYTHING, *operands)
+    return _assume_safe(ANYTHING, *operands)
 
 
 def _normalised(node: ir.Node, *operands: ValueRange) -> ValueRange:
@@ -212,8 +212,8 @@ _RULES: dict[str, _Rule] = {
     "ConstantOfShape": _filled,
     "DequantizeLinear": _dequantised,
     "Div": lambda _, a, b: _multiply(a, _inverse(b)),
-    "Exp": functools.partial(_rising, np.exp),
-    "Log": functools.partial(_rising, np.log),
+    "Exp": functools.partial(_monotonic, np.exp),
+    "Log": functools.partial(_monotonic, np.log),
     "LogSoftmax": _log_softmax,
     "Max": lambda _, *operands: _extreme(max, operands),
     "Min": lambda _, *operands: _extreme(min, operands),
@@ -223,7 +223,7 @@ _RULES: dict[str, _Rule] = {
     "Reciprocal": lambda _, a: _inverse(a),
     "Relu": lambda node, a: _clip(node, a, ValueRange(0.0, 0.0)),
     "Softmax": lambda _, a: ValueRange(0.0, 1.0, not a.within(LARGEST)),
-    "Sqrt": functools.partial(_rising, np.sqrt),
+    "Sqrt": functools.partial(_monotonic, np.sqrt),
     "Sub": lambda _, a, b: _add(a, _negated(b)),
     "Where": _where,
     **_each("Cast CastLike", _cast),

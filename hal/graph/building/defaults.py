@@ -1,4 +1,4 @@
-"""Spelling out what a node leaves implied, so that it can be read in only one way."""
+"""Filling in default attributes and automatic padding, so that a node has one canonical form."""
 
 import functools
 from collections.abc import Callable, Sequence

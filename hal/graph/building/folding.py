@@ -1,4 +1,4 @@
-"""Working out before the run what doesn't depend on the run."""
+"""Constant folding, and the removal of nodes that do nothing."""
 
 import math
 import warnings

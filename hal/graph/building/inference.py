@@ -1,4 +1,4 @@
-"""The types and shapes of one node's outputs."""
+"""Type and shape inference for one node, and look-ups in ONNX's operator schemas."""
 
 import functools
 import math

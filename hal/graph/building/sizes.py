@@ -1,4 +1,4 @@
-"""Following arithmetic on shapes of which only some sizes are fixed.
+"""Symbolic shape propagation, for shapes of which only some sizes are fixed.
 
 `x.shape[1]` is a constant even when `x.shape[0]` isn't, and a Reshape to `[x.shape[0], 12, 64]` has
 a known rank and two known sizes. Each item is an int, the name of a dimension, or None.

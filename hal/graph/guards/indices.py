@@ -1,4 +1,4 @@
-"""The ranges that indices must stay in. Runtimes read out of bounds rather than check them."""
+"""Bounds checks for indices. Runtimes read out of bounds rather than check them."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

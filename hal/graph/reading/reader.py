@@ -1,4 +1,10 @@
-"""Reading ONNX's nodes into a Builder: those of a model, a subgraph or a function's body."""
+"""Reading ONNX's nodes into a Builder: those of a model, a subgraph or a function's body.
+
+It inlines and sorts as it goes, so that each node is inferred and folded before the next is read.
+Unrolling and the rewrites through function bodies need that, so onnx-ir's passes could only run
+ahead of it. With the version converter, they gain one node case in 2,228, and take longer than all
+of `simplify`.
+"""
 
 import collections
 import dataclasses

@@ -1,4 +1,9 @@
-"""Bringing a node of any opset to the form that it has in the newest."""
+"""Bringing a node of any opset to the form that it has in the newest.
+
+onnx's version converter copes with the node cases, which are nearly all in recent opsets. But of
+35 models in old ones, it gives two Resize-10 other results and breaks four: GroupNormalization-18,
+Cast-1, and the old broadcasting of Add and PRelu. It also fails a whole model for one node.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

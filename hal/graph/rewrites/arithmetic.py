@@ -10,10 +10,7 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from hal.graph.building.builder import Builder
-from hal.graph.nodes import (
-    attribute,
-    constant,
-)
+from hal.graph.nodes import attribute, constant
 from hal.graph.rewrites.steps import (
     add_up,
     as_float,

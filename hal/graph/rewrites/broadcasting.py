@@ -7,14 +7,8 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from hal.graph.building.builder import Builder
-from hal.graph.nodes import (
-    attribute,
-)
-from hal.graph.rewrites.steps import (
-    filled,
-    reshape,
-    restore,
-)
+from hal.graph.nodes import attribute
+from hal.graph.rewrites.steps import filled, reshape, restore
 from hal.graph.rewrites.table import (
     BOOL,
     Maybe,

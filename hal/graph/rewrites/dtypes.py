@@ -8,10 +8,7 @@ import onnx_ir as ir
 from onnx_ir import Node, Value
 
 from hal.graph.building.builder import Builder
-from hal.graph.nodes import (
-    attribute,
-    attributes,
-)
+from hal.graph.nodes import attribute, attributes
 from hal.graph.rewrites.layout import MOVES
 from hal.graph.rewrites.steps import as_float, reshape, take
 from hal.graph.rewrites.table import (

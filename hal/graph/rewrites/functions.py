@@ -7,9 +7,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from hal.graph.building.builder import Builder
-from hal.graph.nodes import (
-    attribute,
-)
+from hal.graph.nodes import attribute
 from hal.graph.rewrites.steps import scaled
 from hal.graph.rewrites.table import FLOAT, Maybe, Values, array, dtype, require, rewrites
 

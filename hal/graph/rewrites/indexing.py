@@ -6,10 +6,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from hal.graph.building.builder import Builder
-from hal.graph.nodes import (
-    attribute,
-    non_negative,
-)
+from hal.graph.nodes import attribute, non_negative
 from hal.graph.rewrites.steps import (
     along,
     around,

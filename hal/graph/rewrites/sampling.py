@@ -8,10 +8,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from hal.graph.building.builder import Builder
-from hal.graph.nodes import (
-    attribute,
-    operand,
-)
+from hal.graph.nodes import attribute, operand
 from hal.graph.rewrites.steps import (
     add_up,
     along,
