@@ -12,7 +12,7 @@ import graphs
 import hal
 from hal.storage import snapshot
 from hal.storage.cache import Cache
-from production.serving import BACKENDS, check, eventually, expect, gone, load, on_each
+from production.serving import BACKENDS, check, expect, load, on_each
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 
@@ -71,7 +71,7 @@ def test_every_later_use_has_the_model_that_was_loaded(case, tmp_path, workers, 
         assert session.report["verify"].reason.startswith("3 of the first 3")
         for worker in workers():
             worker.kill()
-            eventually(lambda: gone(worker))  # noqa: B023
+            os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
         check(session)
         expect(session.submit(x := graphs.random(1, 8)).result(), x)
         child = multiprocessing.get_context("fork").Process(target=check, args=(session, 4, 4))

@@ -111,8 +111,11 @@ with load(sys.argv[1], sys.argv[2]) as another:
     turns = []
     gevent.spawn(turns.append, 1)
     check(another)
-    assert turns or not another.report["isolate"].value, "a request held up the other greenlets"
+    assert turns or sys.argv[2] in ("onnxruntime", "streams"), "a request held up the other greenlets"
 session.close()
+with gevent.get_hub().threadpool.apply(load, sys.argv[1:3]) as threaded:
+    gevent.get_hub().threadpool.apply(check, [threaded])
+    check(threaded)
 """
 
 
