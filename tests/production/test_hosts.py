@@ -111,7 +111,7 @@ with load(sys.argv[1], sys.argv[2]) as another:
     turns = []
     gevent.spawn(turns.append, 1)
     check(another)
-    assert turns or sys.argv[2] in ("onnxruntime", "streams"), "a request held up the other greenlets"
+    assert turns or sys.argv[2] in ("onnxruntime", "streams"), "the other greenlets were held up"
 session.close()
 with gevent.get_hub().threadpool.apply(load, sys.argv[1:3]) as threaded:
     gevent.get_hub().threadpool.apply(check, [threaded])

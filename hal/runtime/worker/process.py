@@ -1,13 +1,13 @@
 """The host's end of one worker process."""
 
 import contextlib
-import inspect
 import os
 import select
 import signal
-import subprocess
 import sys
 import tempfile
+import time
+import types
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,6 @@ from hal.system.interpreter import Interpreter
 _LOOP = Path(__file__).with_name("loop.py")
 _LOG_TAIL = 2000
 _LONGEST_POLL = 2**31 - 1  # In milliseconds, which is 24 days.
-_starting = forking.Lock()  # Under gevent, greenlets share their thread's affinity and signal mask.
 
 
 @dataclass(frozen=True)
@@ -53,19 +52,48 @@ def _anonymous_file() -> int:
         return os.dup(file.fileno())
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    # Asked anew, as a server that reaps every child may have freed the number for another process.
-    if process.poll() is None:
+class _Process:
+    """Not a `Popen`: gevent's runs the fork hooks, and works only on the main native thread."""
+
+    def __init__(self, launch: Launch, passed: Sequence[int], log: int) -> None:
+        import posix
+
+        self._waitpid = posix.waitpid
+        self.status: int | None = None
+        actions: list[tuple[Any, ...]] = []
         with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
+            for descriptor in map(int, os.listdir("/dev/fd")):
+                with contextlib.suppress(OSError):
+                    if descriptor > 2 and os.get_inheritable(descriptor):
+                        actions.append((os.POSIX_SPAWN_CLOSE, descriptor))
+        numbers = range(first := max(*passed, log) + 1, first + len(passed))
+        copies = [(log, 1), (log, 2), *zip(passed, numbers, strict=True)]
+        actions += [(os.POSIX_SPAWN_DUP2, *copy) for copy in copies]
+        actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
+        command = launch.interpreter.command
+        self._pid = posix.posix_spawnp(
+            command[0],
+            [*command, _LOOP, launch.driver, *map(str, numbers)],
+            launch.interpreter.full_environment() | {"HAL_VERBOSE": str(int(launch.verbose))},
+            file_actions=actions,
+            setpgroup=0,  # Ctrl-C is for the host to act on.
+            setsigmask=[signal.SIGTERM],  # Until the worker can ignore it.
+        )
 
+    def has_ended(self, wait: bool = False) -> bool:
+        try:
+            if self.status is None:
+                pid, status = self._waitpid(self._pid, 0 if wait else os.WNOHANG)
+                self.status = os.waitstatus_to_exitcode(status) if pid else self.status
+        except ChildProcessError:  # This is a forked child, or a server that reaps every child.
+            self.status = self.status or 0
+        return self.status is not None
 
-def _end(owner: int, process: subprocess.Popen[bytes]) -> None:
-    if os.getpid() == owner:
-        _kill(process)
-        process.wait()
-    else:
-        process.returncode = 0  # A forked child has no such process to wait for.
+    def kill(self, wait: bool = False) -> None:
+        if not self.has_ended():
+            with contextlib.suppress(OSError):
+                os.killpg(self._pid, signal.SIGKILL)
+            self.has_ended(wait)
 
 
 def _close(descriptors: list[int]) -> None:
@@ -96,10 +124,10 @@ class Worker:
         self._asking = self._unanswered = False
         self._end: Callable[[], object] = lambda: None
         self._descriptors: list[int] = []
-        theirs: list[int] = []
         weakref.finalize(self, _close, self._descriptors).atexit = False  # Daemons may use them.
         forking.watch(self)
-        with _starting, forking.postponed():
+        theirs: list[int] = []
+        with forking.postponed():
             try:
                 self._start(self._descriptors, theirs)
             except BaseException as error:
@@ -125,38 +153,22 @@ class Worker:
             ours.append(_anonymous_file())
             # So that no stray write, as to a standard output closed later, lands in a tensor.
             fcntl.fcntl(ours[-1], fcntl.F_SETFL, os.O_APPEND)
-            theirs.append(os.dup(ours[-1]))  # gevent's Popen runs the fork hooks, which close ours.
-        _lifeline, requests, replies, inputs, outputs, self._log = ours
-        *passed, log = theirs
-        interpreter = self.launch.interpreter
-        # The worker inherits the mask, which covers it until it can ignore the signal.
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        try:
-            with cpu.confined(self.launch.cores):
-                self._process = subprocess.Popen(
-                    [*interpreter.command, _LOOP, self.launch.driver, *map(str, passed)],
-                    env=interpreter.full_environment()
-                    | {"HAL_VERBOSE": f"{self.launch.verbose:d}"},
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=passed,
-                    start_new_session=True,  # Ctrl-C is for the host to act on.
-                )
-            self._end = weakref.finalize(self, _end, os.getpid(), self._process)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-        self._channel = Channel(replies, requests, outputs, inputs)
-        self._replies = select.poll()
-        self._replies.register(replies, select.POLLIN)
-        # gevent's own `poll` lets other greenlets run during a request, which `read` wouldn't.
-        self._always_polls = not inspect.isbuiltin(select.poll)
+        _lifeline, requests, self._replies, inputs, outputs, self._log = ours
+        with cpu.confined(self.launch.cores):
+            self._process = _Process(self.launch, [*theirs, inputs, outputs], self._log)
+        self._end = weakref.finalize(self, self._process.kill, wait=True)
+        self._channel = Channel(self._replies, requests, outputs, inputs)
+
+    def _has_reply(self, seconds: float | None) -> bool:
+        poller = select.poll()  # A new one, since gevent's belongs to the thread that made it.
+        poller.register(self._replies, select.POLLIN)
+        return bool(poller.poll(seconds and min(seconds * 1000, _LONGEST_POLL)))
 
     @property
     def alive(self) -> bool:
         # After an interrupted request, its late reply would be taken for the next one's. Between
         # requests, the reply pipe stirs only if the worker has gone.
-        return bool(self._descriptors) and not self._unanswered and not self._replies.poll(0)
+        return bool(self._descriptors) and not self._unanswered and not self._has_reply(0)
 
     def request(self, message: list[Any], timeout: float | None, limit: str) -> Any:
         """Send one request and wait for its reply. `limit` names the option behind `timeout`."""
@@ -182,8 +194,9 @@ class Worker:
             raise self._exit_error(error) from None
         except (OSError, TypeError, ValueError) as error:
             raise WorkerError(f"can't send to the {self.launch.backend} worker: {error}") from None
-        wait = None if timeout is None else min(timeout * 1000, _LONGEST_POLL)
-        if (wait is not None or self._always_polls) and not self._replies.poll(wait):
+        # gevent's `poll` lets other greenlets run meanwhile, which the channel's `read` wouldn't.
+        patched = not isinstance(select.poll, types.BuiltinFunctionType)
+        if (timeout is not None or patched) and not self._has_reply(timeout):
             raise RunTimeoutError(
                 f"{self.launch.backend} didn't answer within {limit}={timeout:g} s, "
                 f"so its worker was stopped{self._log_tail()}"
@@ -198,14 +211,16 @@ class Worker:
 
     def _exit_error(self, error: Exception) -> WorkerError:
         ending = f"stopped answering properly ({printable(repr(error))})"
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            code = self._process.wait(0 if isinstance(error, Garbled) else 1)
+        deadline = time.monotonic() + (0 if isinstance(error, Garbled) else 1)
+        while not self._process.has_ended() and time.monotonic() < deadline:
+            time.sleep(0.002)
+        if (code := self._process.status) is not None:
             ending = f"exited with status {code}"
             if code < 0:
                 ending = f"was ended by signal {-code} ({signal.strsignal(-code)})"
         words = self._log_tail()
         failure = WorkerError(f"the {self.launch.backend} worker {ending}{words}")
-        failure.starved = self._process.returncode == -signal.SIGKILL or "bad_alloc" in words
+        failure.starved = code == -signal.SIGKILL or "bad_alloc" in words
         return failure
 
     def _read_log(self, most: int) -> str:
@@ -219,7 +234,7 @@ class Worker:
 
     def kill(self) -> None:
         """End the process, from any thread. A request under way then raises WorkerError."""
-        _kill(self._process)
+        self._process.kill()
 
     def stop(self) -> None:
         if self._asking:  # From a signal handler. The request needs its descriptors to the end.
