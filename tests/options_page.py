@@ -17,6 +17,7 @@ import provider_lanes
 from arm64_lane import arm64_python
 from hal.config import registry
 from hal.runtime.remote import reuse_workers
+from hal_conformance.groups.padding import attention
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "options.md"
@@ -76,8 +77,10 @@ class Column:
                 options={self.backend: self.own | dict(own)},
                 run_options={self.backend: dict(run)},
             )
-            with hal.load(ROOT / "examples" / "digits.onnx", self.backend, context) as session:
-                if "tuning_mode" not in settings:
+            masked = settings.get("trim_padding")
+            model = attention([1]).model if masked else ROOT / "examples" / "digits.onnx"
+            with hal.load(model, self.backend, context) as session:
+                if not (masked or "tuning_mode" in settings):
                     session.run(np.ones((1, 1, 8, 8), np.float32))
                 outcome = session.report.get(key)
         except hal.Error as error:

@@ -122,7 +122,10 @@ class ContextFields(Options):
     """Requests that `submit` and `map` run at once, sharing the threads."""
 
     max_batch: Annotated[Integer, Field(ge=1, le=MAX_BATCH)] = 1
-    """Requests that `submit` and `map` may join along the batch axis."""
+    """Requests that `submit`, `map` and `run_async` may join along the batch axis."""
+
+    trim_padding: bool = False
+    """Don't compute the positions that a mask input marks as padding. Outputs have zeros there."""
 
     isolate: bool | None = None
     """Run in a worker process. By default, only when the backend or `timeout` needs one."""

@@ -50,6 +50,11 @@ class Description:
         )
 
     @property
+    def quantises_dynamically(self) -> bool:
+        """Whether it takes a scale from all of a tensor's values, so that each affects the rest."""
+        return any("DynamicQuantize" in name for name in self.operators)
+
+    @property
     def has_free_shapes(self) -> bool:
         """Whether its inputs are all plain tensors, and some have no fixed shape."""
         plain = all(spec.kind == "tensor" and not spec.optional for spec in self.inputs)

@@ -20,6 +20,8 @@ class Call:
     tag: str | None = None
     settings: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     """For each backend's driver, if it has any."""
+    outputs: frozenset[str] | None = None
+    """The only ones that the caller reads, if computing fewer may be quicker."""
 
 
 class Compute(Protocol):

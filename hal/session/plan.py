@@ -62,8 +62,6 @@ class Plan:
     sources: Mapping[str, str]
     lossy: bool = False
     """Tuning has traded accuracy for speed, within a budget."""
-    measured_batch: int = 1
-    """The batch size at which that accuracy was measured."""
     tuning: Mapping[str, tuple[bool, str]] = field(default_factory=dict)
     """For `tuned_file` and `embedded_tuning`: whether it took effect, and how or why not."""
     tuning_results: Sequence[Mapping[str, Any]] = ()
@@ -99,8 +97,8 @@ class Plan:
     ) -> Self:
         """The caller's `context` laid over the fields and backend options that tuning chose."""
         chosen = Context(**fields, options={backend: options})
-        sources, batch = _set_by(context, "caller"), chosen.max_batch if lossy else 1
-        return cls(model, runs, backend, context, sources, lossy, batch).over(chosen, source)
+        sources = _set_by(context, "caller")
+        return cls(model, runs, backend, context, sources, lossy).over(chosen, source)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -125,7 +123,8 @@ class Plan:
     def for_copy(self, **changes: Any) -> Self:
         """For a further network of the same session, which does no accounting or dumping."""
         alone: dict[str, Any] = {"streams": 1, "max_batch": 1, "run_options": {}}
-        context = self.context.without("dump_dir", "record_dir").replace(**alone | changes)
+        context = self.context.without("dump_dir", "record_dir", "trim_padding")
+        context = context.replace(**alone | changes)
         return self.replace(context=context, sources={}, outcomes={}, quiet=True)
 
     def for_fallback(self) -> Self:

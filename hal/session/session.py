@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import pickle
@@ -20,12 +21,13 @@ from hal.session import reporting
 from hal.session.dumps import Dumper
 from hal.session.inputs import InputChecker, RelaxedFeeds
 from hal.session.plan import Plan
+from hal.session.pruning import PrunedCopies
 from hal.session.range_guard import RangeGuard
 from hal.session.relaxing import Answer, RelaxedCopies
 from hal.session.run_options import RunOptionsTranslator
 from hal.session.runner import open_runner
 from hal.session.scheduling.batching import Batcher, Outputs
-from hal.session.scheduling.scheduler import Scheduler, Stream
+from hal.session.scheduling.scheduler import Scheduler, Select, Stream
 from hal.system import forking
 from hal.tensors import Feeds, TensorSpec
 
@@ -69,7 +71,12 @@ class Session:
             runner = open_runner(plan, self._profiler)
             opened.callback(runner.close)
             plan, request = runner.plan, runner.request
-            batcher = Batcher(request, runner.engine.entry, plan.lossy, plan.measured_batch)
+            trimmer = None
+            if plan.context.trim_padding:
+                from hal.session.padding.trimmer import start_trimming
+
+                trimmer = start_trimming(runner, opened)
+            batcher = Batcher(runner, trimmer)
             streams = _stream_plans(plan, request)
             reporting.report_unmentioned(request)
             run_options = RunOptionsTranslator(runner.factories)
@@ -85,10 +92,12 @@ class Session:
             self._check = InputChecker.for_model(description).check
             self._relaxed = RelaxedCopies(plan, request.warn)
             self._resources.callback(self._relaxed.close)
+            self._pruned = PrunedCopies(plan, runner.engine.entry)
+            self._resources.callback(self._pruned.close)
             self._output_names = [spec.name for spec in self.outputs]
             self._runner, self._batcher, self._streams = runner, batcher, streams
-            self._run_options = run_options
-            self._plain = self._dumper is None and run_options.default is None
+            self._run_options, self._trimmer = run_options, trimmer
+            self._plain = not (self._dumper or run_options.default or trimmer)
             self._isolated: Session | None = None
             self._scheduler: Scheduler | None = None
             self._compute: Compute = runner.compute
@@ -135,14 +144,20 @@ class Session:
         """
         if outputs is None and options is None and self._plain:
             return self._answer(self._check(inputs), None)
-        select, call = self._selector(outputs), self._run_options.of(options)
+        select, call = self._select(outputs, options)
         feeds = self._check(inputs)
         if (dumper := self._dumper) is None or self._compute is closed:
-            return select(self._serve(feeds, call))
+            return select(self._trimmed(self._serve, feeds, call))
         prefix = dumper.save_inputs(feeds, call)
-        results = self._serve(feeds, call)
+        results = self._trimmed(self._serve, feeds, call)
         dumper.save_outputs(prefix, results)
         return select(results)
+
+    def _trimmed(self, serve: Stream, feeds: Feeds, call: Call | None) -> Outputs:
+        """Above verification, which so checks each run on the inputs that it really had."""
+        if self._trimmer is None or self._compute is closed:
+            return serve(feeds, call)
+        return self._trimmer.run(lambda part: serve(part, call), feeds)
 
     def _serve(self, feeds: Feeds, call: Call | None) -> Outputs:
         if not (call and call.timeout and self._run_options.can_isolate):
@@ -155,10 +170,12 @@ class Session:
 
     def _answer(self, feeds: Feeds, call: Call | None) -> Outputs:
         if type(feeds) is RelaxedFeeds:
-            return self._relaxed.answer(feeds, call, self._answer, self._open_relaxed)
+            return self._relaxed.answer(feeds, call, self._answer, self._open_edited)
         if self._range_guard and (original := self._range_guard.diverts(feeds)):
             self._require_open()
             return original._serve(feeds, call)
+        if call and call.outputs and (pruned := self._pruned.get(call.outputs, self._open_edited)):
+            return pruned(feeds, call)
         verifier = self._verifier  # First, so that it is never newer than the network.
         results = self._compute(feeds, call)
         names = self._output_names
@@ -180,8 +197,8 @@ class Session:
         options: RunOptions | None = None,
     ) -> Future[Outputs]:
         """Like `run`, in the background. The inputs are copied. It waits if the queue is full."""
-        call = self._run_options.of(options)
-        return self._started_scheduler().submit(inputs, self._selector(outputs), call)
+        select, call = self._select(outputs, options)
+        return self._started_scheduler().submit(inputs, select, call)
 
     async def run_async(
         self,
@@ -191,8 +208,8 @@ class Session:
         options: RunOptions | None = None,
     ) -> Outputs:
         """Like `run`, for asyncio. Cancelling it withdraws a request that hasn't started."""
-        call = self._run_options.of(options)
-        return await self._started_scheduler().run_async(inputs, self._selector(outputs), call)
+        select, call = self._select(outputs, options)
+        return await self._started_scheduler().run_async(inputs, select, call)
 
     def map(
         self,
@@ -205,8 +222,8 @@ class Session:
 
         A bad request raises when its turn comes, and the iterator can go on after it.
         """
-        call = self._run_options.of(options)
-        return self._started_scheduler().map(requests, self._selector(outputs), call)
+        select, call = self._select(outputs, options)
+        return self._started_scheduler().map(requests, select, call)
 
     def profile(self) -> Profile:
         """The times of the latest runs. It needs `Context(profiling=True)`."""
@@ -229,15 +246,20 @@ class Session:
             sources = {**plan.sources, f"{plan.backend}.tuning_results": "caller"}
             self._open(plan.replace(tuning_results=listed, sources=sources))
 
-    def _selector(self, outputs: Iterable[str] | None) -> Callable[[Outputs], Outputs]:
+    def _select(
+        self, outputs: Iterable[str] | None, options: RunOptions | None
+    ) -> tuple[Select, Call | None]:
+        call = self._run_options.of(options)
         if outputs is None:
-            return lambda everything: everything
+            return lambda everything: everything, call
         names = [outputs] if isinstance(outputs, str) else list(outputs)
         for name in names:
             if name not in self._output_names:
                 hint = suggest(str(name), self._output_names)
                 raise InputError(f"unknown output {name!r}: {hint}")
-        return lambda everything: {name: everything[name] for name in names}
+        if self._pruned.may_pay(wanted := frozenset(names)):
+            call = dataclasses.replace(call, outputs=wanted) if call else Call(outputs=wanted)
+        return lambda everything: {name: everything[name] for name in names}, call
 
     def _wait_for_checks(self) -> None:
         """They would disturb a timing."""
@@ -268,16 +290,17 @@ class Session:
 
         return serve
 
-    def _open_relaxed(self, plan: Plan, resources: contextlib.ExitStack) -> Answer:
+    def _open_edited(self, plan: Plan, resources: contextlib.ExitStack) -> Answer:
         return resources.enter_context(Session(plan, profiler=self._profiler))._answer
 
     def _started_scheduler(self) -> Scheduler:
-        with (
-            self._scheduler_lock
-        ):  # The other lock is held for whole loads, and would stall a loop.
+        # The other lock is held for whole loads, which would stall an event loop.
+        with self._scheduler_lock:
             self._require_open()
             if (scheduler := self._scheduler) is None:
                 streams = [self._stream(plan) for plan in self._streams] or [self._serve]
+                if self._trimmer:
+                    streams = [functools.partial(self._trimmed, stream) for stream in streams]
                 scheduler = Scheduler(self._check, streams, self._batcher, self._dumper, self.close)
                 self._resources.callback(scheduler.close)
                 self._scheduler = scheduler

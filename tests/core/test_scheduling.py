@@ -6,9 +6,9 @@ import pytest
 
 import graphs
 import hal
+from hal.graph.analysis.rows import why_rows_interact
 from hal.model import read_model
 from hal.runtime.local import LocalNetwork
-from hal.session.scheduling.rows import why_rows_interact
 from hal.storage.cache import Cache
 
 REQUESTS = [graphs.random(1 + seed % 3, 8, seed=seed) for seed in range(50)]
@@ -139,7 +139,7 @@ COUPLED = {
 @pytest.mark.parametrize("name", [*INDEPENDENT, *COUPLED])
 def test_which_models_have_independent_rows(name):
     model = read_model((INDEPENDENT | COUPLED)[name], Cache(None))
-    assert bool(why_rows_interact(model, {"x": (4,)}, False)) == (name in COUPLED)
+    assert bool(why_rows_interact(model, {"x": (4,)})) == (name in COUPLED)
 
 
 BY_BATCH_SIZE = body("s = Shape<end=1>(x) \n c = Cast<to=1>(s) \n y = Div(x, c)")

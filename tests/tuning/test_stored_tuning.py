@@ -334,13 +334,11 @@ def test_damaged_embedded_tuning_names_the_key_and_the_fix():
 
 
 @pytest.mark.filterwarnings("ignore:.*max_batch:hal.OptionWarning")
-def test_dynamic_int8_is_joined_only_at_the_batch_size_that_was_measured(tmp_path):
+def test_dynamic_int8_is_never_joined(tmp_path):
     text = """(float[batch, 8] x) => (float[batch, 8] y) {
         q, step, zero = DynamicQuantizeLinear(x) \n y = DequantizeLinear(q, step, zero) }"""
     write(with_derived(tmp_path, graphs.model(text)) | {"context": {"max_batch": 2}})
-    requests = [X, X * 1000]
-    for fields, joined in (({}, True), ({"max_batch": 3}, False)):
-        with load(**fields) as session:
-            first, _ = session.map(requests)
-            assert np.allclose(first["y"], X, atol=0.05) != joined
-            assert "scales" in session.report["max_batch"].reason
+    with load() as session:
+        first, _ = session.map([X, X * 1000])
+        assert np.allclose(first["y"], X, atol=0.05)
+        assert "scales" in session.report["max_batch"].reason

@@ -10,7 +10,7 @@ import hal
 from hal.config.backend import Backend
 from hal_conformance import plain
 from hal_conformance.case import Case, Target, expect, raises
-from hal_conformance.groups import devices, processors, scheduling, services, tuning  # noqa: F401
+from hal_conformance.groups import devices, padding, processors, scheduling, services, tuning  # noqa: F401
 from hal_conformance.observe import printed_by
 from hal_conformance.option_test import OPTION_CASES, OptionTest, option
 from hal_conformance.plain import REDUCED, expect_right

@@ -10,6 +10,7 @@ import numpy as np
 
 from hal.errors import InputError, ModelError, RunError, UnsupportedError
 from hal.model import Model
+from hal.session.padding.grouping import Group
 from hal.session.padding.masks import Mask, find_mask
 from hal.tensors import Array, Feeds, TensorSpec
 
@@ -77,6 +78,34 @@ class Layout:
             whole = feeds[name] if rows is None else feeds[name][rows]
             cut[name] = np.ascontiguousarray(whole[where])
         return cut
+
+    def run_groups(self, run: Run, feeds: Feeds, real: Array, groups: Sequence[Group]) -> Outputs:
+        """Run each group's part of a request, and put the results back into their whole shapes."""
+        outputs: Outputs = {}
+        for rows, positions in groups:
+            chosen = slice(None) if rows is None else rows
+            part = self.zero_in_place(
+                real[chosen, positions], run(self.cut(feeds, positions, rows))
+            )
+            for name, array in part.items():
+                axes = self.outputs.get(name, ())
+                if rows is None and not axes:
+                    outputs[name] = array
+                    continue
+                if name not in outputs:
+                    sizes = {0: len(real), **dict.fromkeys(axes, real.shape[1])}
+                    shape = [sizes.get(axis, size) for axis, size in enumerate(array.shape)]
+                    outputs[name] = np.zeros(shape, array.dtype)
+                outputs[name][index(axes, positions, chosen)] = array
+        return outputs
+
+    def pad(self, feeds: Feeds, length: int) -> Feeds:
+        """Its last position is repeated, since that is sure to hold values that the model takes."""
+        own = feeds[self.mask.name].shape[1]
+        return self.gather(feeds, np.arange(length).clip(max=own - 1), own)
+
+    def crop(self, name: str, output: Array, length: int) -> Array:
+        return np.asarray(output[index(self.outputs.get(name, ()), slice(length))])
 
     def gather(self, feeds: Feeds, positions: Array, real: int) -> Feeds:
         """A request made of these positions, of which all after the first `real` are padding."""

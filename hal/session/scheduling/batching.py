@@ -1,18 +1,22 @@
 """Joining requests along the batch axis, where that can't change their results."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hal.errors import Error, ModelError
-from hal.plugin.request import Request
+from hal.errors import ModelError
 from hal.session.difference import FP32_TOLERANCE, QUANTISED_TOLERANCE, disagreement
-from hal.session.inputs import RelaxedFeeds
+from hal.session.runner import Runner
 from hal.storage import files
-from hal.storage.cache import CacheEntry
 from hal.tensors import Feeds, Shapes
+
+if TYPE_CHECKING:
+    from hal.session.padding.layout import Layout
+    from hal.session.padding.trimmer import Trimmer
 
 Outputs = dict[str, Any]
 Results = list[Outputs | Exception]
@@ -29,62 +33,37 @@ def _alone(run: Run, feeds: Feeds) -> Outputs | Exception:
         return error
 
 
-def _kind(feeds: Feeds, names: Sequence[str]) -> Hashable:
-    """Equal for requests that can be joined, and None for one that has to run alone."""
-    shapes = [feeds[name].shape for name in names]
-    if type(feeds) is RelaxedFeeds or len({shape[0] for shape in shapes}) != 1:
-        return None
-    return tuple([shape[1:] for shape in shapes])
-
-
 class Batcher:
     """Reports what becomes of `max_batch`, and runs requests together where it may."""
 
-    def __init__(
-        self, request: Request, entry: CacheEntry | None, lossy: bool, measured: int
-    ) -> None:
-        """`measured` is the batch size at which a lossy model's accuracy was judged."""
-        self._request = request
-        self._entry = entry
-        self._names = [spec.name for spec in request.model.description.inputs]
+    def __init__(self, runner: Runner, trimmer: Trimmer | None) -> None:
+        self._request = request = runner.request
+        self._entry = runner.engine.entry
+        self._trimmer = trimmer
+        description = request.model.description
+        self._names = [spec.name for spec in description.inputs]
         self.size = request.context.max_batch
-        operators = request.model.description.operators
-        self._shares_scales = "DynamicQuantizeLinear" in operators
-        rough = lossy or request.model.description.quantises
+        rough = runner.plan.lossy or description.quantises
         reduced = request.context.cpu_fp16 or request.context.fast_math
         self._tolerance = QUANTISED_TOLERANCE if rough or reduced else FP32_TOLERANCE
         self._proved = False
         self._compared: set[Hashable] = set()
         if self.size == 1:
             return
-        if reason := self._obstacle(measured):
-            self._give_up(reason)
-            return
-        request.emulated("max_batch", "requests are joined once their rows prove independent")
-        specs = request.model.description.inputs
-        self._prove(
-            {
-                spec.name: tuple(n if isinstance(n, int) else _TRIAL_SIZE for n in shape[1:])
-                for spec in specs
-                if (shape := spec.shape)
-            },
-            real=False,
-        )
-
-    def _obstacle(self, measured: int) -> str:
-        model = self._request.model
-        if model.format != "onnx" or not self._names:
-            return "only an ONNX model's inputs can be joined"
-        for spec in model.description.inputs:
-            batched = spec.shape and not isinstance(spec.shape[0], int)
-            if spec.kind != "tensor" or spec.optional or not batched:
-                return f"input {spec.name!r} ({spec}) has no free batch axis"
-        if self._shares_scales and measured != self.size:
-            return (
-                "dynamic int8 shares its scales across a batch, and its accuracy wasn't measured "
-                "at this batch size: tune with this max_batch"
+        if request.model.format != "onnx" or not self._names:
+            self._give_up("only an ONNX model's inputs can be joined")
+        elif description.quantises_dynamically:
+            self._give_up(
+                "dynamic int8 shares its scales across a batch, so a request could spoil another"
             )
-        return ""
+        else:
+            request.emulated("max_batch", "requests are joined once their rows prove independent")
+            trial_shapes = {
+                spec.name: tuple(n if isinstance(n, int) else _TRIAL_SIZE for n in shape[1:])
+                for spec in description.inputs
+                if (shape := spec.shape)
+            }
+            self._prove(trial_shapes, real=False)
 
     def _give_up(self, reason: str) -> None:
         self.size = 1
@@ -94,10 +73,10 @@ class Batcher:
         note = f"rows-{files.digest_json(row_shapes)}"
         reason = self._entry.read_note(note) if self._entry else None
         if reason is None:
-            from hal.session.scheduling.rows import why_rows_interact
+            from hal.graph.analysis.rows import why_rows_interact
 
             try:
-                reason = why_rows_interact(self._request.model, row_shapes, self._shares_scales)
+                reason = why_rows_interact(self._request.model, row_shapes)
             except ModelError as error:
                 if not real:
                     return  # The made-up sizes don't suit it. Real requests will settle it.
@@ -108,54 +87,89 @@ class Batcher:
             self._give_up(reason)
             return
         self._proved = True
-        scales = ", but for the int8 scales, as when it was tuned" if self._shares_scales else ""
-        self._request.emulated("max_batch", f"the rows of a batch are independent{scales}")
+        self._request.emulated("max_batch", "the rows of a batch are independent")
 
-    def run_all(self, run: Run, requests: Sequence[Feeds]) -> list[Outputs | Exception]:
+    def run_all(self, run: Run, requests: Sequence[Feeds]) -> Results:
         """A result or an error for each request, in order."""
         if self.size == 1 or len(requests) == 1:
             return [_alone(run, feeds) for feeds in requests]
-        groups: dict[Hashable, list[int]] = {}
-        for position, feeds in enumerate(requests):
-            groups.setdefault(_kind(feeds, self._names) or position, []).append(position)
         results: list[Any] = [None] * len(requests)
-        for kind, positions in groups.items():
+        for positions, layout in self._groups(requests):
             group = [requests[position] for position in positions]
-            joined = self._together(run, group, kind) if len(group) > 1 else None
-            # After a failure each runs alone, so that only the bad request fails.
-            outcomes = joined or (_alone(run, feeds) for feeds in group)
-            for position, outcome in zip(positions, outcomes, strict=True):
-                results[position] = outcome
-        return results
+            if len(group) > 1 and (joined := self._together(run, group, layout)):
+                for position, outputs in zip(positions, joined, strict=True):
+                    results[position] = outputs
+        # After a failure each runs alone, so that only the bad request fails.
+        return [
+            _alone(run, feeds) if result is None else result
+            for feeds, result in zip(requests, results, strict=True)
+        ]
 
-    def _together(self, run: Run, group: list[Feeds], kind: Hashable) -> list[Outputs] | None:
+    def _groups(self, requests: Sequence[Feeds]) -> list[tuple[list[int], Layout | None]]:
+        """The positions of requests that can be joined, with a layout if they need padding."""
+        names = self._names
+        by_shapes: dict[tuple[tuple[int, ...], ...], list[int]] = {}
+        for position, feeds in enumerate(requests):
+            if type(feeds) is dict:
+                shapes = tuple([feeds[name].shape for name in names])
+                by_shapes.setdefault(shapes, []).append(position)
+        by_row: dict[Hashable, list[int]] = {}
+        for shapes, positions in by_shapes.items():
+            if len({shape[0] for shape in shapes}) == 1:
+                by_row.setdefault(tuple(shape[1:] for shape in shapes), []).extend(positions)
+        groups = list(by_row.values())
+        if not (self._trimmer and len(groups) > 1):
+            return [(group, None) for group in groups]
+        padded = self._trimmer.joinable_groups({p: requests[p] for group in groups for p in group})
+        taken = set(itertools.chain(*padded))
+        return [
+            *((group, self._trimmer.layout) for group in padded),
+            *(([p for p in group if p not in taken], None) for group in groups),
+        ]
+
+    def _together(
+        self, run: Run, group: list[Feeds], layout: Layout | None
+    ) -> list[Outputs] | None:
         if not self._proved and self.size > 1:
             self._prove({name: group[0][name].shape[1:] for name in self._names}, real=True)
             self._request.report.warn_or_raise_unsupported("max_batch")
         if self.size == 1:
             return None
-        edges = [0, *itertools.accumulate([len(feeds[self._names[0]]) for feeds in group])]
-        batch = {name: np.concatenate([feeds[name] for feeds in group]) for name in self._names}
         try:
-            outputs = run(batch).items()
-            results = [
-                {name: array[start:end].copy() for name, array in outputs}
-                for start, end in itertools.pairwise(edges)
-            ]
-            if (kind, edges[-1]) not in self._compared:
-                # No value crosses rows, but the model may use the batch's size or a row's place.
-                rows_fit = all(len(array) == edges[-1] for _, array in outputs)
-                if not (rows_fit and self._same_alone(run, group[-1], results[-1])):
-                    self._give_up("a request gave another result in a batch than alone")
-        except Error:
+            results = self._join_and_split(run, group, layout)
+        except Exception:
             return None
-        if self.size == 1:
+        if results is None:
+            self._give_up("a request gave another result in a batch than alone")
             self._request.report.warn_or_raise_unsupported("max_batch")
-            return None
-        if len(self._compared) >= _REMEMBERED:
-            self._compared.clear()
-        self._compared.add((kind, edges[-1]))
         return results
 
-    def _same_alone(self, run: Run, feeds: Feeds, joined: Outputs) -> bool:
-        return self._shares_scales or not disagreement(joined, run(feeds), self._tolerance)
+    def _join_and_split(
+        self, run: Run, group: list[Feeds], layout: Layout | None
+    ) -> list[Outputs] | None:
+        padded = group
+        if layout:
+            lengths = [feeds[layout.mask.name].shape[1] for feeds in group]
+            padded = [layout.pad(feeds, max(lengths)) for feeds in group]
+        first = self._names[0]
+        edges = [0, *itertools.accumulate([len(feeds[first]) for feeds in group])]
+        batch = {name: np.concatenate([feeds[name] for feeds in padded]) for name in self._names}
+        outputs = run(batch)
+        if any(len(array) != edges[-1] for array in outputs.values()):
+            return None
+        results: list[Outputs] = [{} for _ in group]
+        for name, array in outputs.items():
+            parts = list(map(array.__getitem__, map(slice, edges, edges[1:])))
+            if layout:
+                parts = [layout.crop(name, *pair) for pair in zip(parts, lengths, strict=True)]
+            for result, part in zip(results, parts, strict=True):
+                result[name] = part.copy()  # A view would keep, and expose, the whole batch.
+        shapes = tuple(array.shape[: 1 if layout else None] for array in batch.values())
+        if shapes not in self._compared:
+            # No value crosses rows, but the model may use the batch's size or a row's place.
+            if disagreement(results[-1], run(group[-1]), self._tolerance):
+                return None
+            if len(self._compared) >= _REMEMBERED:
+                self._compared.clear()
+            self._compared.add(shapes)
+        return results

@@ -5,7 +5,7 @@ optimiser pass that is to blame. A result within `tolerance` passes at once. Any
 if `rounding` explains it, which it tells from the edited models of `probes`.
 """
 
-from hal.session.verification.checker import reference_context
+from hal.session.verification.checker import reference_context, reference_plan
 from hal.session.verification.tolerance import lowers_precision, tolerance_for
 from hal.session.verification.verifier import (
     Verifier,
@@ -20,6 +20,7 @@ __all__ = [
     "is_constant",
     "lowers_precision",
     "reference_context",
+    "reference_plan",
     "start_verifying",
     "tolerance_for",
 ]

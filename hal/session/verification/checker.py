@@ -12,6 +12,7 @@ from hal.config import registry
 from hal.config.backend import REFERENCE
 from hal.config.context import Context
 from hal.errors import Error, InputError, MismatchError, ModelError, UnsupportedError
+from hal.model import Model
 from hal.runtime.base import Call, Compute, StandIn, closed_error
 from hal.session.difference import disagreement
 from hal.session.plan import Cure, Plan
@@ -67,6 +68,14 @@ def reference_context(like: Context) -> Context:
     return Context(**shared, verify=False, options={REFERENCE: options})
 
 
+def reference_plan(model: Model, like: Context) -> Plan:
+    context = reference_context(like).replace(allocator="system")
+    if like.isolate or like.timeout:  # The caller doesn't trust the model with its process.
+        limit = max(like.load_timeout, like.timeout or 0)
+        context = context.replace(isolate=like.isolate, timeout=limit, load_timeout=limit)
+    return Plan.untuned(model, REFERENCE, context).for_copy()
+
+
 class Checker:
     """It opens each network on first use, and keeps it for the next check until it is closed."""
 
@@ -78,11 +87,7 @@ class Checker:
         self._plan = plan.for_copy(
             verify=False, cache=False, profiling=False, threads=like.threads, cores=like.cores
         )
-        context = reference_context(like).replace(allocator="system")
-        if like.isolate or like.timeout:  # The caller doesn't trust the model with its process.
-            limit = max(like.load_timeout, like.timeout or 0)
-            context = context.replace(isolate=like.isolate, timeout=limit, load_timeout=limit)
-        self._reference = Plan.untuned(plan.model, REFERENCE, context).for_copy()
+        self._reference = reference_plan(plan.model, like)
         self._networks: dict[Hashable, Callable[[Feeds], dict[str, Any]]] = {}
         self._resources = contextlib.ExitStack()
         self._lock = forking.Lock()

@@ -74,13 +74,16 @@ class SessionRunner:
     def digest(self) -> str:
         request = self._session._runner.request
         if self._known[0] is not request:  # A session that tunes itself changes how it runs.
+            fields = dict(request.context)
+            if not fields["trim_padding"]:
+                del fields["trim_padding"]  # As in the stamps of 0.1.0.
             facts = [
                 request.model.digest,
                 request.backend,
                 request.runtime["version"],
                 request.device,
                 sorted({(node.backend, node.device) for node in self._session.placement}),
-                {name: value for name, value in request.context if name not in _SAME_RESULTS},
+                {name: value for name, value in fields.items() if name not in _SAME_RESULTS},
                 self._options.options if self._options else {},
             ]
             self._known = (request, files.digest_json(facts))

@@ -18,8 +18,8 @@ from hal.graph.nodes import (
     attribute,
     constant,
     integers,
+    named,
     operand,
-    origin,
     static_shape,
     subgraphs,
 )
@@ -142,11 +142,9 @@ def _moved(node: ir.Node, masks: list[Array]) -> list[Any] | None:
     return evaluate(node, arrays)
 
 
-def _outputs(node: ir.Node, masks: list[Array], shared_scales: bool) -> list[Any]:
+def _outputs(node: ir.Node, masks: list[Array]) -> list[Any]:
     if moved := _moved(node, masks):
         return moved
-    if node.op_type == "DynamicQuantizeLinear" and shared_scales:
-        return [masks[0], 0, 0]
     if node.op_type not in _RULES:
         return [_everything(masks)] * len(node.outputs)
     rule = _RULES[node.op_type]
@@ -155,8 +153,12 @@ def _outputs(node: ir.Node, masks: list[Array], shared_scales: bool) -> list[Any
     return [results[0], _everything(masks)] if node.op_type == "MaxPool" else results
 
 
-def why_rows_interact(model: Model, row_shapes: Shapes, shared_scales: bool) -> str:
-    """Empty if they don't. `shared_scales` excuses dynamic quantisation's one scale per batch."""
+def why_rows_interact(model: Model, row_shapes: Shapes, trusting: bool = False) -> str:
+    """Empty if they don't or, with `trusting`, if the analysis can't follow some node."""
+    for spec in model.description.inputs:
+        batched = spec.shape and not isinstance(spec.shape[0], int)
+        if spec.kind != "tensor" or spec.optional or not batched:
+            return f"input {spec.name!r} ({spec}) has no free batch axis"
     draft = simplify(model, {name: (ROWS, *shape) for name, shape in row_shapes.items()})
     own_bits = 1 << np.arange(ROWS, dtype=np.uint8)
 
@@ -167,21 +169,23 @@ def why_rows_interact(model: Model, row_shapes: Shapes, shared_scales: bool) -> 
     last_use = {value: node for node in draft.nodes for value in node.inputs}
     culprit = ""
     for node in draft.nodes:
-        where = f"node {origin(node).name!r} ({origin(node).op_type})"
         shapes = [static_shape(value) for value in node.outputs]
         if None in shapes or "refusal" in node.meta or subgraphs(node):
-            return f"the effect of {where} on a batch can't be worked out"
+            unknown = f"the effect of {named(node)} on a batch can't be worked out"
+            return "" if trusting and not culprit else unknown
         masks = [
             known[value]
             if value in known
             else np.broadcast_to(np.uint8(0), static_shape(value) or ())
             for value in node.inputs
         ]
-        results = _outputs(node, masks, shared_scales)
+        results = _outputs(node, masks)
         for value, shape, mask in zip(node.outputs, shapes, results, strict=False):
             known[value] = np.broadcast_to(np.asarray(mask, np.uint8), shape or ())
             if not culprit and (np.bitwise_count(mask) > 1).any():
-                culprit = where
+                if trusting and node.op_type not in _RULES:
+                    return ""
+                culprit = named(node)
         for value in filter(None, node.inputs):
             if last_use[value] is node and value not in draft.outputs.values():
                 known.pop(value, None)
