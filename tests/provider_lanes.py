@@ -69,12 +69,12 @@ class Lane:
         return {result["id"] for result in results if result["outcome"] == "pass"}
 
 
-def wheel(lanes_folder, requirement):
+def wheel(lanes_folder, requirement, *dependencies):
     folder = lanes_folder / requirement.replace("==", "-")
     with filelock.FileLock(f"{folder}.lock"):
         if not (folder / "complete").exists():
             shutil.rmtree(folder, ignore_errors=True)
-            flags = ["--quiet", "--no-deps", "--target", folder]
+            flags = ["--quiet", "--no-deps", "--target", folder, *dependencies]
             subprocess.run(
                 [sys.executable, "-m", "pip", "install", *flags, requirement], check=True
             )

@@ -145,7 +145,10 @@ class Bridge:
     def _instead_of_hal(self, error: Error) -> Any:
         """If the runtime refuses the model too, the error is also of the class that it raises."""
         try:
-            self.plain() if self.arguments.allows_plain else self.arguments.read_plain()
+            if self.arguments.allows_plain:
+                self.plain()
+            elif isinstance(error, ModelError):
+                self.arguments.read_plain()
         except Exception as native:
             error.args = (f"{error}\nONNX Runtime says: {native}",)
             raise errors.also_native(error, *errors.class_to_keep(native)) from None

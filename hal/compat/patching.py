@@ -30,6 +30,10 @@ def _new_session(original: Any, self: Any, *arguments: Any, **keywords: Any) -> 
     from hal.compat.session import InferenceSession, on_hal
 
     self.__class__ = on_hal(self.__class__)
+    if type(self) is not InferenceSession:  # Only now, since it slows hal's own runs too.
+        with _lock:
+            for name in _RUN_METHODS if defaults.active else ():
+                _divert(import_runtime().InferenceSession, name, _run)
     InferenceSession.__init__(self, *arguments, **keywords)
 
 
@@ -51,7 +55,7 @@ def _run(original: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _divert(kind: type, name: str, diversion: Callable[..., Any]) -> None:
-    original = _originals[kind, name] = getattr(kind, name)
+    original = _originals.setdefault((kind, name), getattr(kind, name))
 
     @functools.wraps(original)
     def diverted(*arguments: Any, **keywords: Any) -> Any:
@@ -72,11 +76,8 @@ def apply(chosen: defaults.Defaults) -> contextlib.ExitStack[None]:
     ort = import_runtime()
     with _lock:
         defaults.active.append(chosen)
-        if not _originals:
-            _divert(ort.InferenceSession, "__init__", _new_session)
-            _divert(ort.IOBinding, "__init__", _new_binding)
-            for name in _RUN_METHODS:
-                _divert(ort.InferenceSession, name, _run)
+        _divert(ort.InferenceSession, "__init__", _new_session)
+        _divert(ort.IOBinding, "__init__", _new_binding)
     undoing: contextlib.ExitStack[None] = contextlib.ExitStack()
     undoing.callback(_undo, chosen)
     return undoing
