@@ -1,17 +1,22 @@
 """Finding plugins by name. Each is imported on first use, so a broken one harms no other."""
 
+from __future__ import annotations
+
 import functools
+import importlib
 from collections.abc import Iterator
-from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 from hal import hookspecs
-from hal.config.backend import API_VERSION, Backend
+from hal.config.backend import API_VERSION, DEFAULT_BACKEND, Backend
 from hal.config.fields import ContextFields
 from hal.errors import BackendUnavailableError, suggest
 from hal.system import forking
+
+if TYPE_CHECKING:
+    from importlib import metadata
 
 GROUP = "hal.backends"
 _OWN_DISTRIBUTION = "inference-hal"
@@ -28,11 +33,11 @@ def _distribution(entry_point: metadata.EntryPoint) -> str:
 class Plugin:
     """One plugin, under a plugin manager of its own."""
 
-    def __init__(self, entry_point: metadata.EntryPoint) -> None:
-        self.name = canonical(entry_point.name)
+    def __init__(self, name: str, hooks: object) -> None:
+        self.name = name
         self._manager = pluggy.PluginManager("hal")
         self._manager.add_hookspecs(hookspecs)
-        self._manager.register(entry_point.load(), name=self.name)
+        self._manager.register(hooks, name=self.name)
         self._manager.check_pending()
         self.hook: Any = self._manager.hook
         self.backend: Backend = self.hook.hal_describe()
@@ -60,6 +65,8 @@ class Plugin:
 @forking.postponed()
 def _claims() -> dict[str, list[metadata.EntryPoint]]:
     """The entry points that claim each name. The first one has it, and hal's own come first."""
+    from importlib import metadata
+
     claims: dict[str, list[metadata.EntryPoint]] = {}
     for entry_point in metadata.entry_points(group=GROUP):
         claims.setdefault(canonical(entry_point.name), []).append(entry_point)
@@ -87,7 +94,7 @@ def shadowed() -> Iterator[tuple[str, str]]:
 
 def plugin(name: str) -> Plugin:
     key = canonical(str(name))
-    if key not in _claims() and key not in names():
+    if key != DEFAULT_BACKEND and key not in _claims() and key not in names():
         raise BackendUnavailableError(f"unknown backend {name!r}: {suggest(key, _claims())}")
     return _load(key)
 
@@ -95,11 +102,13 @@ def plugin(name: str) -> Plugin:
 @functools.cache
 @forking.postponed()
 def _load(name: str) -> Plugin:
-    entry_point = _claims()[name][0]
+    # The default comes with hal, so most programs are spared a search of what is installed.
+    entry_point = None if name == DEFAULT_BACKEND else _claims()[name][0]
     try:
-        return Plugin(entry_point)
+        hooks = entry_point.load() if entry_point else importlib.import_module(f"hal_{name}")
+        return Plugin(name, hooks)
     except (Exception, SystemExit) as error:
+        origin = _distribution(entry_point) if entry_point else _OWN_DISTRIBUTION
         raise BackendUnavailableError(
-            f"the {name} plugin from {_distribution(entry_point)} is broken: "
-            f"{type(error).__name__}: {error}"
+            f"the {name} plugin from {origin} is broken: {type(error).__name__}: {error}"
         ) from error

@@ -10,6 +10,7 @@ from hal.errors import ModelError
 from hal.model import embedded
 from hal.model.attributes import check_attributes
 from hal.model.description import Description
+from hal.model.element_types import UNKNOWN, typed_nodes
 from hal.model.extent import TOO_DEEP, checked_extent
 from hal.model.protos import dtype_of, pb
 from hal.tensors import TensorSpec
@@ -26,6 +27,7 @@ _RANDOM = {
     "RandomUniformLike",
 }
 _RESHAPERS = {"Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_TRAPPING = (pb.TensorProto.INT32, pb.TensorProto.INT64)
 _NEVER_MINUS_ONE = {"Exp", "ReduceL2", "Sigmoid", "Softplus", "Sqrt"}
 # Exporters write these for "any size", without meaning that two such dimensions are equal.
 _NOT_NAMES = {"", "?", "*", "-1", "None"}
@@ -219,7 +221,7 @@ def _declares_shapes(model: pb.ModelProto, nodes: list[pb.NodeProto]) -> bool:
 
 
 def _may_be_minus_one(tensor: pb.TensorProto) -> bool:
-    if tensor.data_type not in (pb.TensorProto.INT32, pb.TensorProto.INT64):
+    if tensor.data_type not in _TRAPPING:
         return False
     raw = np.frombuffer(tensor.raw_data, dtype_of(tensor.data_type))  # Alike in either byte order.
     return bool(tensor.data_location) or any(
@@ -229,7 +231,17 @@ def _may_be_minus_one(tensor: pb.TensorProto) -> bool:
 
 def _divides_integers(model: pb.ModelProto, nodes: list[pb.NodeProto]) -> bool:
     """Whether some divisor may be the integer -1, as far as the node that makes it shows."""
-    divisors = {name for node in nodes if node.op_type == "Div" for name in node.input[1:]}
+    typed = (
+        [(node, UNKNOWN, UNKNOWN) for node in nodes]
+        if model.functions
+        else typed_nodes(model.graph)
+    )
+    divisors = {
+        name
+        for node, dividend, _ in typed
+        if node.op_type == "Div" and dividend in (UNKNOWN, *_TRAPPING)
+        for name in node.input[1:]
+    }
     weights = [tensor for tensor in model.graph.initializer if tensor.name in divisors]
     verdicts = [(tensor.name, _may_be_minus_one(tensor)) for tensor in weights]
     for node in nodes:

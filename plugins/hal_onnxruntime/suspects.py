@@ -1,12 +1,8 @@
 """A quick look at a model's description, so that most models are never parsed for their faults."""
 
-import contextlib
 import re
-from collections.abc import Iterator
-from typing import Any
 
 from hal.plugin import Model
-from hal.plugin.protos import pb
 from hal_onnxruntime.integers import SIGNED_OPERANDS, THROUGH_DOUBLE
 
 # The kernels that hide NaN.
@@ -55,40 +51,6 @@ def may_need_mending(model: Model) -> bool:
     return joins or description.divides_integers or not _MENDED.isdisjoint(description.operators)
 
 
-def _graphs(graph: Any) -> Iterator[Any]:
-    yield graph
-    for attribute in (item for node in graph.node for item in node.attribute):
-        yield from _graphs(attribute.g) if attribute.HasField("g") else ()
-
-
-def _typed_nodes(model: Model) -> list[tuple[str, int, int]] | None:
-    """Each node's operator, and the types of its first input and output, or 0 if unknown.
-
-    None if the model has functions, which may be called with any types.
-    """
-    import onnx
-
-    proto = model.proto()
-    if proto.functions:
-        return None
-    for weight in proto.graph.initializer:
-        if len(weight.dims) > 1:
-            weight.ClearField("raw_data")
-    with contextlib.suppress(onnx.shape_inference.InferenceError, ValueError):
-        proto = onnx.shape_inference.infer_shapes(proto)
-    graphs, types = list(_graphs(proto.graph)), dict[str, int]()
-    for graph in graphs:
-        types |= {weight.name: weight.data_type for weight in graph.initializer}
-        for value in (*graph.input, *graph.value_info, *graph.output):
-            types[value.name] = value.type.tensor_type.elem_type
-    return [
-        (node.op_type, types.get(node.input[0], 0), types.get(node.output[0], 0))
-        for graph in graphs
-        for node in graph.node
-        if node.input and node.output
-    ]
-
-
 def may_hide_nan(model: Model) -> bool:
     """Other than in a Cast."""
     operators = set(model.description.operators)
@@ -98,6 +60,8 @@ def may_hide_nan(model: Model) -> bool:
 
 def may_truncate(source: int, target: int) -> bool:
     """Whether a Cast between these types, 0 if unknown, may make an integer of NaN."""
+    from hal.plugin.protos import pb
+
     integers = {number for name, number in pb.TensorProto.DataType.items() if "INT" in name}
     return source not in (*integers, pb.TensorProto.BOOL) and target in (0, *integers)
 
@@ -108,10 +72,13 @@ def may_need_guards(model: Model) -> bool:
         return True
     if (CASTS | THROUGH_DOUBLE).isdisjoint(model.description.operators):
         return False
+    from hal.plugin.protos import UNKNOWN, pb, typed_nodes
+
     # Most exports are full of these operators, but few are of the types that matter.
-    return (nodes := _typed_nodes(model)) is None or any(
+    proto = model.proto()
+    return bool(proto.functions) or any(  # A function may be called with any types.
         may_truncate(x, y)
-        if kind in CASTS
-        else kind in THROUGH_DOUBLE and y == pb.TensorProto.INT64
-        for kind, x, y in nodes
+        if node.op_type in CASTS
+        else node.op_type in THROUGH_DOUBLE and y in (UNKNOWN, pb.TensorProto.INT64)
+        for node, x, y in typed_nodes(proto.graph)
     )

@@ -1,10 +1,9 @@
 """Which providers and devices there are. Nothing here starts a GPU, so forking stays safe."""
 
-import contextlib
 import ctypes
 import functools
+import glob
 import importlib
-import importlib.metadata
 import importlib.util
 import itertools
 import os
@@ -124,12 +123,13 @@ _FINDERS = {CUDA: _nvidia, TENSORRT: _nvidia, WEBGPU: _webgpu, QNN: _qnn}
 
 
 def _overwritten(providers: set[str]) -> Iterator[str]:
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        if CUDA not in providers and importlib.metadata.distribution("onnxruntime-gpu"):
-            yield (
-                "onnxruntime is installed over onnxruntime-gpu, which hides CUDA and TensorRT: run "
-                "`pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu`"
-            )
+    # importlib.metadata could tell too, but it is slow to import.
+    records = (glob.glob("onnxruntime_gpu-*.dist-info", root_dir=folder) for folder in sys.path)
+    if CUDA not in providers and any(records):
+        yield (
+            "onnxruntime is installed over onnxruntime-gpu, which hides CUDA and TensorRT: run "
+            "`pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu`"
+        )
 
 
 @functools.cache
