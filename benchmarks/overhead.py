@@ -3,9 +3,7 @@
 import argparse
 import statistics
 import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +16,6 @@ from measuring import difference, interleaved, machine, print_table, ratio, time
 
 HERE = Path(__file__).parent
 IMAGE = np.random.default_rng(0).standard_normal((1, 3, 224, 224), dtype=np.float32)
-COLD_START = """
-import numpy as np, sys
-inputs = {"pixels": np.ones((1, 3, 224, 224), np.float32)}
-%s
-print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line), flush=True)
-"""
-RAW_START = "import onnxruntime; s = onnxruntime.InferenceSession(sys.argv[1]); s.run(None, inputs)"
-HAL_START = "import hal; s = hal.load(sys.argv[1]); s.run(inputs)"
 
 
 def small_model(folder, name, graph):
@@ -51,36 +41,6 @@ def against_onnxruntime(path, inputs, calls, rounds, context=None):
             "hal": timer(lambda feeds: session.run(feeds), [inputs] * calls),
         }
         return interleaved(contenders, rounds)
-
-
-def cold_start(path):
-    def started(*command):
-        began = time.perf_counter()
-        with subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE) as process:
-            line = process.stdout.readline()
-            return time.perf_counter() - began, line
-
-    results = interleaved(
-        {
-            "raw": lambda: started("-c", COLD_START % RAW_START, path),
-            "hal": lambda: started("-c", COLD_START % HAL_START, path),
-            "command": lambda: started(
-                "-m", "hal", "run", path, path.with_suffix(".npy"), "--json"
-            ),
-        },
-        rounds=11,
-    )
-    times = {name: [seconds for seconds, _ in runs] for name, runs in results.items()}
-    raw, ours = (statistics.median(int(kb) for _, kb in results[n]) / 1024 for n in ("raw", "hal"))
-    yield row("ResNet-50, cold process to first result", times, "ms")
-    yield row("The same through `hal run`", {"raw": times["raw"], "hal": times["command"]}, "ms")
-    yield (
-        "Its peak memory",
-        f"{raw:.0f} MB",
-        f"{ours:.0f} MB",
-        f"{ours - raw:+.0f} MB",
-        f"{ours / raw:.3f}",
-    )
 
 
 def against_own_api(backend, path, calls, rounds):
@@ -112,10 +72,6 @@ def rows(models, data, folder):
     pool = small_model(folder, "pool", graph)
     times = against_onnxruntime(pool, {"x": IMAGE}, 500, 21, hal.Context(isolate=True))
     yield row("ONNX Runtime in a worker, 600 KB input", times, "µs")
-    for name in ("resnet50.onnx", "resnet50.onnx.data"):
-        (folder / name).write_bytes((models / name).read_bytes())
-    np.save(folder / "resnet50.npy", IMAGE)
-    yield from cold_start(folder / "resnet50.onnx")
     tiny_resnet = data / "mlperf-tiny" / "pretrainedResnet.tflite"
     for backend, label, path, calls, rounds in (
         ("mindspore-lite", "MindSpore Lite, MLPerf Tiny ResNet", tiny_resnet, 100, 21),

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import onnxruntime_extensions
 
 import hal
 import provider_lanes
@@ -56,7 +57,12 @@ OWN_COMPANY = {
     "inter_op_threads": {"execution_mode": "parallel"},
     "gpu_graph_id": {"graph_capture": True},
 }
-OWN_SAMPLES = {"shrink_arenas": "cpu:0", "gpu_graph_id": -1, "compute": "CpuAcc,CpuRef"}
+OWN_SAMPLES = {
+    "custom_op_libraries": [onnxruntime_extensions.get_library_path()],
+    "shrink_arenas": "cpu:0",
+    "gpu_graph_id": -1,
+    "compute": "CpuAcc,CpuRef",
+}
 
 
 @dataclass

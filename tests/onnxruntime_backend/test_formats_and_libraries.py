@@ -109,8 +109,9 @@ UPPER = "(string[n] x) => (string[n] y) { y = ai.onnx.contrib.StringUpper(x) }"
 @pytest.mark.parametrize("isolate", [False, True])
 def test_custom_operators_run_and_are_verified(tmp_path, isolate):
     onnx.save(custom(UPPER), path := tmp_path / "m.onnx")
+    context = hal.Context(options=LIBRARY, isolate=isolate, cache_dir=tmp_path / "cache")
     for count, word in enumerate(["abc", b"def"], 1):  # The second load is from the cache.
-        with hal.load(path, context=hal.Context(options=LIBRARY, isolate=isolate)) as session:
+        with hal.load(path, context=context) as session:
             assert session.run([word])["y"].tolist() == [["ABC", "DEF"][count - 1]]
             assert session.report["verify"].reason.startswith(f"{count} of the first")
             assert session.report["onnxruntime.custom_op_libraries"].status == "applied"

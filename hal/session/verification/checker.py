@@ -104,16 +104,19 @@ class Checker:
         expected = self._networks["reference"](feeds)
         actual = dict(zip(expected, results, strict=True))
         try:
+            self._require_repeatable(feeds, actual, expected)
             if not (mismatch := self._mismatch(self._plan, feeds, actual, expected)):
                 return Verdict()
-            self._require_repeatable(feeds, expected)
             return Verdict(mismatch, self._cure(feeds, expected, isinstance(results, StandIn)))
         except (Error, MemoryError, OSError) as error:
             raise Undecided(str(error) or type(error).__name__) from error
 
-    def _require_repeatable(self, feeds: Feeds, expected: dict[str, Any]) -> None:
+    def _require_repeatable(
+        self, feeds: Feeds, actual: dict[str, Any], expected: dict[str, Any]
+    ) -> None:
         """A custom operator may be random, or keep a state."""
-        if self._reference.context.options[REFERENCE].get("custom_op_libraries"):
+        custom = self._reference.context.options[REFERENCE].get("custom_op_libraries")
+        if custom and self._beyond(tensors_of(actual), tensors_of(expected)):
             again = self._networks["reference"](feeds)
             if self._beyond(tensors_of(again), tensors_of(expected)):
                 raise NoReference("its custom operators give other results on each run")
