@@ -53,7 +53,7 @@ from hal.plugin.request import Request, RunRequest, Settings
 from hal.plugin.tuning import Derivation, ModelConfig, Recipe, ResultsFormat, Variant
 from hal.progress import Progress
 from hal.storage.weights import store_weights
-from hal.system.cpu import BindMode, int8_sums_saturate
+from hal.system.cpu import BindMode, allowed_cores, int8_sums_saturate
 from hal.system.cpu import features as cpu_features
 from hal.system.interpreter import Interpreter
 from hal.tensors import Array, TensorSpec
@@ -95,6 +95,7 @@ __all__ = [
     "UnsupportedError",
     "Variant",
     "WorkerError",
+    "allowed_cores",
     "cpu_features",
     "first_present",
     "hookimpl",

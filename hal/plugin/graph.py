@@ -10,7 +10,8 @@ from hal.graph.building.builder import Builder, Rewrite
 from hal.graph.building.editing import Editor, Splicer, all_nodes, take_over
 from hal.graph.building.inference import definition
 from hal.graph.guards.alarms import Alarms, guard_inner_indices
-from hal.graph.guards.integers import guard_integers
+from hal.graph.guards.integers import guard_integers, has_constant_beyond_int32, narrow_inputs
+from hal.graph.guards.nan import guard_nan
 from hal.graph.int8 import exact_integer_product, mend_quantised, qlinear_as_qdq
 from hal.graph.lowering import unsupported
 from hal.graph.narrowing import narrow
@@ -35,6 +36,14 @@ from hal.graph.nodes import (
     upstream,
 )
 from hal.graph.saving import save_model
+from hal.graph.workarounds import (
+    bound_loops,
+    greater_as_less,
+    is_workaround,
+    pad_then_crop,
+    reduce_to_infinity,
+    strict_overlap,
+)
 from hal.model.onnx_format import all_tensors
 
 __all__ = [
@@ -53,25 +62,34 @@ __all__ = [
     "all_tensors",
     "attribute",
     "attributes",
+    "bound_loops",
     "constant",
     "definition",
     "dimensions",
     "exact_integer_product",
+    "greater_as_less",
     "guard_inner_indices",
     "guard_integers",
+    "guard_nan",
+    "has_constant_beyond_int32",
     "integers",
     "is_float",
     "is_used",
+    "is_workaround",
     "mend_quantised",
     "named",
     "narrow",
+    "narrow_inputs",
     "non_negative",
     "operand",
     "origin",
     "overflow_witnesses",
+    "pad_then_crop",
     "qlinear_as_qdq",
+    "reduce_to_infinity",
     "save_model",
     "static_shape",
+    "strict_overlap",
     "subgraphs",
     "take_over",
     "unsupported",

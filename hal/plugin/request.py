@@ -1,6 +1,6 @@
 """What a plugin is asked for, and how it reports what became of each option."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -119,6 +119,17 @@ class Request(_OptionReporter):
 
     def _asked(self, owner: Options, name: str) -> Any:
         return self.threads if name == "threads" else getattr(owner, name)
+
+    def is_set(self, name: str) -> bool:
+        """Whether an option, shared or the backend's own, differs from its default."""
+        owner = self._look_up(name)[1]
+        default = type(owner).model_fields[name].get_default(call_default_factory=True)
+        return bool(getattr(owner, name) != default)
+
+    def if_set(self, report: Callable[[str, str], None], **reasons: str) -> None:
+        """Call `report`, such as `self.emulated`, for those of these options that are set."""
+        for name in filter(self.is_set, reasons):
+            report(name, reasons[name])
 
     def took_effect(self, name: str) -> bool:
         outcome = self.outcomes.get(name)

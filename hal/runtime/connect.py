@@ -20,9 +20,10 @@ def connect(
     isolate = context.isolate
     if isolate is None:
         isolate = plugin.backend.isolate or context.timeout is not None
+    keep_memory = context.allocator != "system"
     in_worker = functools.partial(_in_worker, plugin, installation, context, cores)
     if installation.here and not (isolate and os.name == "posix"):
-        return installation, LocalRuntime(plugin.backend, cores, in_worker)
+        return installation, LocalRuntime(plugin.backend, cores, in_worker, keep_memory)
     return installation, in_worker()
 
 

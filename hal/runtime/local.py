@@ -26,6 +26,7 @@ from hal.runtime.base import (
     closed_error,
     translated,
 )
+from hal.runtime.worker import heap
 from hal.system import cpu, forking
 from hal.tensors import Feeds
 
@@ -49,10 +50,12 @@ class LocalRuntime:
         backend: Backend,
         cores: tuple[int, ...] | None = None,
         in_worker: Callable[[], Runtime] | None = None,
+        keep_memory: bool = True,
     ) -> None:
         """`in_worker` gives the runtime for a forked child where the driver can't start again."""
         self.backend = backend
         self.cores = cores
+        self.keep_memory = keep_memory
         self._in_worker = in_worker
         self._worker: Runtime | None = None
         self._networks = weakref.WeakKeyDictionary[LocalNetwork, None]()
@@ -135,7 +138,7 @@ class LocalNetwork:
         self._closed = False
         self._handle: _Handle | None = None
         self._remote: Network | None = None
-        self._direct = runtime.backend.thread_safe and not runtime.cores
+        self._direct = runtime.backend.thread_safe and runtime.keep_memory and not runtime.cores
         forking.watch(self)
         self.info: Mapping[str, Any] = getattr(self._open().native, "info", {})
 
@@ -155,7 +158,10 @@ class LocalNetwork:
                 if self._closed:
                     raise closed_error()
                 arguments = (feeds, settings) if settings else (feeds,)
-                return handle.native.run(*arguments)  # type: ignore[no-any-return]
+                results: Sequence[Any] = handle.native.run(*arguments)
+            if not self._runtime.keep_memory:
+                heap.trim()
+            return results
         except Exception as error:
             if self._closed and isinstance(error, InterruptedError):
                 raise closed_error() from None

@@ -62,7 +62,7 @@ class RemoteRuntime:
         timeout: float | None = None,
         keep_memory: bool = True,
     ) -> None:
-        """Without `keep_memory`, the shared memory is given back after each run."""
+        """Without `keep_memory`, freed memory goes back to the system after each run."""
         self.backend = launch.backend
         self.launch = launch
         self._load_timeout = load_timeout
@@ -132,6 +132,7 @@ class RemoteRuntime:
             worker = self._worker_with(network)
             result = self._request(worker, message, timeout or self._timeout, loading=False)
             if not self._keep_memory:
+                self._request(worker, ["trim"], self._load_timeout, loading=False)
                 worker.free_memory()
             return result
 

@@ -1,4 +1,4 @@
-"""The Context in Arm NN's terms, with an account of each option."""
+"""The Context in Arm NN's terms, with a report on each option."""
 
 import os
 from typing import Any
@@ -8,7 +8,7 @@ from hal_armnn.compute import SLOW, preferences, report_preferences
 
 _MOST_THREADS = 64  # CpuAcc ignores a larger number without a word.
 _NO_TUNER = "pyarmnn can't reach Arm NN's OpenCL tuner; hal's own tuned_file does work here"
-_OUT_OF_REACH = {
+_NOT_IN_PYARMNN = {
     "cl_tuned_parameters_file": _NO_TUNER,
     "cl_tuned_parameters_mode": _NO_TUNER,
     "cl_tuning_level": _NO_TUNER,
@@ -17,10 +17,6 @@ _OUT_OF_REACH = {
     "enable_export": "pyarmnn can't export buffers",
 }
 _FOR_GPU = ("gpu_profiling", "cached_network_file", "save_cached_network")
-
-
-def _changed(request: Request, name: str) -> bool:
-    return bool(getattr(request.options, name) != type(request.options).model_fields[name].default)
 
 
 def _threads(request: Request, compute: list[str]) -> int:
@@ -87,8 +83,7 @@ def _fast_math(request: Request, backend: str, fp16: bool) -> bool:
 def _cached_network(request: Request) -> dict[str, Any] | None:
     path, save = request.options.cached_network_file, request.options.save_cached_network
     if path is None:
-        if save:
-            request.unsupported("save_cached_network", "it needs cached_network_file")
+        request.if_set(request.unsupported, save_cached_network="it needs cached_network_file")
         return None
     path = path.expanduser().absolute()
     if save and (path.is_dir() or not os.access(path.parent, os.W_OK)):
@@ -103,47 +98,34 @@ def _cached_network(request: Request) -> dict[str, Any] | None:
 
 def _gpu_settings(request: Request, compute: list[str]) -> dict[str, Any]:
     if "GpuAcc" not in compute:
-        for name in _FOR_GPU:
-            if _changed(request, name):
-                request.unsupported(name, "it is for GpuAcc, which this session doesn't use")
+        reason = "it is for GpuAcc, which this session doesn't use"
+        request.if_set(request.unsupported, **dict.fromkeys(_FOR_GPU, reason))
         return {"gpu_profiling": False, "cached_network": None}
     # Without OpenCL's clock, a profile would show only how long each kernel took to queue.
     timed = request.options.gpu_profiling or request.context.profiling
-    if request.options.gpu_profiling:
-        request.applied("gpu_profiling", "OpenCL times each kernel, for `profiling` to report")
+    request.if_set(request.applied, gpu_profiling="OpenCL times each kernel, for `profiling`")
     return {"gpu_profiling": timed, "cached_network": _cached_network(request)}
 
 
-def _driver_duties(request: Request) -> dict[str, bool]:
-    context = request.context
-    if context.verbose:
-        shown = "the optimiser's messages, each layer's backend and each run's time are printed"
-        request.emulated("verbose", f"pyarmnn can't turn on Arm NN's log, so {shown}")
-    if context.profiling:
-        request.applied("profiling", "Arm NN's profiler times the layers of each node")
-    if context.allocator == "system":
-        request.emulated("allocator", "Arm NN is made to free its working memory after each run")
-    return {
-        "verbose": context.verbose,
-        "profiling": context.profiling,
-        "give_memory_back": context.allocator == "system",
-    }
-
-
-def _refuse_what_only_the_caller_may_set(request: Request) -> None:
+def _check_caller_only_options(request: Request) -> None:
     for name in ("fp16", "save_cached_network"):
         source = request.sources.get(f"{request.backend}.{name}", "caller")
-        if source != "caller" and _changed(request, name):
+        if source != "caller" and request.is_set(name):
             raise ContextError(f"only the caller can set {name}, and this came from the {source}")
 
 
 def configure(request: Request) -> Settings:
-    _refuse_what_only_the_caller_may_set(request)
+    _check_caller_only_options(request)
     compute = preferences(request)
     report_preferences(request)
-    for name, reason in _OUT_OF_REACH.items():
-        if _changed(request, name):
-            request.unsupported(name, reason)
+    request.if_set(request.unsupported, **_NOT_IN_PYARMNN)
+    request.if_set(request.applied, profiling="Arm NN's profiler times the layers of each node")
+    request.if_set(
+        request.emulated,
+        verbose="pyarmnn can't turn on Arm NN's log, so the optimiser's messages, each layer's "
+        "backend and each run's time are printed",
+        allocator="Arm NN is made to free its working memory after each run",
+    )
     fp16 = _fp16(request, compute[0])
     fast = {"FastMathEnabled": _fast_math(request, compute[0], fp16)}
     options = {"GpuAcc": fast, "CpuAcc": fast | {"NumberOfThreads": _threads(request, compute)}}
@@ -154,6 +136,8 @@ def configure(request: Request) -> Settings:
             "compute": compute,
             "backend_options": {name: options[name] for name in options if name in compute},
             **_gpu_settings(request, compute),
-            **_driver_duties(request),
+            "verbose": request.context.verbose,
+            "profiling": request.context.profiling,
+            "free_memory": request.context.allocator == "system",
         },
     )

@@ -358,10 +358,10 @@ class Network:
     """hal lets one thread in at a time, and gives arrays of the right shape and dtype."""
 
     def __init__(
-        self, path: str, mindir: bool, wiring: dict[str, Any], frugal: bool, **context: Any
+        self, path: str, mindir: bool, wiring: dict[str, Any], release: bool, **context: Any
     ) -> None:
-        """`wiring` is described in wiring.py. If `frugal`, memory goes back after each run."""
-        self._path, self._mindir, self._frugal, self._context = path, mindir, frugal, context
+        """`wiring` is described in wiring.py. `release` frees memory after each run."""
+        self._path, self._mindir, self._releases, self._context = path, mindir, release, context
         self._instances: dict[object, _Instance] = {}
         self._unused: _Instance | None = self._open()
         self._slack = _POOL_SLACK + 2 * _file_size(path)  # A large model is slow to build.
@@ -415,7 +415,7 @@ class Network:
             raise
         results = [views[name].copy() for name in self._wiring["outputs"]]
         del instance, views
-        if self._frugal:
+        if self._releases:
             self._free_memory(sum(array.nbytes for array in results))
         return results
 
@@ -463,7 +463,6 @@ class Network:
         """Its pool only grows, and goes back to the system only with the model."""
         if _private_memory() - in_results > self._memory_at_rest + _KEPT_AFTER_A_RUN:
             self.close()
-            ctypes.CDLL(None).malloc_trim(0)
 
     def close(self) -> None:
         self._instances, self._unused = {}, None

@@ -49,7 +49,7 @@ def device_for(context: Context, runtime: Mapping[str, Any]) -> str:
         raise BackendUnavailableError(f"{error}{why}") from None
 
 
-def _half(request: Request, switch: str) -> dict[str, Any]:
+def _fp16(request: Request, switch: str) -> dict[str, Any]:
     if getattr(request.context, switch):
         if switch == "cpu_fp16" and not request.runtime[switch]:
             request.unsupported(switch, "it needs a build for Arm, and a CPU with fp16 arithmetic")
@@ -57,8 +57,7 @@ def _half(request: Request, switch: str) -> dict[str, Any]:
             request.unsupported(switch, "an overflow would go unnoticed, except in an ONNX model")
         else:
             request.applied(switch)
-    if request.context.fast_math:
-        request.unsupported("fast_math", "it has no switch for lower-precision shortcuts")
+    request.if_set(request.unsupported, fast_math="it has no switch for lower-precision shortcuts")
     return {"precision_mode": "preferred_fp16" if request.took_effect(switch) else "enforce_fp32"}
 
 
@@ -83,28 +82,26 @@ def _ascend(request: Request) -> dict[str, Any]:
 
 def _device(request: Request) -> dict[str, Any]:
     kind, _, number = request.device.partition(":")
-    settings = _ascend(request) if kind == "npu" else _half(request, f"{kind}_fp16")
-    for name in ASCEND_OPTIONS if kind != "npu" else ():
-        if getattr(request.options, name) is not None:
-            request.unsupported(name, f"it is for an Ascend NPU, and this runs on the {kind}")
+    settings = _ascend(request) if kind == "npu" else _fp16(request, f"{kind}_fp16")
+    if kind != "npu":
+        elsewhere = f"it is for an Ascend NPU, and this runs on the {kind}"
+        request.if_set(request.unsupported, **dict.fromkeys(ASCEND_OPTIONS, elsewhere))
     return {"kind": kind, "settings": settings | ({"device_id": int(number)} if number else {})}
 
 
-def _report_unmentioned(request: Request) -> None:
-    context = request.context
-    if context.npu_frequency:
-        reason = "only its C++ and Java APIs have it, for the Kirin NPU; Ascend has no such setting"
-        request.unsupported("npu_frequency", reason)
-    if context.vendor and request.device != "cpu":
-        request.emulated("vendor", "its GPUs are NVIDIA's, and its NPUs Huawei's")
-    if context.allocator == "system":
-        request.emulated("allocator", "the model is built anew after a run that leaves over 32 MB")
-    if context.profiling:
-        request.unsupported("profiling", "its Python API takes no callbacks for nodes")
-    if context.verbose and request.isolated:
-        request.applied("verbose")
-    elif context.verbose:
-        request.unsupported("verbose", "its log level is fixed at import: set isolate=True")
+def _report_shared_options(request: Request) -> None:
+    request.if_set(
+        request.unsupported,
+        npu_frequency="only its C++ and Java APIs have it, and only for the Kirin NPU",
+        profiling="its Python API takes no callbacks for nodes",
+    )
+    request.if_set(request.emulated, allocator="the model is rebuilt after a run that leaves 32 MB")
+    if request.device != "cpu":
+        request.if_set(request.emulated, vendor="its GPUs are NVIDIA's, and its NPUs Huawei's")
+    if request.isolated:
+        request.if_set(request.applied, verbose="")
+    else:
+        request.if_set(request.unsupported, verbose="it is fixed at import: set isolate=True")
 
 
 def configure(request: Request) -> Settings:
@@ -114,7 +111,7 @@ def configure(request: Request) -> Settings:
     # With more threads than cores, they share all the cores that the worker is confined to.
     pinned = list(request.cores or ())[:threads]
     device = _device(request)
-    _report_unmentioned(request)
+    _report_shared_options(request)
     fp16 = device["settings"]["precision_mode"] not in _EXACT
     return Settings(
         {"device": device, "fp16": fp16},
@@ -122,6 +119,6 @@ def configure(request: Request) -> Settings:
             "device": device,
             "threads": threads,
             "cores": pinned if len(pinned) == threads else [],
-            "frugal": request.context.allocator == "system",
+            "release": request.context.allocator == "system",
         },
     )

@@ -86,27 +86,15 @@ def hal_rewrites() -> Any:
 
 @hookimpl
 def hal_prepare(job: Preparation) -> dict[str, Any]:
-    import onnx_ir as ir
-
-    from hal.plugin.graph import mend_quantised, save_model
-    from hal_openvino.guards import guard
-    from hal_openvino.nodes import mend_loops, origins
+    from hal.plugin.graph import save_model
+    from hal_openvino.nodes import adapt, origins
 
     model = job.graph()
     inputs = model.graph.inputs
     if job.settings["static_shapes"] and not all(x.shape and x.shape.is_static() for x in inputs):
         raise UnsupportedError("static_shapes is set")  # hal then asks again for each shape.
     wiring = {"nodes": origins(model.graph), "outputs": len(model.graph.outputs)}
-    mend_quantised(model.graph, job.settings["avoid_saturation"])
-    job.guard(*guard(model.graph, job.settings["fp16"]))
-    mend_loops(model.graph)
-    for node in model.graph.all_nodes():
-        if node.op_type == "TopK":  # Verification can't see another order inside a subgraph.
-            node.attributes["sorted"] = ir.AttrInt64("sorted", 1)
-        if node.op_type in ("Greater", "GreaterOrEqual"):  # With AVX-512, NaN passes these two.
-            node.op_type = node.op_type.replace("Greater", "Less")
-            for index, value in enumerate(node.inputs[::-1]):
-                node.replace_input_with(index, value)
+    job.guard(*adapt(model.graph, job.settings["fp16"], job.settings["avoid_saturation"]))
     save_model(model, job.folder / "model.onnx")
     return {"inputs": [value.name for value in inputs], **wiring}
 
@@ -118,5 +106,5 @@ def hal_open(folder: Path, prepared: dict[str, Any], settings: dict[str, Any]) -
 
 @hookimpl
 def hal_tuning_candidates(model: Model, one_shape: bool) -> list[Variant]:
-    dynamic = any(spec.static_shape is None for spec in model.description.inputs)
-    return [Variant("static shapes", {"static_shapes": True})] if dynamic and one_shape else []
+    worth_trying = one_shape and model.description.has_free_shapes
+    return [Variant("static shapes", {"static_shapes": True})] if worth_trying else []

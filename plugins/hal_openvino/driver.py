@@ -1,7 +1,6 @@
 """Talks to OpenVINO, in whichever process and interpreter has it."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import re
@@ -23,6 +22,7 @@ _CRASH_IF_EMPTY = ("DeformableConvolution", "DepthToSpace", "SpaceToDepth")
 _MISSHAPEN_IF_EMPTY = ("ConvolutionBackpropData", "GroupConvolutionBackpropData", "Unique")
 _READ_IF_EMPTY = {"AvgPool", "Convolution", "Gather", "GridSample", "GroupConvolution", "MaxPool"}
 _READ_IF_EMPTY |= {"Interpolate", "ROIAlign", "ReduceMean", "TensorIterator", "TopK"}
+_SOURCE_LINE = r"(Exception from|Check '.*' failed at) \S+:\d+:"
 _NO_MEMORY = (
     r"(?i)(failed to|cannot|could not) allocate|bad_(alloc|array)|out.of.(host.|device.)?memory"
 )
@@ -56,9 +56,7 @@ def probe() -> dict[str, Any]:
 
 def _cause(error: Exception) -> str:
     """The message without the trail of C++ source files that it passed through."""
-    return " ".join(
-        re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", str(error)).split()
-    )
+    return " ".join(re.sub(_SOURCE_LINE, "", str(error)).split())
 
 
 def _classified(error: Exception, known: str, verdict: type[Exception]) -> Exception:
@@ -77,7 +75,7 @@ def _is_empty(port: Any, start: int = 0) -> bool:
     return shape.rank.is_static and 0 in list(shape.get_max_shape())[start:]
 
 
-def _foresee(model: Any, outputs: int, *shapes: tuple[int, ...]) -> list[Any] | None:
+def _check_shapes(model: Any, outputs: int, *shapes: tuple[int, ...]) -> list[Any] | None:
     """Refuse the shapes for which its kernels would go out of bounds.
 
     If the outputs are all empty nothing has to run, and this gives each result's shape and dtype.
@@ -111,7 +109,7 @@ def _layers(compiled: Any) -> dict[str, dict[str, str]]:
     }
 
 
-class _Timer:
+class _Profiler:
     """Each run's times, from counters that only give their mean so far in whole microseconds."""
 
     def __init__(self, compiled: Any, nodes: dict[str, list[str]]) -> None:
@@ -146,34 +144,33 @@ class _Compiled:
     def __init__(self, model: Any, device: str, config: Any, nodes: Any) -> None:
         self.model = _CORE.compile_model(model, device, config)
         self.idle: list[Any] = []
-        self.timer = _Timer(self.model, nodes) if config["PERF_COUNT"] else None
+        self.profiler = _Profiler(self.model, nodes) if config["PERF_COUNT"] else None
 
 
 class Network:
-    def __init__(self, model: Any, device: str, config: Any, frugal: bool, wiring: Any) -> None:
+    def __init__(self, model: Any, device: str, config: Any, release: bool, wiring: Any) -> None:
         self._compile = functools.partial(_Compiled, model, device, config, wiring["nodes"])
-        self._compiled: _Compiled | None = self._compile()
-        self._frugal, self._wiring = frugal, wiring
+        self.compiled: Any = self._compile()
+        self._releases, self._wiring = release, wiring
         self._busy: dict[Any, bool] = {}  # Each request under way, and whether it is interrupted.
         self._events: list[dict[str, Any]] = []
-        self._foresee = functools.lru_cache(4096)(
-            functools.partial(_foresee, model, wiring["outputs"])
-        )
+        check = functools.partial(_check_shapes, model, wiring["outputs"])
+        self._check_shapes = functools.lru_cache(4096)(check)
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
         arrays = [feeds[name] for name in self._wiring["inputs"]]
-        if empty := self._foresee(*(array.shape for array in arrays)):
+        if empty := self._check_shapes(*(array.shape for array in arrays)):
             return [np.zeros(*each) for each in empty]
         try:
             results = self._infer(arrays)
         except (RuntimeError, MemoryError) as error:
             raise _classified(error, _BAD_INPUTS, ValueError) from None
-        if self._frugal:
-            self._free_memory(sum(array.nbytes for array in (*arrays, *results)))
+        if self._releases:
+            self._release(sum(array.nbytes for array in (*arrays, *results)))
         return results
 
     def _infer(self, arrays: list[Any]) -> list[Any]:
-        compiled = self._compiled = self._compiled or self._compile()
+        compiled = self.compiled = self.compiled or self._compile()
         try:
             request = compiled.idle.pop()
         except IndexError:  # A request serves one thread at a time.
@@ -186,29 +183,27 @@ class Network:
         try:
             request.infer(share_outputs=True)
         except (RuntimeError, MemoryError):
-            self._compiled = None  # It is left with some of its shapes and counters updated.
+            self.compiled = None  # It is left with some of its shapes and counters updated.
             if self._busy[request]:
                 raise InterruptedError from None
             raise
         finally:
             del self._busy[request]
         results = [tensor.data.copy() for tensor in request.output_tensors]
-        if compiled.timer:
-            self._events = compiled.timer.events(request)
-            if compiled.timer.runs == _RUNS_PER_COUNTER:  # The rounding grows with each run.
-                self._compiled = None
-        if not self._frugal:
+        if compiled.profiler:
+            self._events = compiled.profiler.events(request)
+            if compiled.profiler.runs == _RUNS_PER_COUNTER:  # The rounding grows with each run.
+                self.compiled = None
+        if not self._releases:
             compiled.idle.append(request)
         return results
 
-    def _free_memory(self, used: int) -> None:
+    def _release(self, used: int) -> None:
         if used > _LARGE_RUN:  # It holds the buffers of inputs and outputs until its own end.
-            self._compiled = None
-        elif compiled := self._compiled:
+            self.compiled = None
+        elif compiled := self.compiled:
             with contextlib.suppress(RuntimeError):  # Another thread is in it, and will do this.
                 compiled.model.release_memory()
-        if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
-            library.malloc_trim(0)
 
     def profile(self) -> list[dict[str, Any]]:
         return self._events
@@ -218,16 +213,9 @@ class Network:
             self._busy[request] = True
             request.cancel()
 
-    def log_layers(self) -> None:
-        assert self._compiled
-        for name, facts in _layers(self._compiled.model).items():
-            if facts.get("layerType") != "Const":
-                how = [facts.get(key, "") for key in ("layerType", "primitiveType")]
-                print("openvino:", ascii(name), *how, file=sys.stderr, flush=True)
-
 
 def open_network(path: str, verbose: bool, **arguments: Any) -> Network:
-    """`frugal` gives memory back after each run, and `wiring` is what the host half prepared."""
+    """`release` frees memory after each run, and `wiring` is what the host half prepared."""
     if os.getpid() != _OWNER:
         raise ChildProcessError("its threads don't survive a fork")
     try:
@@ -238,6 +226,7 @@ def open_network(path: str, verbose: bool, **arguments: Any) -> Network:
         network = Network(model, **arguments)
     except (RuntimeError, MemoryError) as error:
         raise _classified(error, _REFUSAL, NotImplementedError) from None
-    if verbose:
-        network.log_layers()
+    for name, facts in _layers(network.compiled.model).items() if verbose else ():
+        if (kind := facts.get("layerType", "")) != "Const":
+            print("openvino:", ascii(name), kind, facts.get("primitiveType", ""), file=sys.stderr)
     return network

@@ -67,10 +67,10 @@ def test_cpu_fp16_changes_numbers_exactly_where_it_is_reported(recwarn):
 @pytest.fixture
 def fp16_guards(monkeypatch):
     """They go by the size of a number, so they work alike where fp32 does the computing."""
-    from hal_openvino import guards
+    from hal_openvino import nodes
 
-    guard = guards.guard
-    monkeypatch.setattr(guards, "guard", lambda graph, fp16: guard(graph, True))
+    adapt = nodes.adapt
+    monkeypatch.setattr(nodes, "adapt", lambda graph, fp16, careful: adapt(graph, True, careful))
 
 
 @pytest.mark.parametrize("ending", ["y = Relu(p)", "y = Div(x, p)", "y = Tanh(p)"])

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from hal.graph.building.builder import Builder
 from hal.graph.guards.alarms import Alarms, outside
-from hal.graph.nodes import attribute, integers, operand, origin, subgraphs
+from hal.graph.nodes import attribute, constant, integers, operand, origin, subgraphs
 
 _INT32 = 2**31 - 512  # With room for the rounding in float32.
 _FLOAT32 = 2**24 - 1
@@ -158,3 +158,23 @@ def guard_integers(alarms: Alarms, nodes: list[ir.Node]) -> None:
             )
             zero = ", or a divisor is 0" if node.op_type in ("Div", "Mod") else ""
             alarms.forbid(b, marks, node.graph, problem + zero)
+
+
+def narrow_inputs(alarms: Alarms) -> None:
+    """Make int32 of the wider integer inputs. hal then checks their values on each run."""
+    graph: Any = alarms.graph
+    for value in [value for value in graph.inputs if value.dtype in _BEYOND_INT32]:
+        cast = ir.node("Cast", [None], {"to": int(value.dtype)})
+        value.replace_all_uses_with(cast.outputs[0])
+        cast.replace_input_with(0, value)
+        graph.insert_before(graph[0], alarms.name([cast]))
+        value.type = ir.TensorType(ir.DataType.INT32)
+
+
+def has_constant_beyond_int32(node: ir.Node) -> bool:
+    # In these a huge number only means "no limit".
+    exact = {"Clip": (), "Slice": (), "Loop": node.inputs[1:]}.get(node.op_type, node.inputs)
+    return any(
+        array is not None and array.dtype.kind in "iu" and (array != array.astype("i4")).any()
+        for array in (*map(constant, exact), attribute(node, "value"))
+    )

@@ -20,6 +20,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hal.runtime.worker.channel import Channel
 
+_HERE = os.path.dirname(os.path.realpath(__file__))
+
 
 def _load(name: str, path: str) -> Any:
     spec: Any = importlib.util.spec_from_file_location(name, path)
@@ -74,6 +76,10 @@ class Server:
         network = self._networks[key]
         return getattr(network, method)() if hasattr(network, method) else None
 
+    def trim(self) -> None:
+        heap = sys.modules.get("hal_heap") or _load("hal_heap", os.path.join(_HERE, "heap.py"))
+        heap.trim()
+
     def close(self, key: int) -> None:
         network = self._networks.pop(key)
         if hasattr(network, "close"):
@@ -106,9 +112,8 @@ def main() -> None:
     brief: dict[str, Any] = {"c_stack": False} if sys.version_info >= (3, 14) else {}
     faulthandler.enable(**brief)
     os.umask(os.umask(0o077) | 0o022)  # It writes in the cache and in its private runtime.
-    here = os.path.dirname(os.path.realpath(__file__))
-    sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != here]
-    channel = _load("hal_channel", os.path.join(here, "channel.py")).Channel(*descriptors)
+    sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != _HERE]
+    channel = _load("hal_channel", os.path.join(_HERE, "channel.py")).Channel(*descriptors)
     with contextlib.suppress(EOFError, BrokenPipeError):
         serve(channel, Server(driver_path))
     os._exit(0)  # Runtimes hang or crash in their destructors, and there is nothing left to save.

@@ -1,7 +1,6 @@
 """An open network: its runs, its log and its profile."""
 
 import contextlib
-import ctypes
 import functools
 import json
 import os
@@ -25,15 +24,8 @@ _NODE_NUMBER = re.compile(r":0:(\d+)")
 
 
 @functools.cache
-def _idler(backend: str) -> Loaded:
+def _tiny_network(backend: str) -> Loaded:
     return squaring(backend, 1)
-
-
-def _give_memory_back(backend: str) -> None:
-    """Arm NN frees a network's working memory when the thread goes on to run another."""
-    _idler(backend).run([np.ones(1, np.float32)])
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 @contextlib.contextmanager
@@ -56,9 +48,9 @@ def _taken(array: Any, port: Record) -> Any:
 
 
 class Network:
-    def __init__(self, folder: Path, settings: Record) -> None:
-        self._folder, self._settings = folder, settings
-        self._plan = json.loads((folder / "plan.json").read_text())
+    def __init__(self, folder: str, settings: Record) -> None:
+        self._folder, self._settings = Path(folder), settings
+        self._plan = json.loads((self._folder / "plan.json").read_text())
         self._profiled_runs = 0
         self._loaded = self._load()
         for message in self._loaded.messages:
@@ -99,8 +91,8 @@ class Network:
         try:
             results = self._loaded.run(arrays)
         finally:
-            if self._settings["give_memory_back"]:
-                _give_memory_back(self._settings["compute"][-1])
+            if self._settings["free_memory"]:  # Arm NN does so when the thread runs another.
+                _tiny_network(self._settings["compute"][-1]).run([np.ones(1, np.float32)])
         self._log(f"the run took {(time.perf_counter() - started) * 1e3:.3f} ms")
         return results
 
@@ -126,5 +118,4 @@ class Network:
         self._loaded.unload()
 
 
-def open_network(folder: str, settings: Record) -> Network:
-    return Network(Path(folder), settings)
+open_network = Network

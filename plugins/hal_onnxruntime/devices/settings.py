@@ -1,4 +1,4 @@
-"""Each provider's native options, with an account of each of ours."""
+"""Each provider's native options, with a report on each of hal's."""
 
 import os
 from collections.abc import Callable
@@ -104,9 +104,9 @@ def _qnn(request: Request, choice: Choice) -> Chain:
 
 
 def _other(request: Request, choice: Choice) -> Chain:
-    for name in ("fast_math", "cpu_fp16", "gpu_fp16", "npu_frequency"):
-        if getattr(request.context, name):
-            request.unsupported(name, f"for {choice.provider}, set it through provider_options")
+    names = ("fast_math", "cpu_fp16", "gpu_fp16", "npu_frequency")
+    reason = f"for {choice.provider}, set it through provider_options"
+    request.if_set(request.unsupported, **dict.fromkeys(names, reason))
     return {choice.native: {}}
 
 
@@ -142,10 +142,8 @@ def _report_choice(request: Request, choice: Choice) -> None:
 
 
 def _configure_cpu(request: Request) -> None:
-    if request.context.fast_math:
-        request.unsupported("fast_math", "its CPU provider takes no such shortcuts")
-    if request.options.provider_options:
-        request.unsupported("provider_options", "the CPU provider has none")
+    request.if_set(request.unsupported, fast_math="its CPU provider takes no such shortcuts")
+    request.if_set(request.unsupported, provider_options="the CPU provider has none")
     if request.tuning_results:
         request.unsupported("tuning_results", "the CPU provider has no tunable operators", 0)
 

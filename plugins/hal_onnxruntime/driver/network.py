@@ -49,15 +49,11 @@ class Network:
 
     plain = True
 
-    def __init__(
-        self, session: Any, defaults: Settings, mapped: list[str], gives_back: bool
-    ) -> None:
-        """`gives_back`: memory goes back to the system after each run."""
+    def __init__(self, session: Any, defaults: Settings, mapped: list[str]) -> None:
         self.info: dict[str, Any] = {}
         self._defaults = defaults
         self._mapped = mapped
-        self._gives_back = gives_back
-        self.plain &= not (gives_back or any(defaults.values()))
+        self.plain &= not any(defaults.values())
         self._shared_options = ort.RunOptions()
         self._under_way: set[Any] = set()
         self._use(session)
@@ -110,7 +106,7 @@ class Network:
             self._under_way.discard(options)
             if timer:
                 timer.cancel()
-        if arenas or self._gives_back:
+        if arenas:
             _trimmer()(0)
         return results
 

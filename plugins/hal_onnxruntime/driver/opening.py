@@ -149,7 +149,7 @@ def open_network(
         return options
 
     make = functools.partial(_session, source, level, configured)
-    common = (run or {}, source.get("mapped", []), not arena)
+    common = (run or {}, source.get("mapped", []))
     on_cpu = functools.partial(make, [(CPU, {})])
     if device:
         network = _on_device(make, device, verbose, *common)

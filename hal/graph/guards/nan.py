@@ -1,39 +1,28 @@
-"""Checks for what OpenVINO would lose without a word: a wide integer, a NaN or an fp16 overflow."""
+"""Guards for a runtime whose kernels turn NaN into ordinary numbers, and for fp16 overflow."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from hal.plugin import Guard
-from hal.plugin.graph import (
-    Alarms,
-    Builder,
-    Hazards,
-    all_nodes,
-    attribute,
-    guard_inner_indices,
-    guard_integers,
-    is_float,
-    origin,
-)
+from hal.graph.analysis.hazards import Hazards
+from hal.graph.building.builder import Builder
+from hal.graph.guards.alarms import Alarms
+from hal.graph.nodes import attribute, is_float, origin
 
-_WIDE = (ir.DataType.INT64, ir.DataType.UINT64, ir.DataType.UINT32)
 _ELEMENTWISE = {"Celu", "Clip", "Exp", "HardSigmoid", "Max", "Min", "Relu"}
-_HIDING_NAN = {"ArgMax", "ArgMin", "Attention", "GRU", "GlobalMaxPool", "GridSample", "Hardmax"}
-_HIDING_NAN |= {"LSTM", "MaxPool", "NonMaxSuppression", "RNN", "ReduceLogSumExp", "ReduceMax"}
-_HIDING_NAN |= {"ReduceMin", "RoiAlign", "QuantizeLinear", "TopK", "Unique"}
 
 
 def _floats(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value and is_float(value)]
 
 
-def _hides_nan(node: ir.Node) -> bool:
+def _hides_nan(node: ir.Node, hiding: Collection[str]) -> bool:
     if node.op_type == "Cast":
         return not is_float(node.outputs[0])
-    return node.op_type in _HIDING_NAN or attribute(node, "reduction") in ("max", "min")
+    return node.op_type in hiding or attribute(node, "reduction") in ("max", "min")
 
 
 def _mask_alone(hazards: Hazards, node: Any) -> tuple[Any, ...]:
@@ -107,37 +96,21 @@ def _guard_elementwise(alarms: Alarms, hazards: Hazards, node: ir.Node) -> None:
             hazards.note(added)
 
 
-def _guard_nan(alarms: Alarms, nodes: list[ir.Node], fp16: bool) -> None:
+def guard_nan(alarms: Alarms, nodes: list[ir.Node], hiding: Collection[str], fp16: bool) -> None:
+    """`hiding` has the operators whose kernels hide NaN. Casts to integers always do.
+
+    Activations get their NaN back. For the rest, a NaN that can reach one fails the run.
+    """
     hazards, masks = Hazards(alarms.graph, fp16), set[object]()
     for node in nodes:
-        if node.op_type == "Softmax":
+        if node.op_type == "Softmax" and "Softmax" in hiding:
             _guard_softmax(alarms, hazards, node, masks)
-        elif node.op_type in _ELEMENTWISE:
+        elif node.op_type in _ELEMENTWISE and node.op_type in hiding:
             _guard_elementwise(alarms, hazards, node)
         else:
             limit = Hazards.FINITE if node.op_type == "QuantizeLinear" else Hazards.NOT_NAN
-            for value in _floats(node) if _hides_nan(node) else ():
+            for value in _floats(node) if _hides_nan(node, hiding) else ():
                 hazards.require(value, node, limit)
             hazards.note(node)
     for watch in hazards.watches:
         alarms.bound(watch.value, -watch.limit, watch.limit, watch.problem)
-
-
-def _narrow_inputs(alarms: Alarms, graph: Any) -> None:
-    """hal then checks their values on each run."""
-    for value in [value for value in graph.inputs if value.dtype in _WIDE]:
-        cast = ir.node("Cast", [None], {"to": int(value.dtype)})
-        value.replace_all_uses_with(cast.outputs[0])
-        cast.replace_input_with(0, value)
-        graph.insert_before(graph[0], alarms.name([cast]))
-        value.type = ir.TensorType(ir.DataType.INT32)
-
-
-def guard(graph: ir.Graph, fp16: bool) -> list[Guard]:
-    """Add the checks to the graph, and give the guards that go with them."""
-    nodes, alarms = all_nodes(graph), Alarms(graph)
-    guard_inner_indices(alarms)  # First, as a bad one may be the cause of any other trouble.
-    _guard_nan(alarms, nodes, fp16)
-    guard_integers(alarms, nodes)
-    _narrow_inputs(alarms, graph)
-    return alarms.guards
