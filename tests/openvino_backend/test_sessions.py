@@ -1,11 +1,9 @@
 import multiprocessing
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -114,21 +112,10 @@ def test_there_is_no_telemetry(tmp_path):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_a_signal_ends_a_run_in_this_process_at_the_next_node(threads):
+def test_closing_ends_a_run_in_this_process_at_the_next_node(threads):
     steps = "\n".join(f"v{index + 1} = MatMul(v{index}, v0)" for index in range(400))
     model = graphs.model(f"(float[n, n] v0) => (float[n, n] v400) {{ {steps} }}")
-
-    def stop(*_):
-        raise KeyboardInterrupt
-
-    earlier = signal.signal(signal.SIGINT, stop)
-    try:
-        with hal.load(model, "openvino", HERE.replace(threads=threads)) as session:
-            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
-            start = time.monotonic()
-            with pytest.raises(KeyboardInterrupt):
-                session.run(np.eye(2500, dtype=np.float32))  # Minutes of work.
-            assert time.monotonic() - start < 30
-            np.testing.assert_array_equal(session.run(np.eye(3))["v400"], np.eye(3))
-    finally:
-        signal.signal(signal.SIGINT, earlier)
+    with hal.load(model, "openvino", HERE.replace(threads=threads)) as session:
+        threading.Timer(1, session.close).start()
+        with pytest.raises(hal.RunError, match="closed"):
+            session.run(np.eye(2500, dtype=np.float32))  # Minutes of work.
