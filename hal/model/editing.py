@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from hal.model.protos import pb
 from hal.model.source import Model, read_model
-from hal.storage import holding
+from hal.storage import locking
 from hal.storage.cache import Cache
 from hal.tensors import TensorSpec
 
@@ -19,7 +19,7 @@ def as_model(proto: pb.ModelProto, original: Model, cache: Cache | None = None) 
     if not original.external_files:
         yield read_model(content, cache)
         return
-    with holding.temporary_folder() as folder:
+    with locking.temporary_folder() as folder:
         for location, file in original.external_files.items():
             (folder / location).parent.mkdir(parents=True, exist_ok=True)
             try:

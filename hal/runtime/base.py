@@ -63,8 +63,8 @@ _ANY_TIME: dict[str, type[errors.Error]] = {
     "ImportError": errors.BackendUnavailableError,
     "TimeoutError": errors.RunTimeoutError,
 }
-_THE_MACHINES = dict.fromkeys(("MemoryError", "OSError"), errors.BackendUnavailableError)
-WHILE_LOADING = _ANY_TIME | _THE_MACHINES | {"Exception": errors.ModelError}
+_MACHINE_FAULTS = dict.fromkeys(("MemoryError", "OSError"), errors.BackendUnavailableError)
+WHILE_LOADING = _ANY_TIME | _MACHINE_FAULTS | {"Exception": errors.ModelError}
 WHILE_RUNNING = _ANY_TIME | {"ValueError": errors.InputError, "Exception": errors.RunError}
 
 

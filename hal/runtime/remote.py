@@ -94,21 +94,16 @@ class RemoteRuntime:
             self._worker = Worker(self.launch)
         return self._worker
 
-    def _request(
-        self, worker: Worker, message: list[Any], timeout: float | None, loading: bool
-    ) -> Any:
-        try:
-            return worker.request(message, timeout, "load_timeout" if loading else "timeout")
-        except DriverFailure as failure:
-            meanings = WHILE_LOADING if loading else WHILE_RUNNING
-            raise translated(self.backend, failure, meanings) from None
-        except errors.WorkerError:
-            if self._closed:
-                raise closed_error() from None
-            raise
+    def _error(self, error: Exception, meanings: Mapping[str, type[errors.Error]]) -> errors.Error:
+        if self._closed and isinstance(error, errors.WorkerError):
+            return closed_error()
+        return translated(self.backend, error, meanings)
 
     def _load_step(self, worker: Worker, *message: Any) -> Any:
-        return self._request(worker, list(message), self._load_timeout, loading=True)
+        try:
+            return worker.request(list(message), self._load_timeout, "load_timeout")
+        except (DriverFailure, errors.WorkerError) as error:
+            raise self._error(error, WHILE_LOADING) from None
 
     def call(self, function: str, /, **arguments: Any) -> Any:
         with self._lock:
@@ -129,8 +124,13 @@ class RemoteRuntime:
 
     def use(self, network: "RemoteNetwork", message: list[Any], timeout: float | None) -> Any:
         with self._lock:
-            worker = self._worker_with(network)
-            result = self._request(worker, message, timeout or self._timeout, loading=False)
+            try:
+                worker = self._worker
+                if not (worker and network.key in self._open and worker.alive) or self._closed:
+                    worker = self._worker_with(network)
+                result = worker.request(message, timeout or self._timeout, "timeout")
+            except (DriverFailure, errors.WorkerError) as error:
+                raise self._error(error, WHILE_RUNNING) from None
             if not self._keep_memory:
                 self._request(worker, ["trim"], self._load_timeout, loading=False)
                 worker.free_memory()

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from hal.errors import ContextError, Error, ModelError, RunTimeoutError
-from hal.storage import files, holding
+from hal.storage import files, locking
 
 DEFAULT_LIMIT_MB = 10_240
 MAX_ENTRIES = 2000
@@ -29,23 +29,23 @@ _LAST_BLOCK = 4096
 Build = Callable[[Path], dict[str, Any]]
 
 
-def _write_sealed(path: Path, value: object) -> None:
+def _write_checksummed(path: Path, value: object) -> None:
     with files.replacing(path, mode=0o600) as file:
         file.write(json.dumps([files.digest_json(value), value]).encode())
 
 
-def _read_sealed(path: Path) -> Any:
-    """What `_write_sealed` wrote, or None if it is missing or has changed."""
+def _read_checksummed(path: Path) -> Any:
+    """What `_write_checksummed` wrote, or None if it is missing or has changed."""
     with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
-        seal, value = json.loads(path.read_bytes())
-        if seal == files.digest_json(value):
+        checksum, value = json.loads(path.read_bytes())
+        if checksum == files.digest_json(value):
             return value
     return None
 
 
-def _sound_manifest(folder: Path, check: bool = True) -> Any:
+def _valid_manifest(folder: Path, check: bool = True) -> Any:
     """None unless the folder has just what was stored under its name."""
-    manifest = _read_sealed(folder / _MANIFEST)
+    manifest = _read_checksummed(folder / _MANIFEST)
     with contextlib.suppress(OSError, LookupError, TypeError):
         digests = manifest["files"].items() if check else ()
         if manifest["folder"] == folder.name and all(
@@ -58,27 +58,27 @@ def _sound_manifest(folder: Path, check: bool = True) -> Any:
 class CacheEntry:
     """A folder of prepared files, kept from eviction until it is released."""
 
-    def __init__(self, hold: holding.Hold, persistent: bool) -> None:
-        self._hold = hold
-        self.release = hold.release
-        self.folder = hold.folder
+    def __init__(self, lock: locking.FolderLock, persistent: bool) -> None:
+        self._lock = lock
+        self.release = lock.release
+        self.folder = lock.folder
         self.persistent = persistent
         self.record: dict[str, Any] = {}
 
     def check_unchanged(self) -> None:
         """For a network that is opened again, perhaps long after its entry was fetched."""
-        if not (_sound_manifest(self.folder) if self.persistent else self.folder.exists()):
+        if not (_valid_manifest(self.folder) if self.persistent else self.folder.exists()):
             raise ModelError(f"{self.folder} was changed or removed: load the model again")
 
     def read_note(self, name: str) -> Any:
         """Notes are what is learnt about an entry after it was built."""
         files.sweep_once(self.folder)  # A note that is complete is never written again.
-        return _read_sealed(self.folder / f"{name}.note")
+        return _read_checksummed(self.folder / f"{name}.note")
 
     def write_note(self, name: str, value: object) -> None:
         if self.persistent:
             with contextlib.suppress(OSError):  # Losing a note only means learning it again.
-                _write_sealed(self.folder / f"{name}.note", value)
+                _write_checksummed(self.folder / f"{name}.note", value)
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def _limit() -> int:
     return int(text) << 20
 
 
-class _Crowded(OSError):
+class _LowSpace(OSError):
     """A build failed on a disk with little room. Runtimes seldom say if that was why."""
 
     def __init__(self, failure: Error, free: int) -> None:
@@ -116,15 +116,15 @@ class _Crowded(OSError):
         self.free = free
 
 
-def _built(parent: Path, build: Build, persistent: bool) -> CacheEntry:
-    entry = CacheEntry(holding.new_folder(parent), persistent)
+def _build_in(parent: Path, build: Build, persistent: bool) -> CacheEntry:
+    entry = CacheEntry(locking.new_folder(parent), persistent)
     try:
         try:
             entry.record = build(entry.folder)
         except Error as error:
             free = shutil.disk_usage(parent).free
             if free < _NEARLY_FULL and not isinstance(error, RunTimeoutError):
-                raise _Crowded(error, free) from error
+                raise _LowSpace(error, free) from error
             raise
         # A runtime that ignores a failed write leaves a short file, and no room for this one.
         if any(entry.folder.iterdir()):
@@ -136,16 +136,16 @@ def _built(parent: Path, build: Build, persistent: bool) -> CacheEntry:
     return entry
 
 
-def _built_for_now(build: Build, model: str) -> CacheEntry:
+def _build_temporary(build: Build, model: str) -> CacheEntry:
     failures: dict[Path, OSError] = {}
-    for place in holding.temporary_places():
+    for place in locking.temporary_places():
         try:
-            return _built(place, build, persistent=False)
+            return _build_in(place, build, persistent=False)
         except OSError as error:
             failures[place] = error
     places = "; ".join(f"{place}: {error.strerror or error}" for place, error in failures.items())
     for failure in failures.values():
-        if isinstance(failure, _Crowded) and failure.free:
+        if isinstance(failure, _LowSpace) and failure.free:
             failure.failure.args = (f"{failure.failure}\nIt may have lacked room ({places})",)
             raise failure.failure
     raise ModelError(
@@ -165,7 +165,7 @@ class Cache:
     def fetch(
         self, key: str, build: Build, *, model: str, backend: str, check: bool = True
     ) -> CacheEntry:
-        """The entry for `key`. If there is no sound one, `build` fills an empty folder.
+        """The entry for `key`. If there is no valid one, `build` fills an empty folder.
 
         Without `check`, the checksums of its files are left to the caller.
         """
@@ -182,28 +182,28 @@ class Cache:
                     return self._store(target, build, model, backend)
             except OSError as error:
                 self.problem = f"can't write to {self.folder}: {error.strerror or error}"
-        return _built_for_now(build, model)
+        return _build_temporary(build, model)
 
     def _find(self, folder: Path, check: bool = True) -> CacheEntry | None:
         try:
             if files.other_writers(folder):
-                holding.remove(folder)
-            entry = CacheEntry(holding.Hold(folder), persistent=True)
+                locking.remove(folder)
+            entry = CacheEntry(locking.FolderLock(folder), persistent=True)
         except OSError:
             return None
-        if manifest := _sound_manifest(folder, check):
+        if manifest := _valid_manifest(folder, check):
             entry.record = manifest["record"]
             with contextlib.suppress(OSError):
                 os.utime(folder)
             return entry
         entry.release()
         with contextlib.suppress(OSError):
-            holding.remove(folder)
+            locking.remove(folder)
         return None
 
     def _store(self, target: Path, build: Build, model: str, backend: str) -> CacheEntry:
         limit = _limit()
-        entry = _built(target.parent, build, persistent=True)
+        entry = _build_in(target.parent, build, persistent=True)
         partial = entry.folder
         try:
             # Through JSON, so that the first load sees just what later ones will.
@@ -215,12 +215,12 @@ class Cache:
                 if path.is_file()
             }
             manifest = {"model": model, "backend": backend, "folder": target.name, "files": digests}
-            _write_sealed(partial / _MANIFEST, manifest | {"record": entry.record})
+            _write_checksummed(partial / _MANIFEST, manifest | {"record": entry.record})
             entry.folder = partial.rename(target)
         except BaseException as error:
             entry.release()
-            if isinstance(error, OSError) and (rival := self._find(target)):
-                return rival
+            if isinstance(error, OSError) and (winner := self._find(target)):
+                return winner
             raise
         self._evict(limit)
         return entry
@@ -236,7 +236,7 @@ class Cache:
         entries = list(self._by_age())
         count, total = len(entries), sum(size for _, _, size in entries)
         for _, folder, size in entries:
-            if (total > limit or count > MAX_ENTRIES) and holding.remove_if_idle(folder):
+            if (total > limit or count > MAX_ENTRIES) and locking.remove_if_idle(folder):
                 count, total = count - 1, total - size
         if count < len(entries):  # Their shares of common weights have passed to those that stay.
             self._evict(limit)
@@ -244,11 +244,14 @@ class Cache:
     def listings(self) -> Iterator[Listing]:
         """Every entry, least recently used first."""
         for last_used, folder, size in self._by_age():
-            manifest = _read_sealed(folder / _MANIFEST) or {"model": "(damaged)", "backend": ""}
+            manifest = _read_checksummed(folder / _MANIFEST) or {
+                "model": "(damaged)",
+                "backend": "",
+            }
             yield Listing(folder.stem, manifest["model"], manifest["backend"], size, last_used)
 
     def clear(self) -> None:
         """Remove every entry that no session is using."""
         self._evict(-1)
         if self.folder:
-            holding.sweep(self.folder)
+            locking.sweep(self.folder)

@@ -111,7 +111,7 @@ class Snapshot:
                     self._copies = self._fetch_copies(check=True)
                 except ModelError as error:
                     raise ModelError(lost) from error
-                self._paths = self._in(self._copies.folder)
+                self._paths = self._in(self._copies.folder.resolve())
             return self._paths
 
     def _changed(self, paths: Mapping[str, Path], by_content: bool = False) -> Path | None:

@@ -15,7 +15,7 @@ from hal.errors import ContextError, InputError, RunError
 from hal.loading import reload
 from hal.model import Model, ModelSource, read_model
 from hal.progress import Progress, silent
-from hal.storage import holding
+from hal.storage import locking
 from hal.storage.cache import Cache
 from hal.tuning import tuned_file
 from hal.tuning.arena import Arena, Contender
@@ -125,7 +125,7 @@ class Job:
         self.progress("Asking the backends")
         lineup = Lineup(self.model, self.backend, self.context, self.embeddable)
         try:
-            with holding.temporary_folder() as folder:
+            with locking.temporary_folder() as folder:
                 entry, derived, attempts = self._search(lineup, samples, folder, deadline)
                 self.model.check_unchanged()
                 # The entries that this search could have found again.

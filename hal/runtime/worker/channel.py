@@ -39,8 +39,8 @@ def _name_of(dtype: np.dtype[Any]) -> str:
     return dtype.name  # Cached because NumPy takes microseconds to work it out.
 
 
-class Garbled(EOFError):
-    """What came is no message, so nothing more can be read."""
+class ProtocolError(EOFError):
+    """The data is not a valid message, so nothing more can be read."""
 
 
 class _Region:
@@ -124,7 +124,7 @@ class Channel:
         data = self._read(_FIRST_READ)
         if data != _REPEAT:
             self._received = self._read_in_full(bytearray(data))
-        return _rebuilt(self._received, copy)  # type: ignore[no-any-return]
+        return _copy_containers(self._received, copy)  # type: ignore[no-any-return]
 
     def free_memory(self) -> None:
         """Give the system back the pages of the last messages, which both ends are done with."""
@@ -137,7 +137,7 @@ class Channel:
             data += self._read(_FIRST_READ)
         length, size = _HEADER.unpack_from(data)
         if length > _LONGEST_TEXT:
-            raise Garbled(f"a message of {length} bytes")
+            raise ProtocolError(f"a message of {length} bytes")
         while len(data) < _HEADER.size + length:
             data += self._read(1 << 16)
         try:
@@ -145,7 +145,7 @@ class Channel:
                 self._incoming.remap(size)
             return list(self._unpack(json.loads(data[_HEADER.size :].decode())))
         except Exception as error:
-            raise Garbled(repr(error)) from None
+            raise ProtocolError(repr(error)) from None
 
     def _read(self, most: int) -> bytes:
         data = os.read(self._read_pipe, most)
@@ -192,10 +192,10 @@ class Channel:
         return array.tobytes() if kind == "bytes" else array
 
 
-def _rebuilt(value: Any, copy: bool) -> Any:
-    """In containers of its own, as the message is kept for a repeat."""
+def _copy_containers(value: Any, copy: bool) -> Any:
+    """The original is kept for a repeat. With `copy`, arrays are copied too."""
     if type(value) is list:
-        return [_rebuilt(item, copy) for item in value]
+        return [_copy_containers(item, copy) for item in value]
     if type(value) is dict:
-        return {key: _rebuilt(item, copy) for key, item in value.items()}
+        return {key: _copy_containers(item, copy) for key, item in value.items()}
     return value.copy() if copy and type(value) is np.ndarray else value

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from hal.errors import BackendUnavailableError, RunTimeoutError, WorkerError, printable
-from hal.runtime.worker.channel import Channel, Garbled
+from hal.runtime.worker.channel import Channel, ProtocolError
 from hal.storage import files
 from hal.system import cpu, forking
 from hal.system.interpreter import Interpreter
@@ -107,7 +107,7 @@ def _parse_reply(reply: list[Any]) -> tuple[list[str] | None, Any]:
         kinds, result = reply
         if kinds is None or (kinds and type(kinds) is list and {*map(type, kinds)} == {str}):
             return kinds, result
-    raise Garbled("a message that is no reply")
+    raise ProtocolError("a message that is no reply")
 
 
 class Worker:
@@ -167,7 +167,7 @@ class Worker:
     @property
     def alive(self) -> bool:
         # After an interrupted request, its late reply would be taken for the next one's. Between
-        # requests, the reply pipe stirs only if the worker has gone.
+        # requests, the reply pipe is ready only if the worker has gone.
         return bool(self._descriptors) and not self._unanswered and not self._has_reply(0)
 
     def request(self, message: list[Any], timeout: float | None, limit: str) -> Any:
@@ -211,7 +211,7 @@ class Worker:
 
     def _exit_error(self, error: Exception) -> WorkerError:
         ending = f"stopped answering properly ({printable(repr(error))})"
-        deadline = time.monotonic() + (0 if isinstance(error, Garbled) else 1)
+        deadline = time.monotonic() + (0 if isinstance(error, ProtocolError) else 1)
         while not self._process.has_ended() and time.monotonic() < deadline:
             time.sleep(0.002)
         if (code := self._process.status) is not None:
