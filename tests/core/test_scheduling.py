@@ -168,3 +168,70 @@ def test_requests_that_would_affect_each_other_run_alone(model, reason):
         together, alone, report = mapped()
     np.testing.assert_equal(together, alone)
     assert (report["max_batch"].status, report["max_batch"].value) == ("unsupported", 1)
+
+
+def with_contrib_operators(nodes, **weights):
+    model = body(nodes, **weights)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    return model
+
+
+def int8_product(scale):
+    return with_contrib_operators(
+        f"""{scale} \n d = Div(x, s) \n q = QuantizeLinear(d, one, middle)
+        p = com.microsoft.MatMulIntegerToFloat(q, w, s, one, middle)
+        y = com.microsoft.Gelu(p)""",
+        **{"one": np.float32(1), "middle": np.uint8(128), "w": np.int8(W * 20), "a": ONE},
+    )
+
+
+PER_ROW = "m = Abs(x) \n k = Constant<value_float=0.01>() \n t = Mul(m, k) \n s = ReduceMax(t, a)"
+BLOCKS = graphs.model(
+    """(float[n, 32] x) => (float[n, 4] y) {
+    y = com.microsoft.MatMulNBits<K=32, N=4, bits=8, block_size=32, accuracy_level=4>(x, w, s)
+    }""",
+    w=np.arange(128, dtype=np.uint8).reshape(4, 1, 32),
+    s=np.full(4, 0.01, "f"),
+)
+BLOCKS.opset_import.add(domain="com.microsoft", version=1)
+ATTENTION = graphs.model(
+    "(float[n, 1, 2, 4] x) => (float[n, 1, 2, 4] y) { y = Attention(x, x, x) }", opset=23
+)
+
+
+@pytest.mark.filterwarnings("ignore:.*max_batch:hal.OptionWarning")
+@pytest.mark.parametrize(
+    ("model", "joined"),
+    [
+        (int8_product("s = Constant<value_float=0.03>()"), True),
+        (int8_product(PER_ROW), True),
+        (int8_product(PER_ROW.replace("(t, a)", "(t)")), False),
+        (BLOCKS, True),
+        (ATTENTION, True),
+        (SHARED_SCALES, False),
+    ],
+    ids=["static", "per row", "per batch", "blocks", "attention", "dynamic"],
+)
+def test_a_request_of_another_scale_spoils_no_other(runs, model, joined):
+    with hal.load(model, context=hal.Context(max_batch=8, verify=False)) as session:
+        requests = [graphs.random(1, *session.inputs[0].shape[1:], seed=seed) for seed in range(8)]
+        requests[3] *= 255
+        for together, x in zip(list(session.map(requests)), requests, strict=True):
+            np.testing.assert_allclose(together["y"], session.run(x)["y"], rtol=1e-5, atol=1e-6)
+    assert (max(rows for _, rows in runs) == 8) == joined
+
+
+def test_any_error_in_a_batch_reaches_only_its_own_request(monkeypatch):
+    run = LocalNetwork.run
+
+    def exhausted(network, feeds, call):
+        if (feeds["x"] > 1e6).any():
+            raise MemoryError
+        return run(network, feeds, call)
+
+    monkeypatch.setattr(LocalNetwork, "run", exhausted)
+    with hal.load(graphs.mlp(), context=hal.Context(max_batch=8)) as session:
+        results = session.map([REQUESTS[0] * 1e9, *REQUESTS[:7]])
+        with pytest.raises(MemoryError):
+            next(results)
+        assert_right(list(results), REQUESTS[:7])

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from hal.graph import simplify
+from hal.graph.analysis.stand_ins import with_stand_ins
 from hal.graph.building.folding import evaluate
 from hal.graph.nodes import (
     RESHAPES,
@@ -23,6 +23,7 @@ from hal.graph.nodes import (
     static_shape,
     subgraphs,
 )
+from hal.graph.reading.simplify import read
 from hal.model import Model
 from hal.tensors import Array, Shapes
 
@@ -95,6 +96,14 @@ def _recurrent(node: ir.Node, masks: list[Array], shape: tuple[int, ...]) -> Any
     return _elementwise(node, [*batched, _everything([*masks[1:5], *masks[7:]])], shape)
 
 
+def _attended(node: ir.Node, masks: list[Array], shape: tuple[int, ...]) -> Any:
+    # The fourth input is the attention mask, which has a batch axis only if it has four axes.
+    batched = [mask for i, mask in enumerate(masks) if mask.ndim and (i != 3 or mask.ndim == 4)]
+    shared = [mask for mask in masks[3:4] if mask.ndim != 4]
+    rows = [_per_row(node, mask, shape) for mask in batched]
+    return _elementwise(node, [*rows, _everything(shared)], shape)
+
+
 def _looked_up(node: ir.Node, masks: list[Array], shape: tuple[int, ...]) -> Any:
     table, indices = masks
     axis = attribute(node, "axis") % table.ndim
@@ -122,6 +131,7 @@ _RULES: dict[str, Rule] = {
         "LayerNormalization RMSNormalization": _first_input(_from_axis),
         "Gemm MatMul MatMulInteger": _product,
         "GRU LSTM RNN": _recurrent,
+        "Attention": _attended,
         "Gather": _looked_up,
     }.items()
     for name in names.split()
@@ -157,9 +167,10 @@ def why_rows_interact(model: Model, row_shapes: Shapes, trusting: bool = False) 
     """Empty if they don't or, with `trusting`, if the analysis can't follow some node."""
     for spec in model.description.inputs:
         batched = spec.shape and not isinstance(spec.shape[0], int)
-        if spec.kind != "tensor" or spec.optional or not batched:
+        if spec.kind != "tensor" or spec.optional or spec.dtype is None or not batched:
             return f"input {spec.name!r} ({spec}) has no free batch axis"
-    draft = simplify(model, {name: (ROWS, *shape) for name, shape in row_shapes.items()})
+    batch_shapes = {name: (ROWS, *shape) for name, shape in row_shapes.items()}
+    draft, _ = read(model, with_stand_ins(model.proto()), batch_shapes)
     own_bits = 1 << np.arange(ROWS, dtype=np.uint8)
 
     def rows_of(shape: tuple[int, ...]) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from hal.errors import ModelError
 from hal.session.difference import FP32_TOLERANCE, QUANTISED_TOLERANCE, disagreement
 from hal.session.runner import Runner
 from hal.storage import files
-from hal.tensors import Feeds, Shapes
+from hal.tensors import Array, Feeds, Shapes
 
 if TYPE_CHECKING:
     from hal.session.padding.layout import Layout
@@ -31,6 +31,21 @@ def _alone(run: Run, feeds: Feeds) -> Outputs | Exception:
         return run(feeds)
     except Exception as error:
         return error
+
+
+def _concatenate(arrays: list[Array]) -> Array:
+    """NumPy's own lets go of the GIL for each array, and then streams queue to get it back."""
+    dtype, shape = arrays[0].dtype, arrays[0].shape
+    if dtype.hasobject or dtype.isbuiltin != 1 or 0 in shape:
+        return np.concatenate(arrays)
+    buffers: list[Any] = arrays
+    return np.frombuffer(bytearray().join(buffers), dtype).reshape(-1, *shape[1:])
+
+
+def _split(array: Array, rows: list[int]) -> Iterable[Array]:
+    if rows.count(rows[0]) == len(rows):
+        return array.reshape(len(rows), rows[0], *array.shape[1:])
+    return np.split(array, list(itertools.accumulate(rows[:-1])))
 
 
 class Batcher:
@@ -97,6 +112,8 @@ class Batcher:
         for positions, layout in self._groups(requests):
             group = [requests[position] for position in positions]
             if len(group) > 1 and (joined := self._together(run, group, layout)):
+                if len(group) == len(requests) and positions == sorted(positions):
+                    return [*joined]
                 for position, outputs in zip(positions, joined, strict=True):
                     results[position] = outputs
         # After a failure each runs alone, so that only the bad request fails.
@@ -107,11 +124,13 @@ class Batcher:
 
     def _groups(self, requests: Sequence[Feeds]) -> list[tuple[list[int], Layout | None]]:
         """The positions of requests that can be joined, with a layout if they need padding."""
-        names = self._names
-        by_shapes: dict[tuple[tuple[int, ...], ...], list[int]] = {}
-        for position, feeds in enumerate(requests):
-            if type(feeds) is dict:
-                shapes = tuple([feeds[name].shape for name in names])
+        plain = [position for position, feeds in enumerate(requests) if type(feeds) is dict]
+        columns = [[requests[position][name].shape for position in plain] for name in self._names]
+        if len(plain) > 1 and all(column.count(column[0]) == len(plain) for column in columns):
+            by_shapes = {tuple(column[0] for column in columns): plain}
+        else:
+            by_shapes = {}
+            for position, shapes in zip(plain, zip(*columns, strict=True), strict=True):
                 by_shapes.setdefault(shapes, []).append(position)
         by_row: dict[Hashable, list[int]] = {}
         for shapes, positions in by_shapes.items():
@@ -152,14 +171,14 @@ class Batcher:
             lengths = [feeds[layout.mask.name].shape[1] for feeds in group]
             padded = [layout.pad(feeds, max(lengths)) for feeds in group]
         first = self._names[0]
-        edges = [0, *itertools.accumulate([len(feeds[first]) for feeds in group])]
-        batch = {name: np.concatenate([feeds[name] for feeds in padded]) for name in self._names}
+        rows = [len(feeds[first]) for feeds in group]
+        batch = {name: _concatenate([feeds[name] for feeds in padded]) for name in self._names}
         outputs = run(batch)
-        if any(len(array) != edges[-1] for array in outputs.values()):
+        if any(len(array) != len(batch[first]) for array in outputs.values()):
             return None
         results: list[Outputs] = [{} for _ in group]
         for name, array in outputs.items():
-            parts = list(map(array.__getitem__, map(slice, edges, edges[1:])))
+            parts = _split(array, rows)
             if layout:
                 parts = [layout.crop(name, *pair) for pair in zip(parts, lengths, strict=True)]
             for result, part in zip(results, parts, strict=True):
