@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from hal.tensors import TensorSpec
     from hal.tools.compare import Comparison, compare
     from hal.tools.folders import FolderRun, run_folder
-    from hal.tuning.tuner import Tuning, tune
+    from hal.tuning.api import tune
+    from hal.tuning.tuner import Tuning
 
 # Imported on first use, so that a program pays only for what it calls.
 _HOMES = {
@@ -56,7 +57,7 @@ _HOMES = {
     "load": "hal.loading",
     "patch": "hal.compat.patching",
     "run_folder": "hal.tools.folders",
-    "tune": "hal.tuning.tuner",
+    "tune": "hal.tuning.api",
 }
 
 __all__ = [

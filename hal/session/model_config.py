@@ -1,6 +1,5 @@
 """Configuration that a model carries in its runtime's own format."""
 
-import dataclasses
 import json
 from typing import Any
 
@@ -46,7 +45,8 @@ def _over(plan: Plan, config: ModelConfig) -> Plan:
         below = Context(**config.fields, **own)
     except ContextError as error:
         raise _malformed(plan.model, config.key, error) from None
-    return dataclasses.replace(plan.over(below, "model"), outcomes=_outcomes(config, plan.backend))
+    outcomes = {**plan.outcomes, **_outcomes(config, plan.backend)}
+    return plan.over(below, "model").replace(outcomes=outcomes)
 
 
 def with_model_config(plan: Plan) -> Plan:

@@ -93,16 +93,16 @@ def model_folders(root: Path) -> list[Path]:
 def folder_for(root: Path, model: Model, name: str | None = None) -> Path:
     """A model has one folder, under whichever name it was first loaded."""
     suffix = f"-{model.identity[:12]}"
-    stem = model.path.stem if model.path else name or "model"
+    stem = model.origin.stem if model.origin else name or "model"
     stem = re.sub(r"[^\w-]", "_", stem, flags=re.ASCII)[:60]
     return min(root.glob(f"*{suffix}"), default=root / f"{stem}{suffix}")
 
 
 def _keep_model(model: Model, folder: Path) -> str:
     """Gives the path to the model. A copy outlasts a temporary file, or an upgrade."""
-    if model.path and model.size > MAX_COPIED_MODEL:
-        return str(model.path)
-    name = f"model/{model.path.name if model.path else f'model.{model.format}'}"
+    if model.origin and model.size > MAX_COPIED_MODEL:
+        return str(model.origin)
+    name = f"model/{model.origin.name if model.origin else f'model.{model.format}'}"
     sources = {f"model/{location}": path for location, path in model.external_files.items()}
     for target in (*sources, name):
         if not (folder / target).exists():

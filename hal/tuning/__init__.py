@@ -1,7 +1,7 @@
 """Finding the quickest way to run a model within an accuracy budget, and using it later.
 
-`tuner` is the way in, and `lineup` says which backends take part. `search`, `recipes` and
-`combinations` send candidates into a `tournament`, whose `arena` times and judges each in a `trial`
-process. The winner becomes an `entry` of a `tuned_file`, which `embedding` can put in the model,
-and `selection` picks an entry at load.
+`api` is the way in, and `tuner` does the job for one model. `search` and `recipes` send candidates
+into a `tournament`, whose `arena` times each in a `trial` process and judges it by the `budget`.
+The winner becomes an `entry` of a `tuned_file`, which `embedding` can put in the model, and
+`selection` picks an entry at load.
 """

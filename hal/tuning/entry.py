@@ -22,9 +22,9 @@ from hal.config.context import Context
 from hal.errors import ContextError
 from hal.system import cpu
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 4 << 20
-_SCHEDULING = ("streams", "max_batch")
+_SCHEDULING = ("streams", "max_batch", "trim_padding")
 PRECISION = {
     "cpu": ("cpu_fp16", "fast_math"),
     "gpu": ("gpu_fp16", "fast_math"),
@@ -38,7 +38,8 @@ TUNABLE = {
 
 # Those that change which kernels a runtime picks. The rest vary among otherwise equal machines.
 _INSTRUCTIONS = re.compile(
-    r"x86_64|AMD64|aarch64|arm64|sse4_[12]|avx.*|amx.*|fma|f16c|asimd.*|sve.*|sme.*|i8mm|bf16|fphp"
+    r"x86_64|AMD64|sse4_[12]|avx.*|amx.*|fma|f16c"
+    r"|aarch64|arm64|asimd.*|sve.*|sme(?!p$).*|i8mm|bf16|fphp"
 )
 
 
@@ -52,6 +53,12 @@ class Hardware(_Record):
     """What the plugin calls an accelerator. CPUs are told apart by the next two."""
     instructions: list[str] = []
     cores: int = 0
+
+    @field_validator("instructions")
+    @classmethod
+    def _without_smep(cls, names: list[str]) -> list[str]:
+        """Files of format 1 list this x86 security feature, which was taken for Arm's SME."""
+        return [name for name in names if name != "smep"]
 
     @classmethod
     def here(cls, device: Any = "cpu", identity: str = "") -> "Hardware":
@@ -105,6 +112,12 @@ class TunedEntry(_Record):
     speedup: float = 1.0
     budget: dict[str, float] = Field(default_factory=dict)
     accuracy: str = ""
+    judged_outputs: list[str] = []
+    """The only ones that the budget covers, if any are named."""
+    input_ranges: dict[str, tuple[float, float, float]] = {}
+    """For static int8, each float input's `InputRange` over the samples."""
+    complete: bool = True
+    """False if the search ran out of time."""
 
     @field_validator("context")
     @classmethod
@@ -122,13 +135,24 @@ class TunedEntry(_Record):
     def lowers_precision(self) -> bool:
         return self.lossy or any(self.context.get(name) for name in PRECISION[self.hardware.device])
 
+    def on_cores(self, cores: int) -> "TunedEntry":
+        """With the settings that still hold when this many cores are usable."""
+        if self.hardware.cores in (0, cores):
+            return self
+        context = {name: value for name, value in self.context.items() if name != "bind_mode"}
+        if context.get("threads", 0) > cores:
+            del context["threads"]
+        if context.get("streams", 0) > cores:
+            context["streams"] = cores
+        return self.model_copy(update={"context": context})
+
     @property
     def key(self) -> tuple[object, ...]:
         return self.model, self.goal, self.split, self.backend, self.runtime_version, self.hardware
 
 
 class _Document(_Record):
-    format: Literal[1]
+    format: Literal[1, 2]
     entries: list[TunedEntry]
 
 

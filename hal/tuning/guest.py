@@ -7,7 +7,6 @@ in them unless the backend needs one.
 import contextlib
 import dataclasses
 import functools
-import itertools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +28,7 @@ from hal.tuning.samples import Spool
 
 _sessions: list[Session] = []
 _timed: list[Feeds] = []
+_cold: set[int] = set()
 _memo: dict[Any, Any] = {}
 
 
@@ -39,8 +39,12 @@ def load(
     context: str,
     tuned: dict[str, Any],
     timed: list[str],
+    varied: bool,
 ) -> None:
-    """Open the session. `tuned` is laid under the `context`, as an entry is."""
+    """Open the session. `tuned` is laid under the `context`, as an entry is.
+
+    `varied` says that the timed samples make the network run on different shapes.
+    """
     given = Context.from_json(context)
     cache, formats = cache_for(given, in_memory=False), registry.plugin(backend).backend.formats
     original = read_model(model, cache, formats)
@@ -51,26 +55,35 @@ def load(
     strict = plan.context.replace(strict=True)
     plan = dataclasses.replace(plan, context=strict, sources=own, outcomes={})
     _sessions.append(Session(plan))
-    _timed.extend(Spool(timed, _sessions[0].inputs))
+    _timed.extend(_spool(timed))
+    _cold.update(range(len(timed)) if varied else ())
+
+
+def _spool(paths: list[str]) -> Spool:
+    return Spool(paths, _sessions[0]._runner.description)
 
 
 def outputs(paths: list[str], together: bool) -> list[dict[str, Any]]:
-    session = _sessions[0]
-    samples = Spool(paths, session.inputs)
+    session, samples = _sessions[0], _spool(paths)
     results = session.map(samples) if together else map(session.run, samples)
     return [dict(npz.flattened(result)) for result in results]
 
 
-def seconds_each(first: int, count: int, warm_up: int, together: bool) -> float:
+def seconds(first: int, count: int, warm_up: int, together: bool) -> float:
+    """For `count` of the timed samples, from `first` on and round again."""
     session = _sessions[0]
     run: Callable[[Any], Any] = session.map if together else functools.partial(map, session.run)
-    start = first % len(_timed)
-    for size in (warm_up, count):
+    timed = [number % len(_timed) for number in range(first, first + count)]
+    # A shape's first run picks kernels and grows memory, which the rival may have done already.
+    cold = timed if together and _cold.intersection(timed) else sorted(_cold.intersection(timed))
+    _cold.difference_update(timed)
+    for numbers in (cold or timed[:warm_up], timed):
+        requests = [_timed[number] for number in numbers]
         session._wait_for_checks()
         began = time.perf_counter()
-        for _ in run(itertools.islice(itertools.cycle(_timed), start, start + size)):
+        for _ in run(requests):
             pass
-    return (time.perf_counter() - began) / count
+    return time.perf_counter() - began
 
 
 def tuning_results() -> list[dict[str, Any]]:
@@ -91,7 +104,7 @@ def derive(
     if "model" not in _memo:
         _memo["model"] = read_model(model, Cache(None))
     source = _memo["model"]
-    spool = Spool(samples, source.description.inputs)
+    spool = Spool(samples, source.description)
     memo = _memo.setdefault(backend, {})
     plugin, given = registry.plugin(backend), Context.from_json(context)
     share = cpu.plan(given)

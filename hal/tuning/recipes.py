@@ -9,7 +9,7 @@ from typing import Any
 from hal.config import registry
 from hal.errors import Error
 from hal.plugin.tuning import Recipe
-from hal.tuning.candidate import Attempt
+from hal.tuning.arena import LEAST_GAIN, Attempt, Candidate
 from hal.tuning.tournament import Result, Tournament, failure
 from hal.tuning.trial import Trial
 
@@ -18,128 +18,148 @@ _HALVINGS = 8
 
 class Recipes:
     def __init__(
-        self, offered: Sequence[tuple[str, Recipe]], backends: Sequence[str], calibration: list[str]
+        self, tournament: Tournament, offered: Sequence[tuple[str, Recipe]], calibration: list[str]
     ) -> None:
-        """Each recipe is offered with the backend that carries it out. `backends` may run them."""
+        """Each recipe is offered with the backend that carries it out."""
+        self.tournament = tournament
+        self.exact: dict[str, Candidate] = {}
+        """For each backend, the last candidate with a lossless recipe that won."""
         self._offered = offered
-        self._backends = backends
         self._calibration = calibration
         self._deriver: Trial | None = None
         self._numbers = itertools.count()
 
-    def try_all(self, tournament: Tournament, lossy: bool) -> None:
-        families: dict[tuple[str, str], list[Recipe]] = {}
+    def try_all(self, backends: Sequence[str], lossy: bool) -> None:
+        """The first recipe of every family, and then the others of those that look quickest."""
+        grouped: dict[tuple[str, str], list[Recipe]] = {}
         for owner, recipe in self._offered:
             if recipe.lossy == lossy:
-                families.setdefault((owner, recipe.family or recipe.name), []).append(recipe)
-        for (owner, _), family in families.items():
-            portable = family[0].portable
-            runners = [
-                name
-                for name in self._backends
-                if name == owner or (portable and registry.plugin(name).backend.int8_kernels)
-            ]
-            if runners:
-                _Family(self, tournament, owner, runners).search(family)
+                grouped.setdefault((owner, recipe.family or recipe.name), []).append(recipe)
+        families = []
+        for (owner, _), recipes in grouped.items():
+            if runners := [name for name in backends if name == owner or _runs(name, recipes[0])]:
+                families.append(family := _Family(self, owner, recipes, runners))
+                family.result = family.try_recipe(recipes[0])
+        for family in sorted(families, key=lambda family: -family.speedup):
+            family.refine()
+
+    def close(self) -> None:
+        """Free the model and its calibration."""
         if self._deriver:
-            self._deriver.close()  # It holds the model and its calibration.
+            self._deriver.close()
 
     def derive(
-        self,
-        tournament: Tournament,
-        hook: str,
-        owner: str,
-        recipe: Recipe,
-        keep_float: Sequence[str],
-    ) -> tuple[Path, Any]:
+        self, hook: str, owner: str, recipe: Recipe, keep_float: Sequence[str], attempt: Attempt
+    ) -> tuple[Path, Any] | None:
         """Call one of the owner's hooks. Gives where it was to write, and what it returned."""
-        arena = tournament.arena
-        if self._deriver is None or not self._deriver.alive:
-            self._deriver = arena.start_trial(owner)
+        arena = self.tournament.arena
         target = arena.folder / f"derived-{next(self._numbers)}.onnx"
-        answer = arena.call(
-            self._deriver,
-            "derive",
-            hook=hook,
-            backend=owner,
-            model=str(arena.model),
-            context=arena.context.to_json(),
-            parameters=dict(recipe.parameters),
-            samples=self._calibration,
-            keep_float=list(keep_float),
-            target=str(target),
-        )
-        return target, answer
+        self.tournament.set_deadline()
+        try:
+            with self.tournament.step("derivation", attempt):
+                if self._deriver is None or not self._deriver.alive:
+                    self._deriver = arena.start_trial(owner)
+                answer = self._deriver.call(
+                    "derive",
+                    deadline=arena.deadline,
+                    hook=hook,
+                    backend=owner,
+                    model=str(arena.model.path),
+                    context=arena.context.to_json(),
+                    parameters=dict(recipe.parameters),
+                    samples=self._calibration,
+                    keep_float=list(keep_float),
+                    target=str(target),
+                )
+                self.tournament.attempts.remove(attempt)  # Its candidates get lines of their own.
+                return target, answer
+        except Error as error:
+            attempt.verdict = failure(error)
+        return None
+
+
+def _runs(backend: str, recipe: Recipe) -> bool:
+    """Whether to give it another backend's derived model."""
+    return recipe.portable and (not recipe.lossy or registry.plugin(backend).backend.int8_kernels)
 
 
 @dataclasses.dataclass
 class _Family:
     """The search through recipes that are equally quick."""
 
-    recipes: Recipes
-    tournament: Tournament
+    search: Recipes
     owner: str
+    recipes: Sequence[Recipe]
     runners: list[str]
     """Those that prove slow with one of these models aren't given the next."""
+    result: Result = Result.UNTRIED
+    """Of the first recipe."""
+    speedup: float = 0
+    """The most that any of them has shown, within the budget or not."""
 
-    def search(self, family: Sequence[Recipe]) -> None:
-        exhaustive = self.tournament.arena.context.tuning_level == "exhaustive"
-        missed = False
-        for recipe in family:
-            result = self._try(recipe, ())
-            missed |= result is Result.INACCURATE
-            if result is Result.SLOW or (result is Result.WON and not exhaustive):
-                return
-        if missed:
-            self._spare_sensitive_layers(family[0])
-
-    def _spare_sensitive_layers(self, recipe: Recipe) -> None:
-        tournament = self.tournament
-        tournament.progress(f"Finding the layers that {recipe.name} harms most")
-        try:
-            ranking = self.recipes.derive(tournament, "hal_rank_layers", self.owner, recipe, ())[1]
-        except Error as error:
-            tournament.attempts.append(Attempt(f"{recipe.name}, ranking", verdict=failure(error)))
+    def refine(self) -> None:
+        tournament, result = self.search.tournament, self.result
+        exhaustive = tournament.arena.context.tuning_level == "exhaustive"
+        missed = result is Result.INACCURATE
+        if missed and self.speedup < LEAST_GAIN * (tournament.champion.attempt.speedup or 1):
             return
-        layers = [name for name, _ in ranking or ()]
-        harm = list(itertools.accumulate(share for _, share in ranking or ()))
-        # Each step halves the harm that is left.
+        for recipe in self.recipes[1:]:
+            if result in (Result.SLOW, Result.UNTRIED) or (result is Result.WON and not exhaustive):
+                return
+            result = self.try_recipe(recipe)
+            missed |= result is Result.INACCURATE
+        if missed and result is not Result.SLOW and (result is not Result.WON or exhaustive):
+            self._keep_sensitive_layers_in_float(self.recipes[0])
+
+    def _keep_sensitive_layers_in_float(self, recipe: Recipe) -> None:
+        tournament = self.search.tournament
+        attempt = tournament.attempt(f"{recipe.name}, sensitive layers in float")
+        derived = self.search.derive("hal_rank_layers", self.owner, recipe, (), attempt)
+        ranking = (derived and derived[1]) or ()
+        layers = [name for name, _ in ranking]
+        error = list(itertools.accumulate(share for _, share in ranking))
+        # Each step halves the error that is left.
         steps = range(1, _HALVINGS + 1)
-        counts = {sum(h < harm[-1] * (1 - 0.5**step) for h in harm) + 1 for step in steps}
+        counts = {sum(e < error[-1] * (1 - 0.5**step) for e in error) + 1 for step in steps}
         rapid, too_few = tournament.arena.context.tuning_level == "rapid", 0
         for count in sorted(count for count in counts if count < len(layers)):
-            result = self._try(recipe, layers[:count])
+            result = self.try_recipe(recipe, layers[:count])
             between = (too_few + count) // 2
             if result is Result.WON and between > too_few and not rapid:
-                self._try(recipe, layers[:between])
+                self.try_recipe(recipe, layers[:between])
             if result is not Result.INACCURATE:
                 return
             too_few = count
 
-    def _try(self, recipe: Recipe, keep_float: Sequence[str]) -> Result:
+    def try_recipe(self, recipe: Recipe, keep_float: Sequence[str] = ()) -> Result:
         """Derive one model, and give its best result on the runners."""
-        tournament = self.tournament
+        tournament = self.search.tournament
         trait = recipe.name + (f", {len(keep_float)} of its layers in float" if keep_float else "")
         attempt = tournament.attempt(trait)
-        try:
-            derived, _ = self.recipes.derive(
-                tournament, "hal_derive", self.owner, recipe, keep_float
-            )
-        except Error as error:
-            attempt.verdict = failure(error)
-            return Result.FAILED
-        tournament.attempts.pop()  # Each runner gets a line of its own instead.
+        if not (
+            derived := self.search.derive("hal_derive", self.owner, recipe, keep_float, attempt)
+        ):
+            # Only a fault is worth another recipe of the same kind.
+            return Result.FAILED if attempt.verdict.startswith(("failed", "crash")) else Result.SLOW
         results = set()
-        for backend in list(self.runners):
+        leader = tournament.champion.candidate.backend
+        for backend in sorted(self.runners, key=lambda name: name != leader):
             candidate = tournament.fresh(backend).changed("recipe", trait, lossy=recipe.lossy)
-            result = tournament.challenge(dataclasses.replace(candidate, derived=derived))
+            candidate = dataclasses.replace(candidate, derived=derived[0])
+            result = tournament.challenge(candidate)
+            if result is Result.FAILED and "max_batch" in candidate.fields:
+                # Requests that would share int8's scales are never joined.
+                result = tournament.challenge(candidate := candidate.without("max_batch"))
             results.add(result)
+            self.speedup = max(self.speedup, tournament.speedup(candidate))
             if result is Result.INACCURATE:
                 break  # The fault is the model's, so the time is better spent on the next one.
             if result is not Result.WON:
                 self.runners.remove(backend)
-        if tournament.champion.candidate.derived != derived:
-            derived.unlink(missing_ok=True)
+            elif not recipe.lossy:
+                self.search.exact[backend] = candidate
+        if Result.WON not in results:
+            derived[0].unlink(missing_ok=True)
         return next(
             (best for best in (Result.WON, Result.INACCURATE) if best in results), Result.SLOW
         )

@@ -1,14 +1,15 @@
 """Picking, at load, the stored entry that suits this model, machine and caller."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Sequence
 
-from hal.config.backend import REFERENCE
+from hal.config.backend import DEFAULT_BACKEND
 from hal.config.context import Context
+from hal.config.report import Outcome, Status
 from hal.errors import ContextError, Error, ModelError, UnsupportedError
 from hal.model import Model
 from hal.plugin.tuning import Variant
+from hal.session.input_ranges import InputRange
 from hal.session.plan import Plan
 from hal.storage.cache import Cache
 from hal.tuning.embedding import checked_results, embedded_entries
@@ -16,11 +17,11 @@ from hal.tuning.entry import PRECISION, Hardware, Split, TunedEntry
 from hal.tuning.target import Target, rank
 from hal.tuning.tuned_file import read_derived, read_entries
 
+NO_ENTRY = "no entry is for this model"
+
 
 def _other_cpu(entry: TunedEntry) -> str:
     here, there = Hardware.here(entry.hardware.device), entry.hardware
-    if here.cores != there.cores:
-        return f"it was tuned for {there.cores} cores, and {here.cores} are usable here"
     different = sorted(set(here.instructions) ^ set(there.instructions))
     return f"it was tuned on a CPU that differs in {', '.join(different)}" if different else ""
 
@@ -55,18 +56,18 @@ def _other_device(entry: TunedEntry, context: Context) -> str:
 
 def _better_device(entry: TunedEntry, model: Model, context: Context) -> str:
     """An entry's backend may lack the device that the default backend would have run on."""
-    has_choice = context.devices[1:] or REFERENCE in context.options
-    if entry.backend == REFERENCE or model.format != "onnx" or not has_choice:
+    has_choice = context.devices[1:] or DEFAULT_BACKEND in context.options
+    if entry.backend == DEFAULT_BACKEND or model.format != "onnx" or not has_choice:
         return ""
     with contextlib.suppress(Error):
-        default, there = Target.of(REFERENCE, context).kind, entry.hardware.device
+        default, there = Target.of(DEFAULT_BACKEND, context).kind, entry.hardware.device
         if rank(default, context) < rank(there, context):
             return f"it was tuned for the {there}, not the {default}"
     return ""
 
 
 def _other_runtime(entry: TunedEntry, target: Target) -> str:
-    if (here := target.hardware) != entry.hardware:
+    if (here := target.hardware).identity != entry.hardware.identity:
         return f"it was tuned on another device ({entry.hardware}) than this one ({here})"
     if (version := target.runtime["version"]) != entry.runtime_version:
         return f"it is for {entry.backend} {entry.runtime_version}, and this is {version}"
@@ -80,9 +81,9 @@ def _pick(
     context: Context,
     lossy_ok: bool,
 ) -> TunedEntry | str:
-    """The first that suits, on the most preferred device, or why the nearest doesn't."""
+    """The first that suits, by device and then by its number of cores, or why none does."""
     objections: list[Callable[[TunedEntry], str]] = [
-        lambda e: "" if e.model == model.identity else "no entry is for this model",
+        lambda e: "" if e.model == model.identity else NO_ENTRY,
         _other_cpu,
         lambda e: "" if e.goal == context.tuning_goal else f"it was tuned for {e.goal}",
         lambda e: "" if backend in (None, e.backend) else f"it chose {e.backend}, not {backend}",
@@ -98,13 +99,16 @@ def _pick(
         lambda e: _other_runtime(e, Target.of(e.backend, context)),
     ]
     nearest = (-1, "it has no entries")
-    for entry in sorted(entries, key=lambda e: rank(e.hardware.device, context)):
+    cores = Hardware.here().cores
+    for entry in sorted(
+        entries, key=lambda e: (rank(e.hardware.device, context), abs(e.hardware.cores - cores))
+    ):
         for passed, objection in enumerate(objections):
             if reason := objection(entry):
                 nearest = max(nearest, (passed, reason))
                 break
         else:
-            return entry
+            return entry.on_cores(cores)
     return nearest[1]
 
 
@@ -127,7 +131,8 @@ def _check_options(entry: TunedEntry, model: Model, target: Target) -> None:
 
 def _plan(entry: TunedEntry, model: Model, runs: Model, context: Context, source: str) -> Plan:
     _check_options(entry, model, Target.of(entry.backend, context))
-    return Plan.tuned(
+    ranges = {name: InputRange(*each) for name, each in entry.input_ranges.items()}
+    plan = Plan.tuned(
         model,
         runs,
         entry.backend,
@@ -136,19 +141,54 @@ def _plan(entry: TunedEntry, model: Model, runs: Model, context: Context, source
         options=entry.options,
         lossy=entry.lowers_precision,
         source=source,
-    ).with_tuning_results(checked_results(entry), source)
+    ).replace(input_ranges=ranges if entry.derived else {})
+    return plan.with_tuning_results(checked_results(entry), source)
 
 
 def _applied(entry: TunedEntry) -> tuple[bool, str]:
-    return True, f"{entry.candidate}, {entry.speedup:.2f}x when tuned; {entry.accuracy}"
+    there, here = entry.hardware.cores, Hardware.here().cores
+    cores = f" on {there} cores ({here} usable here)" if there not in (0, here) else ""
+    search = "" if entry.complete else " by an incomplete search"
+    return (
+        True,
+        f"{entry.candidate}, {entry.speedup:.2f}x when tuned{cores}{search}; {entry.accuracy}",
+    )
+
+
+def _is_for_other_models(entries: Sequence[TunedEntry], model: Model) -> bool:
+    """An application's file needn't cover each model, but one that changed is worth a warning."""
+    names = {entry.model_name for entry in entries}
+    return len({entry.model for entry in entries}) > 1 and stored_name(model) not in names - {""}
+
+
+def stored_name(model: Model) -> str:
+    return ascii(model.origin.name)[1:-1] if model.origin else ""
+
+
+def existing_entry(
+    model: Model, backend: str | None, context: Context
+) -> tuple[TunedEntry, Model] | None:
+    """What a load with the context's tuned file would apply, and the model that it runs."""
+    assert context.tuned_file
+    path = context.tuned_file
+    found = _pick(read_entries(path, missing_ok=True), model, backend, context, lossy_ok=True)
+    if isinstance(found, TunedEntry):
+        with contextlib.suppress(ContextError):  # Tuning again is the cure for a damaged entry.
+            runs = read_derived(path, found.derived, Cache(None)) if found.derived else model
+            return found, _plan(found, model, runs, context, "tuned file").runs
+    return None
 
 
 def select(model: Model, backend: str | None, context: Context, cache: Cache) -> Plan:
-    plan, said = None, {}
+    plan, said, outcomes = None, {}, {}
     if path := context.tuned_file:
         entries = read_entries(path, missing_ok=context.tuning_mode == "update")
         found = _pick(entries, model, backend, context, lossy_ok=True)
         said["tuned_file"] = (False, found) if isinstance(found, str) else _applied(found)
+        updating = context.tuning_mode == "update"
+        if found == NO_ENTRY and not updating and _is_for_other_models(entries, model):
+            # What nobody chose gives no warning.
+            outcomes["tuned_file"] = Outcome(None, Status.UNSUPPORTED, NO_ENTRY, "default")
         if isinstance(found, TunedEntry):
             runs = read_derived(path, found.derived, cache) if found.derived else model
             try:
@@ -166,5 +206,5 @@ def select(model: Model, backend: str | None, context: Context, cache: Cache) ->
                 plan = _plan(found, model, model, context, "model")
             except ContextError as error:
                 raise ModelError(f"the tuning in {model.name} is damaged: {error}") from None
-    plan = plan or Plan.untuned(model, backend or REFERENCE, context)
-    return dataclasses.replace(plan, tuning=said)
+    plan = plan or Plan.untuned(model, backend or DEFAULT_BACKEND, context)
+    return plan.replace(tuning=said, outcomes=outcomes)

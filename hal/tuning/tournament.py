@@ -1,18 +1,30 @@
 """Each candidate challenges the best so far, and must be both quicker and within the budget."""
 
+import contextlib
 import dataclasses
 import enum
 import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
+
+import psutil
 
 from hal.errors import Error, RunTimeoutError, UnsupportedError, WorkerError
 from hal.progress import Progress
-from hal.tuning.arena import Arena, Contender
-from hal.tuning.budget import check_applies
-from hal.tuning.candidate import Attempt, Candidate
+from hal.system import cpu
+from hal.tuning.arena import Arena, Attempt, Candidate, Contender
+from hal.tuning.budget import SURE, Judge
+from hal.tuning.entry import TunedEntry
+from hal.tuning.samples import Sample
+from hal.tuning.trial import OutOfTime
 
+OUT_OF_TIME = "the time ran out"
 _FAILURES = {UnsupportedError: "unsupported", WorkerError: "crashed", RunTimeoutError: "too slow"}
 _FINAL_ROUNDS = 7
+_CARRIED_OVER = ("trim_padding", "streams", "max_batch")
 
 
 class Result(enum.Enum):
@@ -20,6 +32,7 @@ class Result(enum.Enum):
     SLOW = enum.auto()
     INACCURATE = enum.auto()
     FAILED = enum.auto()
+    UNTRIED = enum.auto()
 
 
 def failure(error: Error) -> str:
@@ -28,61 +41,144 @@ def failure(error: Error) -> str:
     return cause if cause.startswith(kind) else f"{kind}: {cause}"
 
 
+@dataclass(frozen=True)
+class AccuracyTest:
+    new_judge: Callable[[], Judge]
+    samples: Sequence[Sample]
+    """Those that calibration never sees."""
+    enough: int
+    """How many to judge by, unless the verdict is then still in doubt."""
+
+
+def _why_slow(ratio: float, best: float) -> str:
+    rival = "the defaults" if best == 1 else "the best before it"
+    if ratio < 0.97:
+        return f"slower than {rival}"
+    return f"level with {rival}" if ratio < 1.05 else f"not steadily quicker than {rival}"
+
+
+def _passes(contender: Contender, judge: Judge) -> bool:
+    lossless = judge.exact and not (judge.missed or contender.candidate.lossy)
+    return bool(judge.count) and (lossless or judge.chance >= SURE)
+
+
+def _why_inaccurate(judge: Judge) -> str:
+    if judge.missed:
+        return "not within the budget"
+    needed = judge.samples_needed()
+    hint = f"about {needed} would do" if needed else "it is too near the limit"
+    return f"too few samples to be sure of the budget: {hint}"
+
+
+def _idle_cores() -> float:
+    cores, idle = set(cpu.allowed_cores()), psutil.cpu_percent(0.1, percpu=True)
+    return float(sum(1 - busy / 100 for core, busy in enumerate(idle) if core in cores))
+
+
 class Tournament:
     """It opens with a backend's defaults, and leaves time to confirm its winner by the deadline."""
+
+    test: AccuracyTest
+    """Set before the first challenge: choosing the samples takes the baseline's results."""
 
     def __init__(self, arena: Arena, backend: str, deadline: float, progress: Progress) -> None:
         self.arena = arena
         self.progress = progress
         self.attempts: list[Attempt] = []
-        self._tried = [defaults := Candidate(backend)]
-        self.baseline = self.champion = arena.enter(defaults, self.attempt(defaults.name), None)
-        self.baseline.attempt.speedup, self.baseline.attempt.accuracy = 1.0, "the reference"
-        check_applies(arena.budget, next(arena.references(self.baseline, slice(1))))
-        arena.deadline = deadline - 4 - 4 * _FINAL_ROUNDS * self.baseline.seconds
+        self.incumbent: Contender | None = None
+        """The tuned file's entry, if it still holds."""
+        self._deadline = deadline
+        self._idle, self._sampled = [_idle_cores()], time.monotonic()
+        self._seconds: dict[str, list[float]] = {}
+        self._untried: list[str] = []
+        """The kind of each step that there was no time for."""
+        defaults, attempt = Candidate(backend), self.attempt(backend)
+        attempt.speedup, attempt.accuracy = 1.0, "the reference"
+        self._tried = [(defaults, attempt)]
+        with self.step("trial", attempt):
+            self.baseline = self.champion = arena.enter(defaults, attempt, None)
 
     def attempt(self, name: str) -> Attempt:
         """Start a line of the table."""
-        self.progress(f"Trying {name}")
+        if not self._untried:
+            self.progress(f"Trying {name}")
         self.attempts.append(Attempt(name))
         return self.attempts[-1]
 
+    @contextlib.contextmanager
+    def step(self, kind: str, attempt: Attempt) -> Iterator[None]:
+        """Work that the time limit may cut short. Later steps of its kind will take as long."""
+        began = time.monotonic()
+        try:
+            yield
+        except OutOfTime:
+            attempt.verdict = OUT_OF_TIME
+            self._untried.append(kind)
+            self.arena.deadline = -math.inf
+            began -= time.monotonic() - began  # On average, it was half done.
+        if (seconds := time.monotonic() - began) > 0.1:
+            self._seconds.setdefault(kind, []).append(seconds)
+
+    @property
+    def seconds_needed(self) -> float:
+        """A low estimate for the rest of the search, which is 0 if it is complete."""
+        trial = statistics.fmean(self._seconds.get("trial", [1]))
+        # Deriving a model takes several trials' time, and then the model needs a trial.
+        derivation = trial + max(self._seconds.get("derivation", [2 * trial]))
+        return sum(trial if kind == "trial" else derivation for kind in self._untried)
+
+    @property
+    def busy_cores(self) -> float:
+        """How many of the cores that it needs were taken by other work."""
+        return max(0, cpu.plan(self.arena.context).threads - statistics.median(self._idle))
+
+    def _attempt_of(self, candidate: Candidate) -> Attempt | None:
+        settings = dataclasses.replace(candidate, traits={})
+        return next((attempt for tried, attempt in self._tried if tried == settings), None)
+
     def has_tried(self, candidate: Candidate) -> bool:
-        return dataclasses.replace(candidate, traits={}) in self._tried
+        return self._attempt_of(candidate) is not None
 
     def speedup(self, candidate: Candidate) -> float:
         """Zero if it hasn't been timed."""
-        return max(
-            (a.speedup or 0 for a in self.attempts if a.candidate == candidate.name), default=0
-        )
+        attempt = self._attempt_of(candidate)
+        return (attempt and attempt.speedup) or 0
 
     def fresh(self, backend: str) -> Candidate:
-        """A backend's defaults, with the streams and batches that have done best so far."""
+        """A backend's defaults, with what hal does around any backend and has paid so far."""
         best = self.champion.candidate
-        kept = [knob for knob in ("streams", "max_batch") if knob in best.fields]
-        return Candidate(
-            backend, {k: best.traits[k] for k in kept}, {k: best.fields[k] for k in kept}
-        )
+        kept = [knob for knob in _CARRIED_OVER if knob in best.fields]
+        traits = {knob: best.traits.get(knob, "") for knob in kept}
+        return Candidate(backend, traits, {knob: best.fields[knob] for knob in kept})
+
+    def set_deadline(self) -> None:
+        """The shortest last race is kept back, since any challenger may need it."""
+        if not self._untried:
+            pair = max(0.3, self.baseline.seconds + self.champion.seconds)
+            self.arena.deadline = self._deadline - 0.5 - 3 * pair
 
     def challenge(self, candidate: Candidate) -> Result:
         if self.has_tried(candidate):
             return Result.SLOW
-        self._tried.append(dataclasses.replace(candidate, traits={}))
-        self._revive()
-        champion, attempt, loser = self.champion, self.attempt(candidate.name), None
+        attempt = self.attempt(candidate.name)
+        self._tried.append((dataclasses.replace(candidate, traits={}), attempt))
+        self.set_deadline()
+        with self.step("trial", attempt):
+            self._revive()
+            return self._play(candidate, attempt, self._challenge)
+        return Result.UNTRIED
+
+    def _play(
+        self, candidate: Candidate, attempt: Attempt, contest: Callable[[Contender], Result]
+    ) -> Result:
+        champion, loser = self.champion, None
         try:
             challenger = loser = self.arena.enter(candidate, attempt, champion)
-            ratio, won = self.arena.race(challenger, champion)
-            attempt.speedup = ratio * (champion.attempt.speedup or 1)
-            if not won:
-                attempt.verdict = "slower" if ratio < 0.97 else "no quicker, beyond the noise"
-                return Result.SLOW
-            if not self.arena.judge(challenger, self.baseline):
-                attempt.verdict = "not within the budget"
-                return Result.INACCURATE
-            champion.attempt.verdict = "a later one is quicker"
-            self.champion, loser = challenger, champion
-            return Result.WON
+            self._sample_idle_cores()
+            if (result := contest(challenger)) is Result.WON:
+                champion.attempt.verdict = "a later one is quicker"
+                self.champion, loser, challenger.expendable = challenger, champion, False
+            return result
         except Error as error:
             attempt.verdict = failure(error)
             return Result.FAILED
@@ -90,28 +186,94 @@ class Tournament:
             if loser and loser is not self.baseline:
                 loser.trial.close()
 
+    def _sample_idle_cores(self) -> None:
+        """Between runs, every few seconds."""
+        if time.monotonic() > self._sampled + 3:
+            time.sleep(0.05)  # The trials' own threads spin on for a while.
+            self._idle.append(_idle_cores())
+            self._sampled = time.monotonic()
+
+    def _challenge(self, challenger: Contender) -> Result:
+        attempt, best = challenger.attempt, self.champion.attempt.speedup or 1
+        ratio, won = self.arena.race(challenger, self.champion)
+        attempt.speedup = ratio * best
+        if not won:
+            attempt.verdict = _why_slow(ratio, best)
+            return Result.SLOW
+        judge = self._judge(challenger)
+        if _passes(challenger, judge):
+            return Result.WON
+        if not judge.missed and time.monotonic() >= self.arena.deadline:
+            raise OutOfTime
+        attempt.verdict = _why_inaccurate(judge)
+        return Result.INACCURATE
+
+    def _judge(self, contender: Contender) -> Judge:
+        """When the time is up, the verdict rests on the samples so far."""
+        judge, contender.expendable = self.test.new_judge(), False
+        with contextlib.suppress(OutOfTime):
+            self.arena.judge(contender, self.baseline, judge, self.test.samples, self.test.enough)
+        return judge
+
+    def defend(self, candidate: Candidate, entry: TunedEntry, trusted: bool) -> None:
+        """Race the tuned file's entry first, whatever the time, so that no search loses it unseen.
+
+        A `trusted` one has met a budget like this before, and stays unless the samples refute that.
+        """
+
+        def contest(incumbent: Contender) -> Result:
+            ratio, _ = self.arena.race(incumbent, self.baseline, 3)
+            attempt.speedup = ratio
+            if ratio <= 1:
+                attempt.verdict = _why_slow(ratio, 1)
+                return Result.SLOW
+            self.set_deadline()
+            judge = self._judge(incumbent)
+            if not _passes(incumbent, judge):
+                if not trusted or (judge.missed and judge.hopeless):
+                    attempt.verdict = _why_inaccurate(judge) if judge.count else OUT_OF_TIME
+                    return Result.INACCURATE
+                attempt.accuracy, incumbent.exact = entry.accuracy, not entry.lossy
+            self.incumbent = incumbent
+            return Result.WON
+
+        if not self.has_tried(candidate):
+            attempt = self.attempt(f"{candidate.name} (in the file)")
+            self._tried.append((dataclasses.replace(candidate, traits={}), attempt))
+            self._play(candidate, attempt, contest)
+
     def _revive(self) -> None:
-        """A contender's process is stopped if the time runs out while it is at work."""
-        for contender in (self.baseline, self.champion):
-            if not contender.trial.alive:
-                contender.trial = self.arena.enter(
-                    contender.candidate, contender.attempt, None
-                ).trial
+        """After a crash or a hang."""
+        for each in (self.baseline, self.champion):
+            if not each.trial.alive:
+                each.trial = self.arena.enter(each.candidate, each.attempt, None).trial
 
     def confirmed_winner(self) -> Contender:
         """Wins were chained from one champion to the next, so measure the whole gain afresh."""
         self.arena.deadline, winner = math.inf, self.champion
-        if winner is not self.baseline:
+        self.arena.patience = min(self.arena.patience, self._deadline - time.monotonic() - 1)
+        if winner is not self.baseline and winner is not self.incumbent:
             self.progress("Timing the winner against the defaults")
             self._revive()
-            winner.attempt.speedup, won = self.arena.race(winner, self.baseline, _FINAL_ROUNDS)
-            if not won:
+            speedup, won = self.arena.race(winner, self.baseline, _FINAL_ROUNDS)
+            self._rescale(winner.attempt.speedup or 1, speedup)
+            winner.attempt.speedup = speedup
+            # It has won once already, so a noisy machine shouldn't cost a plain gain.
+            if not (won or speedup > 1.1):
                 winner.attempt.verdict = "no quicker than the defaults when timed again"
-                winner = self.baseline
+                winner = self.incumbent or self.baseline
         winner.attempt.verdict = "chosen"
         return winner
+
+    def _rescale(self, chained: float, measured: float) -> None:
+        """Spread the chain's error over the table, so that the lines stay in their order."""
+        if min(chained, measured) > 1:
+            for attempt in self.attempts:
+                if attempt.speedup and attempt.speedup > 1:
+                    share = min(1, math.log(attempt.speedup) / math.log(chained))
+                    attempt.speedup *= (measured / chained) ** share
 
     def tuning_results(self, winner: Contender) -> Any:
         """What the runtime's own tuner found while the winner ran."""
         self._revive()
-        return self.arena.call(winner.trial, "tuning_results")
+        return self.arena.call(winner, "tuning_results", math.inf)

@@ -1,33 +1,34 @@
-"""`hal.tune`: search, and record the winner."""
+"""The whole job for one model: prepare the samples, search, and store the winner."""
 
 import errno
+import functools
 import math
 import os
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hal.config import registry
-from hal.config.backend import REFERENCE
-from hal.config.context import Context, checked_context
+from hal.config.context import Context
 from hal.errors import ContextError, InputError, RunError
-from hal.loading import reload
-from hal.model import Model, ModelSource, read_model
+from hal.model import Description, Model, read_model
 from hal.progress import Progress, silent
+from hal.session.input_ranges import measure_ranges
+from hal.session.plan import Plan
+from hal.session.session import Session
 from hal.storage import locking
 from hal.storage.cache import Cache
 from hal.tuning import tuned_file
-from hal.tuning.arena import Arena, Contender
-from hal.tuning.budget import Budget, Metric
-from hal.tuning.candidate import Attempt
+from hal.tuning.arena import Arena, Attempt, Candidate, Contender
+from hal.tuning.budget import Budget, Judge, Metric, check_outputs, find_state
 from hal.tuning.entry import PRECISION, Split, TunedEntry
-from hal.tuning.lineup import Lineup
 from hal.tuning.recipes import Recipes
-from hal.tuning.samples import Samples, gather
+from hal.tuning.samples import Sample, by_row, gather, split_batches
 from hal.tuning.search import Search
-from hal.tuning.target import Target
-from hal.tuning.tournament import Tournament
+from hal.tuning.selection import existing_entry, stored_name
+from hal.tuning.target import Lineup, Target
+from hal.tuning.tournament import AccuracyTest, Tournament
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ _LEVELS = {
 }
 _FEWEST_CALIBRATED = 2
 _LOSSLESS_SAMPLES = 32
+_CALIBRATION_SHARE = 0.02  # Of the time limit, for one pass. A recipe makes several.
+_PATIENCE_SHARE = 0.04  # Of the time limit, for one race or one judgement.
 
 
 @dataclass(frozen=True)
@@ -53,48 +56,8 @@ class Tuning:
     """What was written: the `backend`, `candidate`, `speedup` and `accuracy`, among the rest."""
     attempts: list[Attempt]
     """Every candidate, each with its `speedup`, `accuracy` and `verdict`."""
-
-
-def tune(
-    model: ModelSource,
-    samples: Any,
-    output: str | os.PathLike[str] | None = None,
-    *,
-    backend: str | None = None,
-    context: Context | None = None,
-    min_agreement: float | None = None,
-    min_cosine: float | None = None,
-    max_error: float | None = None,
-    metric: Metric | None = None,
-    max_drop: float | None = None,
-    time_limit: float | None = None,
-    embeddable: bool = False,
-    progress: Progress = silent,
-) -> Tuning:
-    """Find the quickest way to run a model here, and record it in the tuned file `output`.
-
-    `samples` is an `.npz` whose first axis counts them, a folder of `.npz` files, or an iterable
-    of inputs. With no budget, only results equal to fp32 within rounding qualify. `metric` scores
-    one sample from its position and its outputs. `backend` keeps the search to one backend, and
-    whatever `context` sets is left as it is: its `devices` say where to search. `embeddable` leaves
-    out derived models.
-    """
-    context = checked_context(context)
-    if output is not None:
-        context = context.replace(tuned_file=output)
-    budget = Budget(
-        min_agreement=min_agreement, min_cosine=min_cosine, max_error=max_error, max_drop=max_drop
-    )
-    if (metric is None) != (max_drop is None):
-        raise ContextError("metric and max_drop go together")
-    if time_limit is not None and not time_limit > 0:
-        raise ContextError(f"bad value {time_limit} for time_limit: it must be over 0")
-    if budget.limits and context.given().get("fast_math") is False:
-        raise ContextError("fast_math=False asks for true fp32, so it can't go with a budget")
-    plugin = registry.plugin(backend or REFERENCE)
-    source = read_model(model, Cache(None), plugin.backend.formats)
-    job = Job(source, backend and plugin.name, context, budget, metric, embeddable, progress)
-    return job.run(samples, time_limit, only_if_missing=False)
+    notes: list[str] = field(default_factory=list)
+    """What to know before relying on it, such as that the time ran out or the machine was busy."""
 
 
 def _where(target: Target) -> dict[str, Any]:
@@ -103,19 +66,33 @@ def _where(target: Target) -> dict[str, Any]:
     return {"backend": target.plugin.name, "runtime_version": version, "hardware": target.hardware}
 
 
+def _count(samples: Sequence[Sample]) -> int:
+    return sum(sample.count for sample in samples)
+
+
+def _as_candidate(entry: TunedEntry, runs: Model) -> Candidate:
+    traits = {trait.partition("=")[0]: trait for trait in entry.candidate.split(", ")[1:]}
+    derived = runs.path if entry.derived else None
+    lossy = entry.lowers_precision
+    return Candidate(entry.backend, traits, entry.context, entry.options, derived, lossy)
+
+
 @dataclass
-class Job:
+class Tuner:
     model: Model
     backend: str | None
     context: Context
     budget: Budget
     metric: Metric | None = None
+    outputs: Sequence[str] = ()
     embeddable: bool = False
     progress: Progress = silent
 
-    def run(self, samples: Any, time_limit: float | None, only_if_missing: bool) -> Tuning:
-        deadline = time.monotonic() + (time_limit or _LEVELS[self.context.tuning_level].seconds)
-        path = self._checked_path()
+    def run(self, samples: Any, time_limit: float | None, only_if_missing: bool = False) -> Tuning:
+        self._limit = time_limit or _LEVELS[self.context.tuning_level].seconds
+        self._deadline = time.monotonic() + self._limit
+        self._notes: list[str] = []
+        self._path = path = self.checked_path(self.context)
         for name in sorted({name for names in PRECISION.values() for name in names}):
             if getattr(self.context, name):
                 raise ContextError(
@@ -126,7 +103,7 @@ class Job:
         lineup = Lineup(self.model, self.backend, self.context, self.embeddable)
         try:
             with locking.temporary_folder() as folder:
-                entry, derived, attempts = self._search(lineup, samples, folder, deadline)
+                entry, derived, attempts = self._search(lineup, samples, folder)
                 self.model.check_unchanged()
                 # The entries that this search could have found again.
                 outdated = [entry.model_copy(update=_where(x)).key for x in lineup.targets.values()]
@@ -142,35 +119,13 @@ class Job:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             hint = ": make room in the temporary folder, or set TMPDIR" if full else ""
             raise RunError(f"tuning failed ({error}){hint}") from error
-        return Tuning(path, entry, [*attempts, *lineup.skipped])
+        skipped = [Attempt(name, verdict=why) for name, why in lineup.skipped.items()]
+        return Tuning(path, entry, [*attempts, *skipped], self._notes)
 
-    def _search(
-        self, lineup: Lineup, samples: Any, folder: Path, deadline: float
-    ) -> tuple[TunedEntry, Path | None, list[Attempt]]:
-        """The winner's entry, the derived model that it runs, and the table of candidates."""
-        self.progress("Reading the samples")
-        calibration, judged = self._split(samples, next(iter(lineup.targets)), folder)
-        offers = lineup.offers(judged.one_shape)
-        arena = Arena(
-            self._on_disk(folder),
-            self._trial_context(folder),
-            lineup.device,
-            folder,
-            self.budget,
-            self.metric,
-            judged,
-            _LEVELS[self.context.tuning_level].judged,
-        )
-        with arena.trials:
-            tournament = Tournament(arena, next(iter(offers)), deadline, self.progress)
-            recipes = Recipes(lineup.recipes(offers), list(offers), calibration)
-            winner = Search(tournament, offers, recipes).run()
-            entry = self._entry(winner, tournament, lineup.targets[winner.candidate.backend])
-        return entry, winner.candidate.derived, tournament.attempts
-
-    def _checked_path(self) -> Path:
+    @staticmethod
+    def checked_path(context: Context) -> Path:
         """Before the search, so that none of it is wasted."""
-        path = self.context.tuned_file
+        path = context.tuned_file
         if path is None:
             raise ContextError("name the tuned file to write")
         tuned_file.read_entries(path, missing_ok=True)
@@ -178,54 +133,167 @@ class Job:
             raise ContextError(f"can't write {path}: {path.parent} is missing or read-only")
         return path
 
-    def _split(self, source: Any, backend: str, folder: Path) -> tuple[list[str], Samples]:
-        """The samples to calibrate on, and the others, to judge by."""
-        specs = self.model.description.inputs
-        if not self.model.description.outputs:  # Only its runtime can describe this format.
-            with reload(self.model, backend, self._trial_context(folder)) as session:
-                specs = session.inputs
-        if not self.budget.limits:
-            return [], gather(source, specs, _LOSSLESS_SAMPLES, folder)
-        level, fewest = _LEVELS[self.context.tuning_level], self.budget.fewest_samples
-        samples = gather(source, specs, level.calibrated + 3 * max(level.judged, fewest), folder)
-        count = len(samples.paths)
-        if count < fewest + _FEWEST_CALIBRATED:
-            raise InputError(
-                f"this budget needs at least {fewest + _FEWEST_CALIBRATED} different samples, and "
-                f"there are {count}: {_FEWEST_CALIBRATED} to calibrate on and {fewest} to judge by"
-            )
-        cut = max(_FEWEST_CALIBRATED, min(level.calibrated, count // 4, count - fewest))
-        judged = Samples(samples.paths[cut:], samples.positions[cut:], samples.one_shape)
-        return samples.paths[:cut], judged
+    def _search(
+        self, lineup: Lineup, source: Any, folder: Path
+    ) -> tuple[TunedEntry, Path | None, list[Attempt]]:
+        """The winner's entry, the derived model that it runs, and the table of candidates."""
+        self.progress("Reading the samples")
+        context = self._trial_context(folder)
+        description = self._describe(next(iter(lineup.targets)), context)
+        check_outputs(self.outputs, [spec.name for spec in description.outputs])
+        samples = self._gather(source, description, folder)
+        patience = max(3, _PATIENCE_SHARE * self._limit)
+        arena = Arena(self._on_disk(folder), context, lineup.device, folder, samples, patience)
+        offers = lineup.offers(one_shape=arena.shapes == 1)
+        with arena.trials:
+            tournament = Tournament(arena, next(iter(offers)), self._deadline, self.progress)
+            calibration = self._set_accuracy_test(tournament)
+            if lineup.device == "cpu":
+                arena.find_padding(tournament.baseline)
+            old = self._race_existing_entry(tournament, lineup)
+            recipes = Recipes(tournament, lineup.recipes(offers), [x.path for x in calibration])
+            winner = Search(tournament, offers, recipes).run()
+            entry = self._entry(winner, tournament, lineup.targets[winner.candidate.backend], old)
+        self._take_notes(tournament, entry, old)
+        return entry, winner.candidate.derived, tournament.attempts
 
-    def _on_disk(self, folder: Path) -> Path:
+    def _describe(self, backend: str, context: Context) -> Description:
+        if self.model.description.outputs:
+            return self.model.description
+        # Only its runtime can describe this format.
+        with Session(Plan.untuned(self.model, backend, context)) as session:
+            return Description(session.inputs, session.outputs)
+
+    def _gather(self, source: Any, description: Description, folder: Path) -> list[Sample]:
+        level, most = _LEVELS[self.context.tuning_level], _LOSSLESS_SAMPLES
+        if self.budget.limits:
+            most = level.calibrated + 3 * max(level.judged, self.budget.fewest_samples)
+        samples = gather(source, description, most, folder, self.progress)
+        self._require_enough(max(len(samples), _count(by_row(samples))))  # Before any trial.
+        return samples
+
+    def _require_enough(self, count: int, calibrated: int = _FEWEST_CALIBRATED) -> None:
+        fewest = self.budget.fewest_samples
+        if self.budget.limits and count < fewest + calibrated:
+            raise InputError(
+                f"this budget needs at least {fewest + calibrated} different samples, and "
+                f"there are {count}: {calibrated} to calibrate on and {fewest} to judge by"
+            )
+
+    def _set_accuracy_test(self, tournament: Tournament) -> Sequence[Sample]:
+        """Gives the samples that it leaves for calibration."""
+        arena, baseline = tournament.arena, tournament.baseline
+        samples, level = arena.samples, _LEVELS[self.context.tuning_level]
+        first = arena.reference(baseline, samples[0])
+        state = find_state(samples[0].read(), first)
+        new_judge = functools.partial(Judge, self.budget, self.metric, self.outputs, state)
+        # A metric scores whole requests.
+        if not self.metric and arena.rows_are_independent(baseline):
+            first = {name: array[:1] for name, array in first.items()}
+            if len(samples) < 8 and self.budget.limits and self._batch_is_free:
+                samples = list(split_batches(samples, math.ceil(8 / len(samples))))
+            samples = by_row(samples)
+        new_judge().check_applies(first)
+        cut = self._calibrated(samples, baseline.seconds) if self.budget.limits else 0
+        self._require_enough(_count(samples), max(cut, _count(samples[:cut])))
+        tournament.test = AccuracyTest(new_judge, samples[cut:], level.judged)
+        return samples[:cut] or samples
+
+    @property
+    def _batch_is_free(self) -> bool:
+        shapes = [spec.shape for spec in self.model.description.inputs]
+        return bool(shapes) and not any(shape and isinstance(shape[0], int) for shape in shapes)
+
+    def _calibrated(self, samples: Sequence[Sample], seconds_each: float) -> int:
+        """How many requests to calibrate on: few enough to leave time, and samples to judge by."""
+        most = _LEVELS[self.context.tuning_level].calibrated
+        rows = min(4 * most, _count(samples) - self.budget.fewest_samples)
+        cut = int(min(most, len(samples) // 4, _CALIBRATION_SHARE * self._limit / seconds_each))
+        while cut > _FEWEST_CALIBRATED and _count(samples[:cut]) > rows:
+            cut -= 1
+        return max(cut, _FEWEST_CALIBRATED)
+
+    def _race_existing_entry(self, tournament: Tournament, lineup: Lineup) -> TunedEntry | None:
+        if not (found := existing_entry(self.model, self.backend, self.context)):
+            return None
+        entry, runs = found
+        covered = not entry.judged_outputs or {*self.outputs} == {*entry.judged_outputs}
+        met_before = covered and not self.metric and self.budget.is_implied_by(entry.budget)
+        allowed = self.budget.limits or not entry.lowers_precision
+        if allowed and entry.backend in lineup.targets and not (entry.derived and self.embeddable):
+            # The same limit on a metric is taken to mean the same metric.
+            trusted = met_before or entry.budget == self.budget.limits or not entry.lowers_precision
+            tournament.defend(_as_candidate(entry, runs), entry, covered and trusted)
+        return entry
+
+    def _on_disk(self, folder: Path) -> Model:
         if self.model.path:
-            return self.model.path
+            return self.model
         path = folder / f"model.{self.model.format}"
         path.write_bytes(self.model.read())
-        return path
+        return read_model(path, Cache(None), (self.model.format,))
 
     def _trial_context(self, folder: Path) -> Context:
         """Trials record nothing, which would slow them, and the losers fill no cache."""
         dropped = ("tuned_file", "tuning_mode", "strict", "dump_dir", "record_dir", "profiling")
         return self.context.without(*dropped).replace(cache=True, cache_dir=folder / "cache")
 
-    def _entry(self, winner: Contender, tournament: Tournament, target: Target) -> TunedEntry:
-        candidate, path = winner.candidate, self._checked_path()
+    def _entry(
+        self, winner: Contender, tournament: Tournament, target: Target, old: TunedEntry | None
+    ) -> TunedEntry:
+        candidate, arena = winner.candidate, tournament.arena
         form = target.plugin.hook.hal_tuning_results_format()
+        results = form.check(tournament.tuning_results(winner)) if form else []
+        file = candidate.derived
+        derived = tuned_file.name_derived(self._path, file) if file else None
+        ranges: dict[str, Any] = {}
+        if old and derived and derived == old.derived and old.input_ranges:
+            ranges = old.input_ranges
+        elif file and candidate.lossy and self._is_calibrated(file):
+            ranges = measure_ranges(sample.read() for sample in arena.samples)
         return TunedEntry(
             model=self.model.identity,
-            model_name=ascii(self.model.path.name)[1:-1] if self.model.path else "",
+            model_name=stored_name(self.model),
             goal=self.context.tuning_goal,
             **_where(target),
             split=Split.of(self.context),
-            context=tournament.arena.fields(candidate),
+            context=arena.fields(candidate),
             options=dict(candidate.options),
-            tuning_results=form.check(tournament.tuning_results(winner)) if form else [],
-            derived=tuned_file.name_derived(path, candidate.derived) if candidate.derived else None,
+            tuning_results=old.tuning_results
+            if old and winner is tournament.incumbent
+            else results,
+            derived=derived,
             lossy=not winner.exact,
             candidate=candidate.name,
             speedup=round(winner.attempt.speedup or 1, 3),
             budget=self.budget.limits,
             accuracy=winner.attempt.accuracy,
+            judged_outputs=list(self.outputs),
+            input_ranges=ranges,
+            complete=not tournament.seconds_needed,
         )
+
+    @staticmethod
+    def _is_calibrated(derived: Path) -> bool:
+        """Dynamic quantisation follows its inputs, and static has a set range."""
+        operators = read_model(derived, Cache(None)).description.operators
+        return any(
+            name.rpartition(".")[2].startswith(("Quantize", "QLinear")) for name in operators
+        )
+
+    def _take_notes(self, tournament: Tournament, new: TunedEntry, old: TunedEntry | None) -> None:
+        if seconds := tournament.seconds_needed:
+            self._notes.append(
+                f"The search is incomplete: the time ran out after {self._limit:.0f} s, and the "
+                f"rest would need at least {seconds:.0f} s more. Raise the time limit to try it."
+            )
+        if (busy := tournament.busy_cores) >= 0.5:
+            self._notes.append(
+                f"Other work took {busy:.1f} of the cores and disturbed the timings, so the choice "
+                "may not be the best. Tune again on an idle machine."
+            )
+        if old and old.lowers_precision and not tournament.incumbent and old.speedup > new.speedup:
+            self._notes.append(
+                f"It replaces {old.candidate} ({old.speedup:.2f}x when tuned), which isn't shown "
+                "to be quicker and within this budget."
+            )

@@ -85,14 +85,14 @@ class UpdatingSession(Session):
         return super().map(itertools.chain(first, requests), outputs=outputs, options=options)
 
     def _tune_once(self, inputs: Any) -> None:
-        from hal.tuning.tuner import Job
+        from hal.tuning.tuner import Tuner
 
         model, backend, context = self._asked
         with self._lock:
             if not self._pending or self._compute is closed:
                 return
             try:
-                Job(model, backend, context, Budget()).run([inputs], None, only_if_missing=True)
+                Tuner(model, backend, context, Budget()).run([inputs], None, only_if_missing=True)
                 untuned, idle = self._runner, self._scheduler is None
                 self._open(self._plan_for(model, backend, context))
             except InputError:

@@ -6,9 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from hal.plugin.tuning import Variant
-from hal.tuning.arena import LEAST_GAIN
-from hal.tuning.candidate import Candidate
-from hal.tuning.combinations import Combinations
+from hal.tuning.arena import LEAST_GAIN, Candidate
+from hal.tuning.search import Combinations
 from hal.tuning.tournament import Result
 
 LEVELS = ("rapid", "normal", "exhaustive")

@@ -5,9 +5,13 @@ import pytest
 
 import graphs
 import hal
+from hal.model import Description
 from hal.tuning.samples import Spool, gather
 
-SPECS = [hal.TensorSpec("x", np.dtype("float32"), ("batch", 4))]
+MODEL = Description(
+    (hal.TensorSpec("x", np.dtype("float32"), ("batch", 4)),),
+    (hal.TensorSpec("y", np.dtype("float32"), ("batch", 2)),),
+)
 ROWS = graphs.random(6, 4)
 
 
@@ -24,7 +28,25 @@ def as_folder(folder):
     return folder / "each"
 
 
+def as_dump(folder):
+    """Named as every release names them, with a request that failed and one of another model."""
+    (folder / "dump").mkdir()
+    for index, row in enumerate([*ROWS, ROWS[0] + 1, ROWS[0] + 2]):
+        prefix = folder / "dump" / f"hal-20270104T120000-{index:06}-a1b2c3"
+        np.savez(f"{prefix}.inputs.npz", x=row[None])
+        if index < 7:
+            np.savez(f"{prefix}.outputs.npz", y=np.ones((1, 2) if index < 6 else (1, 2, 2)))
+    return folder / "dump"
+
+
+def with_labels(folder):
+    np.savez(folder / "all.npz", x=ROWS, labels=np.arange(6))
+    return folder / "all.npz"
+
+
 SOURCES = {
+    "dump_dir": as_dump,
+    "npz with labels": with_labels,
     "npz": lambda folder: as_npz(folder, ROWS),
     "npz of batches": lambda folder: as_npz(folder, ROWS[:, None]),
     "folder": as_folder,
@@ -37,14 +59,14 @@ SOURCES = {
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_source_gives_the_same_samples(tmp_path, source):
-    samples = gather(SOURCES[source](tmp_path), SPECS, 10, tmp_path)
-    assert sorted(samples.positions) == list(range(6))
-    for position, feeds in zip(samples.positions, Spool(samples.paths, SPECS), strict=True):
-        np.testing.assert_array_equal(feeds["x"], ROWS[position][None], strict=True)
+    samples = gather(SOURCES[source](tmp_path), MODEL, 10, tmp_path)
+    assert sorted(sample.position for sample in samples) == list(range(6))
+    for sample, feeds in zip(samples, Spool([x.path for x in samples], MODEL), strict=True):
+        np.testing.assert_array_equal(feeds["x"], ROWS[sample.position][None], strict=True)
 
 
 def test_sorted_data_is_drawn_from_all_over(tmp_path):
-    assert max(gather(graphs.random(1000, 4), SPECS, 10, tmp_path).positions) > 500
+    assert max(x.position for x in gather(graphs.random(1000, 4), MODEL, 10, tmp_path)) > 500
 
 
 @pytest.mark.parametrize(
@@ -53,4 +75,4 @@ def test_sorted_data_is_drawn_from_all_over(tmp_path):
 )
 def test_bad_samples(tmp_path, source, message):
     with pytest.raises(hal.InputError, match=message):
-        gather(source, SPECS, 10, tmp_path)
+        gather(source, MODEL, 10, tmp_path)

@@ -1,6 +1,10 @@
 """Whole searches. The fake backend keeps its own clock, so the winner is never in doubt."""
 
+import contextlib
 import json
+import os
+import re
+import sys
 
 import numpy as np
 import onnx
@@ -11,6 +15,7 @@ import graphs
 import hal
 from hal.cli import main
 from hal.tuning.arena import _verdict
+from hal.tuning.noise import fix_noise
 
 SAMPLES = list(graphs.random(40, 5))
 FIXED = {"threads": 1, "bind_mode": "no_bind", "tuning_level": "rapid"}
@@ -18,7 +23,7 @@ FIXED = {"threads": 1, "bind_mode": "no_bind", "tuning_level": "rapid"}
 
 @pytest.fixture
 def tune(fake, doubler, tmp_path):
-    def tune(samples=SAMPLES, **budget):
+    def tune(samples=SAMPLES, time_limit=500, **budget):
         context = hal.Context(**FIXED)
         return hal.tune(
             doubler,
@@ -26,7 +31,7 @@ def tune(fake, doubler, tmp_path):
             tmp_path / "t.json",
             backend="fake",
             context=context,
-            time_limit=500,
+            time_limit=time_limit,
             **budget,
         )
 
@@ -118,11 +123,6 @@ def test_tune_and_bench_on_the_command_line(tmp_path, monkeypatch):
     np.savez("samples.npz", x=graphs.random(8, 8))
     (tmp_path / "tuned.toml").write_text('tuned_file = "t.json"')
 
-    def command(line):
-        result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
-        assert result.exit_code == 0, result.stderr
-        return result.stdout
-
     assert "the time ran out" in command(
         "tune m.onnx --samples samples.npz -o t.json --time-limit 1"
     )
@@ -174,3 +174,94 @@ def test_a_recipe_that_misses_the_budget_keeps_its_worst_layers_in_float(tune, m
     assert [path.name for path in tuning.file.parent.glob("t-*.onnx")] == [
         tuning.entry.derived.file
     ]
+
+
+def test_a_search_that_runs_out_of_time_keeps_the_better_entry_and_says_so(tune, monkeypatch):
+    monkeypatch.setenv("FAKE_RECIPE", "1")
+    first = tune(max_error=100)
+    assert (first.entry.candidate, first.entry.complete) == ("fake, rough", True)
+
+    again = tune(max_error=200, time_limit=0.01)
+    assert (again.entry.derived, again.entry.speedup) == (first.entry.derived, 5)
+    assert (again.entry.lossy, again.entry.complete) == (True, False)
+    assert (again.file.parent / again.entry.derived.file).exists()
+    assert re.search(r"incomplete.*need at least \d+ s more", again.notes[0])
+
+    stricter = tune(max_error=1e-3, time_limit=0.01)
+    assert (stricter.entry.derived, stricter.entry.lossy) == (None, False)
+    assert "It replaces fake, rough (5.00x" in stricter.notes[-1]
+
+
+def test_other_work_on_the_cores_is_noted(tune, monkeypatch):
+    for busy in (0, 100):
+        load = [busy] * (max(os.sched_getaffinity(0)) + 1)
+        monkeypatch.setattr("psutil.cpu_percent", lambda *_, load=load, **__: load)
+        assert any("disturbed" in note for note in tune(time_limit=0.01).notes) == bool(busy)
+
+
+def command(line, status=0):
+    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.stdout + result.stderr * bool(status)
+
+
+@pytest.mark.filterwarnings("ignore:.*threads:hal.OptionWarning")
+def test_every_model_in_a_recording_is_tuned_under_the_applications_options(
+    fake, doubler, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FAKE_RECIPE", "1")
+    monkeypatch.setattr("sys.path", [*sys.path])
+    (tmp_path / "my_scores.py").write_text("def flat(position, outputs): return 1")
+    in_memory = graphs.model("(float[n] x) => (float[n] y) { y = Sum(x, x) }").SerializeToString()
+    context = hal.Context(record_dir="r", threads=1, bind_mode=0)
+    for model, count in ((doubler, 12), (in_memory, 3), (graphs.mlp(), 0)):
+        with hal.load(model, "fake" if count else None, context) as session:
+            for x in SAMPLES[:count]:
+                session.run(x)
+
+    output = command("tune r -o t.json --metric my_scores:flat --max-drop 0 --outputs y")
+    lines = sorted(line.partition(": ")[2] for line in output.splitlines()[-3:])
+    assert lines[0] == "1.00x, as nothing beat the defaults of fake"
+    assert lines[1].startswith("5.00x with fake, rough; metric drop 0")
+    assert lines[2] == "not tuned: the application never ran it"
+    assert "Only lossless candidates were tried: this budget needs at least 10" in output
+    assert re.search("Unsupported here: .*fake, cpu_fp16", output)
+    assert "unsupported on" not in output
+    for model in (doubler, in_memory):
+        with hal.load(model, context=hal.Context(tuned_file="t.json")) as session:
+            assert (session.backend, session.report["threads"].source) == ("fake", "tuned file")
+
+    assert "unknown output 'Y'" in command("tune r -o t.json --outputs Y", 2)
+    assert "can't import absent:f" in command("tune r -o t.json --metric absent:f", 2)
+    assert "--samples" in command(f"tune {doubler} -o t.json", 2)
+
+
+@pytest.mark.parametrize(
+    ("body", "independent"), [("y = Relu(x)", True), ("y = Softmax<axis = 0>(x)", False)]
+)
+def test_the_rows_of_a_batch_count_as_samples_if_they_are_independent(tmp_path, body, independent):
+    model = graphs.model(f"(float[n, 4] x) => (float[n, 4] y) {{ {body} }}")
+    context = hal.Context(tuned_file=tmp_path / "t.json", verify=False)
+    refusal = pytest.raises(hal.InputError, match=r"at least 33 .* there are 1:")
+    with contextlib.nullcontext() if independent else refusal:
+        samples, budget = [graphs.random(64, 4)], {"min_agreement": 0.95, "time_limit": 0.01}
+        hal.tune(model, samples, backend="onnxruntime", context=context, **budget)
+    assert (tmp_path / "t.json").exists() == independent
+
+
+def test_fixed_noise_is_the_same_on_every_run_and_backend_and_keeps_its_distribution(tmp_path):
+    text = """(float[n, m] x) => (float[n, m] a, float[300, 300] b, float[n, m] c) {
+        a = RandomNormalLike<mean = 5.0, scale = 2.0>(x)
+        b = RandomUniform<shape = [300, 300], low = -3.0>()
+        c = Bernoulli(x) }"""
+    onnx.save(graphs.model(text), tmp_path / "random.onnx")
+    fix_noise(tmp_path / "random.onnx", tmp_path / "fixed.onnx")
+    x, results = np.full((70, 1000), 0.25, np.float32), []
+    for backend in ("onnxruntime", "openvino"):
+        with hal.load(tmp_path / "fixed.onnx", backend) as session:
+            results += [session.run(x), session.run(x)]
+    for other in results[1:]:
+        np.testing.assert_equal(other, results[0])
+    a, b, c = results[0].values()
+    assert [a.mean(), a.std(), b.mean(), c.mean()] == pytest.approx([5, 2, -1, 0.25], abs=0.03)

@@ -4,7 +4,9 @@ import errno
 import json
 import pickle
 import shutil
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,9 +20,11 @@ import graphs
 import hal
 from hal.cli import main
 from hal.model import read_model
+from hal.session.input_ranges import measure_ranges
 from hal.storage.cache import Cache
 from hal.tuning import tuned_file
 from hal.tuning.entry import Hardware, TunedEntry
+from hal.tuning.samples import gather
 
 X = graphs.random(1, 8)
 
@@ -97,7 +101,7 @@ def test_the_entry_chooses_the_backend_unless_the_caller_does():
     ("changes", "fields", "reason"),
     [
         ({"model": "0" * 32}, {}, "no entry is for this model"),
-        ({"hardware": {"instructions": [], "cores": 999}}, {}, "for 999 cores"),
+        ({"hardware": {"instructions": [], "cores": 999}}, {}, "a CPU that differs"),
         ({"runtime_version": "0.1"}, {}, "is for onnxruntime 0.1"),
         ({"backend": "absent"}, {}, "it needs absent"),
         ({}, {"tuning_goal": "throughput"}, "tuned for latency"),
@@ -342,3 +346,63 @@ def test_dynamic_int8_is_never_joined(tmp_path):
         first, _ = session.map([X, X * 1000])
         assert np.allclose(first["y"], X, atol=0.05)
         assert "scales" in session.report["max_batch"].reason
+
+
+def test_on_other_cores_the_entry_keeps_its_model_and_the_settings_that_hold(tmp_path):
+    here = Hardware.here()
+    more = here.model_dump() | {"cores": here.cores + 8}
+    tuned = {"hardware": more, "context": {"threads": here.cores + 4, "bind_mode": "higher_cpu"}}
+    write(with_derived(tmp_path) | tuned)
+    with load() as session:
+        np.testing.assert_allclose(session.run(X)["y"], graphs.mlp_result(X, 7), atol=1e-5)
+        assert (session.report["threads"].value, session.context.bind_mode) == (here.cores, 0)
+        assert session.report["onnxruntime.spinning"].source == "tuned file"
+        assert f"on {here.cores + 8} cores" in session.report["tuned_file"].reason
+    write(entry(hardware=more, context={"threads": 1}), entry())
+    with load() as session:
+        assert session.report["threads"].value == 3
+
+
+def test_a_file_for_several_models_need_not_cover_each():
+    write(entry(model="a", model_name="a.onnx"), entry(model="b", model_name="b.onnx"))
+    with warnings.catch_warnings(action="error"), load(strict=True) as session:
+        np.testing.assert_allclose(session.run(X)["y"], graphs.mlp_result(X), atol=1e-5)
+        assert session.report["tuned_file"].status == "unsupported"
+    write(entry(model="a", model_name="a.onnx"), entry(model="before it was retrained"))
+    with pytest.warns(hal.OptionWarning, match="no entry is for this model"):
+        load().close()
+
+
+@pytest.mark.parametrize("scale", [255, 1 / 255])
+def test_requests_far_outside_the_calibrated_range_run_on_the_original_model(tmp_path, scale):
+    ranges = measure_ranges({"x": graphs.random(1, 8, seed=seed)} for seed in range(20))
+    write(with_derived(tmp_path) | {"input_ranges": ranges})
+    far = X * np.float32(scale)
+    with load(streams=2) as session:
+        with pytest.warns(hal.BackendWarning, match="'x'") as caught:
+            results = [session.run(far), *session.map([X, far, X * 1.1])]
+        assert "2 requests outside the calibrated range" in session.report["tuned_file"].reason
+    assert len(caught) == 1
+    for result, x, seed in zip(results, [far, X, far, X * 1.1], [0, 7, 0, 7], strict=True):
+        np.testing.assert_allclose(result["y"], graphs.mlp_result(x, seed), rtol=1e-4, atol=1e-5)
+
+
+def test_files_that_the_first_release_wrote_open_and_apply(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).with_name("format1"), "old")
+    (stored,) = json.loads(Path("old/int8.json").read_text())["entries"]
+    assert "smep" in stored["hardware"]["instructions"]
+    # As on the machine that wrote them, but for one feature that isn't an instruction set.
+    features = frozenset(stored["hardware"]["instructions"]) - {"smep"}
+    monkeypatch.setattr("hal.tuning.entry.cpu.features", lambda: features)
+    monkeypatch.setattr("hal.tuning.selection._other_runtime", lambda entry, target: "")
+    exact = graphs.mlp_result(X)
+    with hal.load("old/mlp.onnx", context=hal.Context(tuned_file="old/int8.json")) as session:
+        assert 1e-5 < np.abs(session.run(X)["y"] - exact).max() < 0.1 * np.abs(exact).max()
+        assert session.report["threads"].source == "tuned file"
+    with hal.load("old/embedded.onnx") as session:
+        np.testing.assert_allclose(session.run(X)["y"], exact, atol=1e-5)
+        assert session.report["onnxruntime.spinning"].source == "model"
+    samples = gather("old/dumps", read_model("old/mlp.onnx", Cache(None)).description, 9, tmp_path)
+    assert sorted(sample.read()["x"].tolist() for sample in samples) == sorted(
+        graphs.random(1, 8, seed=seed).tolist() for seed in range(2)
+    )
