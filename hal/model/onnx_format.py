@@ -132,7 +132,7 @@ def _type_name(declared: pb.TypeProto) -> str:
     """Such as `seq(map(int64,tensor(float)))`."""
     element = pb.TensorProto.DataType.Name
     kind = (declared.WhichOneof("value") or "").removesuffix("_type")
-    inner = getattr(declared, f"{kind}_type", declared)
+    inner: Any = getattr(declared, f"{kind}_type", declared)
     if kind == "map":
         return f"map({element(inner.key_type).lower()},{_type_name(inner.value_type)})"
     if kind in ("optional", "sequence"):

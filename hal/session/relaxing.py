@@ -68,9 +68,9 @@ class RelaxedCopies:
         with self._lock:
             if self._closed:
                 raise closed_error()
-            copy = self._copies[specs] = self._copies.pop(specs, None) or self._open(
-                specs, open_plan
-            )
+            is_open = specs in self._copies
+            copy = self._copies.pop(specs) if is_open else self._open(specs, open_plan)
+            self._copies[specs] = copy
             if len(self._copies) > _OPEN_COPIES:
                 del self._copies[next(iter(self._copies))]
             return copy
