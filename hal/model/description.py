@@ -68,5 +68,7 @@ class Description:
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         """Other keys are ignored, so a driver's `info` will do."""
         known = {name: fields[name] for name in cls.__dataclass_fields__ if name in fields}
-        specs: dict[str, Any] = {side: tuple(map(TensorSpec.from_json, fields.get(side, ()))) for side in _SPECS}
+        specs: dict[str, Any] = {
+            side: tuple(map(TensorSpec.from_json, fields.get(side, ()))) for side in _SPECS
+        }
         return cls(**known | specs)

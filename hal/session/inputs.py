@@ -33,10 +33,17 @@ def _shown(array: Array) -> str:
     return f"{array.dtype.name}[{', '.join(map(str, array.shape))}]"
 
 
-def _only_python_ints(value: object) -> bool:
+def _is_literal(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return all(map(_only_python_ints, value))
-    return type(value) is int
+        return all(map(_is_literal, value))
+    return type(value) in (bool, int, float)
+
+
+def _fits_kind(array: Array, kind: str) -> bool:
+    if kind == "bool":
+        return bool(((array == 0) | (array == 1)).all())
+    whole = array.dtype.kind != "f" or bool((np.isfinite(array) & (array == array.round())).all())
+    return not array.size or kind == "float" or (kind == "int" and whole)
 
 
 def _as_array(spec: TensorSpec, value: Any) -> Array:
@@ -68,13 +75,15 @@ def _tensor(spec: TensorSpec, value: Any) -> Array:
     if array.dtype == dtype:
         return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
     came, expected = dtype_kind(array.dtype), dtype_kind(dtype)
-    # Python's own literals have no dtype: [] suits any input, and [1, 2] suits a float one.
-    literal = _only_python_ints(value) and (not array.size or (came, expected) == ("int", "float"))
-    if came != expected and not literal:
+    # Python's own numbers have no dtype, so they suit any input that can hold their values.
+    numeric = array.dtype.kind in "biuf"
+    if came != expected and not (numeric and _is_literal(value) and _fits_kind(array, expected)):
         hint = ""
         if (came, expected) == ("int", "float"):
             hint = f"scale it as the model expects, then use .astype('{dtype}')"
         raise _wrong(spec, _shown(array), hint)
+    if expected == "bool":
+        return array.astype(dtype)
     return cast_exactly(array, dtype, spec.name, f"got {_shown(array)}, expected {spec}")
 
 

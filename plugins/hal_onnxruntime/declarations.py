@@ -48,7 +48,11 @@ def _forget_in_subgraphs(nodes: Iterable[pb.NodeProto]) -> None:
 
 
 def without_shapes(model: Model) -> pb.ModelProto:
-    """Only those of its inputs stay, as far as hal holds the caller to them."""
+    """Only those of its inputs stay, as far as hal holds the caller to them.
+
+    Defaults become constants, which the runtime can fold and pack. A request that overrides one
+    runs on another copy of the model.
+    """
     proto = model.proto()
     inputs = {value.name: value for value in proto.graph.input}
     for spec in model.description.inputs:
@@ -62,6 +66,10 @@ def without_shapes(model: Model) -> pb.ModelProto:
     for value in proto.graph.output:
         if value.name in inputs:
             value.type.CopyFrom(inputs[value.name].type)
+    defaults = {spec.name for spec in model.description.overridable}
+    for index in reversed(range(len(proto.graph.input))):
+        if proto.graph.input[index].name in defaults:
+            del proto.graph.input[index]
     _forget_in_graph(proto.graph)
     for function in proto.functions:
         _forget(function.value_info)

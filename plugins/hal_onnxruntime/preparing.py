@@ -47,7 +47,8 @@ def _store(job: Preparation, adapted: bytes | None, choices: dict[str, Any]) -> 
 
 def _for_cpu(job: Preparation, edited: Edited) -> dict[str, Any]:
     adapted, choices = edited.content, edited.choices
-    if not adapted and job.model.description.declares_shapes:  # Any editing drops them too.
+    description = job.model.description
+    if not adapted and (description.declares_shapes or description.overridable):  # Edits do it too.
         from hal_onnxruntime.declarations import without_shapes
 
         adapted = without_shapes(job.model).SerializeToString()

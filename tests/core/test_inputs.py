@@ -1,11 +1,16 @@
+import warnings
+
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis.extra import numpy as arrays
 
 import graphs
 import hal
+from hal.cli import main
 from hal.session.inputs import InputChecker
 
 
@@ -59,6 +64,10 @@ def test_every_layout_gives_the_right_answer(isolate):
         (np.array([1.5], ml_dtypes.bfloat16), "float32", [1.5]),
         ([1, 2], "float32", [1, 2]),
         (3, "float32", 3),
+        ([1.0, -2.0], "int64", [1, -2]),
+        ([1, 0], "bool", [True, False]),
+        ([True], "int32", [1]),
+        (["中".encode()], "object", ["中"]),
         (np.float64(0.5), "float32", 0.5),
         (True, "bool", True),
         ([], "int64", []),
@@ -78,7 +87,11 @@ def test_casts_within_a_kind(value, dtype, expected):
         ([np.zeros(2, np.uint8)], "float32", "got uint8"),
         (np.zeros(2, np.int64), "float32", "got int64"),
         (np.zeros(2), "int64", "got float64"),
-        ([1.0], "int64", "got float64"),
+        ([1.5], "int64", "got float64"),
+        ([np.inf], "int64", "got float64"),
+        ([2], "bool", "got int64"),
+        ([1e30], "int64", "doesn't fit int64"),
+        ([b"\xff"], "object", "bytes in UTF-8"),
         (np.zeros(2, bool), "int64", "got bool"),
         (np.zeros(2, int), "bool", "got int64"),
         (np.zeros(2, complex), "float32", "got complex128"),
@@ -136,3 +149,36 @@ def test_names_and_shapes(inputs, message):
         session.run({"right": ones(2, 3), "left": ones(2, 3)})
         with pytest.raises(hal.InputError, match=message):
             session.run(inputs)
+
+
+def test_an_output_may_be_listed_twice():
+    model = graphs.mlp()
+    model.graph.output.append(model.graph.output[0])
+    with hal.load(model) as session:
+        np.testing.assert_allclose(
+            session.run(ones(2, 8))["y"], graphs.mlp_result(ones(2, 8)), 1e-5
+        )
+
+
+@pytest.mark.parametrize(
+    ("names", "status", "said"),
+    [
+        (["x", "labels"], 0, "Ignoring 'labels'"),
+        (["images"], 0, "Taking the only array, 'images', for the input 'x'"),
+        (["images", "labels"], 1, "unknown input 'images'"),
+        (["x", "gian"], 1, "did you mean 'gain'"),
+    ],
+)
+@pytest.mark.parametrize("folder", [False, True])
+def test_hal_run_takes_a_file_whose_meaning_is_clear(tmp_path, names, status, said, folder):
+    text = "(float[n] x, float[1] gain) => (float[n] y) { y = Mul(x, gain) }"
+    onnx.save(graphs.model(text, gain=np.float32([2])), tmp_path / "m.onnx")
+    (tmp_path / "in").mkdir()
+    np.savez(tmp_path / "in/a.npz", **{name: ones(1) * (3 + at) for at, name in enumerate(names)})
+    paths = ["m.onnx", "in", "out"] if folder else ["m.onnx", "in/a.npz", "out.npz"]
+    model, inputs, output = (str(tmp_path / path) for path in paths)
+    with warnings.catch_warnings(action="default"):
+        result = CliRunner().invoke(main, ["run", model, inputs, "-o", output])
+    assert (result.exit_code, said in result.stderr) == (status, True), result.output
+    if not status:
+        assert np.load(tmp_path / ("out/a.npz" if folder else "out.npz"))["y"] == [6]

@@ -102,7 +102,8 @@ class Checker:
             except UnsupportedError as error:
                 raise NoReference(str(error).partition("\nTo run")[0]) from None
         expected = self._networks["reference"](feeds)
-        actual = dict(zip(expected, results, strict=True))
+        names = (spec.name for spec in self._model.description.outputs)  # One may be there twice.
+        actual = dict(zip(names, results, strict=True))
         try:
             self._require_repeatable(feeds, actual, expected)
             if not (mismatch := self._mismatch(self._plan, feeds, actual, expected)):
