@@ -101,10 +101,6 @@ class Node:
     def shape(self) -> Shape:
         return shape_of(self._node.outputs[0])
 
-    @property
-    def output_shapes(self) -> list[Shape]:
-        return [shape_of(value) for value in self._node.outputs]
-
     def require(self, result: Tensor, watched: Tensor, low: float, high: float, why: str) -> Tensor:
         """The result, on condition that `watched` is in this range. Otherwise the run fails."""
         return result.guarded(watched, (low, high, f"{self._place} {why}"))

@@ -1,4 +1,7 @@
-"""Each ONNX operator that is lowered directly. Others arrive through hal's shared rewrites."""
+"""Each ONNX operator that is lowered directly. Others arrive through hal's shared rewrites.
+
+An operator belongs here if it takes fewer layers that way, or if Arm NN needs special care with it.
+"""
 
 from hal_armnn.lowering.node import Lowering
 from hal_armnn.lowering.operators import (
@@ -8,7 +11,6 @@ from hal_armnn.lowering.operators import (
     pooling,
     products,
     reduction,
-    resizing,
     shaping,
 )
 
@@ -19,6 +21,5 @@ LOWERINGS: dict[str, Lowering] = {
     **pooling.LOWERINGS,
     **products.LOWERINGS,
     **reduction.LOWERINGS,
-    **resizing.LOWERINGS,
     **shaping.LOWERINGS,
 }

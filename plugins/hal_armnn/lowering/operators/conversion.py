@@ -57,7 +57,6 @@ def _dequantize(node: Node) -> Tensor:
 
 LOWERINGS: dict[str, Lowering] = {
     "Cast": _cast,
-    "CastLike": _cast,
     "DequantizeLinear": _dequantize,
     "QuantizeLinear": _quantize,
 }

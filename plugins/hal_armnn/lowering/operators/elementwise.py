@@ -5,8 +5,6 @@ import math
 import operator
 from collections.abc import Callable
 
-import numpy as np
-
 from hal_armnn.lowering import arithmetic as calc
 from hal_armnn.lowering import powers
 from hal_armnn.lowering.arithmetic import activation, elementary, greater, maximum, minimum
@@ -69,13 +67,6 @@ def _clip(node: Node) -> Tensor:
     return node.exact(x).reshape(*node.shape)
 
 
-def _is_infinite(node: Node) -> Tensor:
-    x, largest = node.input(), float(np.finfo(np.float32).max)
-    above: Tensor = greater(x, largest) * node.attribute("detect_positive", 1)
-    below: Tensor = greater(-largest, x) * node.attribute("detect_negative", 1)
-    return above + below
-
-
 def _softplus(x: Tensor) -> Tensor:
     return maximum(x, 0) + activation("SoftReLu", -calc.absolute(x))  # Whose exp can't overflow.
 
@@ -106,7 +97,6 @@ LOWERINGS: dict[str, Lowering] = {
     "Abs": _growing(calc.absolute),
     "Add": _growing(operator.add),
     "And": _plain(operator.mul),
-    "Ceil": _plain(calc.ceil),
     "Clip": _clip,
     "Cos": _cosine,
     "Div": _divide,
@@ -118,14 +108,12 @@ LOWERINGS: dict[str, Lowering] = {
     "GreaterOrEqual": _plain(calc.at_least),
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": _plain(functools.partial(activation, "HardSwish")),
-    "IsInf": _is_infinite,
     "IsNaN": _plain(lambda x: 1 - calc.greater(1, calc.nan_or_zero(x))),
     "LeakyRelu": lambda node: activation("LeakyReLu", node.input(), node.attribute("alpha")),
     "Less": _plain(lambda a, b: greater(b, a)),
     "LessOrEqual": _plain(lambda a, b: calc.at_least(b, a)),
     "Log": _plain(calc.log),
     "Max": _variadic(maximum),
-    "Mean": _plain(lambda *terms: functools.reduce(operator.add, terms) / len(terms)),
     "Min": _variadic(minimum),
     "Mod": _mod,
     "Mul": _growing(operator.mul),
@@ -134,7 +122,6 @@ LOWERINGS: dict[str, Lowering] = {
     "Or": _plain(lambda a, b: binary("Maximum", a, b)),
     "PRelu": _growing(lambda x, slope: maximum(x, 0) + minimum(x, 0) * slope),
     "Pow": _power,
-    "Reciprocal": _plain(lambda x: 1 / x),
     "Relu": _plain(lambda x: maximum(x, 0)),
     "Round": _plain(calc.round_half_even),
     "Sigmoid": _plain(functools.partial(activation, "Sigmoid")),
@@ -143,7 +130,6 @@ LOWERINGS: dict[str, Lowering] = {
     "Softplus": _plain(_softplus),
     "Sqrt": _plain(calc.square_root),
     "Sub": _growing(operator.sub),
-    "Sum": _variadic(operator.add),
     "Tanh": _plain(calc.tanh),
     "Where": _plain(select),
     "Xor": _plain(lambda a, b: calc.absolute(a - b)),

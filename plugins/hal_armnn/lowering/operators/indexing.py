@@ -6,7 +6,7 @@ import numpy as np
 
 from hal_armnn.lowering import arithmetic, movement
 from hal_armnn.lowering.node import Lowering, Node
-from hal_armnn.lowering.tensor import Tensor, tensor
+from hal_armnn.lowering.tensor import Tensor
 
 
 def _from_the_start(node: Node, indices: Tensor, size: int) -> Tensor:
@@ -33,19 +33,7 @@ def _gather_elements(node: Node) -> Tensor:
     return movement.take(x, steps + movement.positions(x.shape)[window])
 
 
-def _gather_nd(node: Node) -> Tensor:
-    x, indices, batch_rank = node.input(), node.input(1), node.attribute("batch_dims", 0)
-    *picks, depth = indices.shape
-    batches = x.shape[:batch_rank] + (1,) * (indices.rank - batch_rank)
-    sizes, rest = x.shape[batch_rank : batch_rank + depth], x.shape[batch_rank + depth :]
-    rows = tensor(movement.positions(batches))
-    for size, column in zip(sizes, movement.split(indices, -1, depth), strict=True):
-        rows = rows * size + _from_the_start(node, column, size)
-    return movement.gather(x.reshape(-1, math.prod(rest)), 0, rows).reshape(*picks, *rest)
-
-
 LOWERINGS: dict[str, Lowering] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
-    "GatherND": _gather_nd,
 }

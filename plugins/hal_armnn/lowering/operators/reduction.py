@@ -30,10 +30,6 @@ def _reducing(reduction: Reduction) -> Lowering:
     return lower
 
 
-def _spatial(reduction: Reduction) -> Lowering:
-    return lambda node: reduction(node, node.input(), list(range(2, node.input().rank)))
-
-
 def _sum(node: Node, x: Tensor, axes: list[int]) -> Tensor:
     return node.exact(calc.reduce("Sum", x, axes), calc.reduce("Sum", calc.absolute(x), axes))
 
@@ -77,27 +73,9 @@ def _softmax(node: Node) -> Tensor:
     return result.reshape(*x.shape).move_axis(-1, node.axis(-1))
 
 
-def _running(operation: Callable[[Tensor, Tensor], Tensor], neutral: float, node: Node) -> Tensor:
-    """A cumulative sum or product, in steps that double the reach each time."""
-    x, (axis,) = node.input(), node.constant(1, "axis")
-    direction = -1 if node.attribute("reverse", 0) else 1
-
-    def shifted(y: Tensor, by: int) -> Tensor:
-        return movement.pad(y, axis, by * direction, -by * direction, neutral)
-
-    x = shifted(x, node.attribute("exclusive", 0))
-    for step in range((x.shape[axis] - 1).bit_length()):
-        x = node.exact(operation(x, shifted(x, 2**step)))
-    return x
-
-
 LOWERINGS: dict[str, Lowering] = {
     "ArgMax": functools.partial(_arg, "Max"),
     "ArgMin": functools.partial(_arg, "Min"),
-    "CumProd": functools.partial(_running, Tensor.__mul__, 1),
-    "CumSum": functools.partial(_running, Tensor.__add__, 0),
-    "GlobalAveragePool": _spatial(_mean),
-    "GlobalMaxPool": _spatial(_max),
     "LogSoftmax": _log_softmax,
     "ReduceMax": _reducing(_max),
     "ReduceMean": _reducing(_mean),

@@ -1,13 +1,11 @@
 """Operators that rearrange elements in a way that is known before the run."""
 
-import itertools
-
 import numpy as np
 
 from hal_armnn.lowering import movement
 from hal_armnn.lowering.movement import gather
 from hal_armnn.lowering.node import Lowering, Node
-from hal_armnn.lowering.tensor import Tensor, tensor
+from hal_armnn.lowering.tensor import Tensor
 
 
 def _reshape(node: Node) -> Tensor:
@@ -30,13 +28,6 @@ def _tile(node: Node) -> Tensor:
     for axis, repeats in enumerate(node.constant(1, "repeats")):
         x = gather(x, axis, np.tile(np.arange(x.shape[axis]), repeats))
     return x
-
-
-def _split(node: Node) -> list[Tensor]:
-    x, axis = node.input(), node.axis()
-    sizes = node.constant(1, "sizes") or [shape[axis] for shape in node.output_shapes]
-    starts = itertools.accumulate(sizes, initial=0)
-    return [movement.section(x, axis, *part) for part in zip(starts, sizes, strict=False)]
 
 
 def _slice(node: Node) -> Tensor:
@@ -69,12 +60,6 @@ def _pad(node: Node) -> Tensor:
     return x
 
 
-def _triangle(node: Node) -> Tensor:
-    x, (offset,) = node.input(), node.constant(1, "diagonal", [0])
-    keep = np.triu if node.attribute("upper", 1) else np.tril
-    return movement.select(tensor(keep(np.ones(x.shape[-2:]), offset)), x, 0)
-
-
 LOWERINGS: dict[str, Lowering] = {
     "Concat": lambda node: movement.concatenate(node.inputs(), node.axis()),
     "Expand": _expand,
@@ -83,10 +68,8 @@ LOWERINGS: dict[str, Lowering] = {
     "Pad": _pad,
     "Reshape": _reshape,
     "Slice": _slice,
-    "Split": _split,
     "Squeeze": _reshape,
     "Tile": _tile,
     "Transpose": _transpose,
-    "Trilu": _triangle,
     "Unsqueeze": _reshape,
 }
