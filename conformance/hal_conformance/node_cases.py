@@ -7,7 +7,6 @@ import json
 import re
 import warnings
 import zipfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +14,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from hal.storage import files
+from hal.storage import files, npz
 
-_LAYOUT = 1
+_LAYOUT = 2
 _INDEX = "index.json"
 
 
@@ -33,48 +32,30 @@ class NodeCase:
     def read(self, constant: bool) -> tuple[onnx.ModelProto, dict[str, Any], list[Any]]:
         """The model, its inputs and the outputs expected."""
         read = _archive().read
-        model = onnx.ModelProto.FromString(read(f"{self.name}/model"))
+        model = onnx.ModelProto.FromString(read(f"{self.name}.onnx"))
+        data = npz.read_inputs(read(f"{self.name}.npz"), [])
         graph = model.graph
         names = [value.name for value in graph.input]
-        feeds = dict(zip(names, _decode(read(f"{self.name}/inputs")), strict=True))
+        feeds = dict(zip(names, data["inputs"], strict=True))
         if constant:
             model.ir_version = max(model.ir_version, 4)  # Before it, every weight was an input.
             for value in _freezable(model):
                 graph.initializer.append(numpy_helper.from_array(feeds.pop(value.name), value.name))
                 graph.input.remove(value)
-        return model, feeds, _decode(read(f"{self.name}/outputs"))
+        return model, feeds, data["outputs"]
 
 
 def _freezable(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     return [value for value in model.graph.input[1:] if value.type.HasField("tensor_type")]
 
 
-def _tensor(value: Any) -> onnx.TensorProto:
-    if isinstance(value, onnx.TensorProto):
-        return value
-    return numpy_helper.from_array(np.asarray(value))
-
-
-def _encode(values: Sequence[Any]) -> bytes:
-    encoded = onnx.SequenceProto()
-    for value in values:
-        item = encoded.optional_values.add()
-        if isinstance(value, list):
-            item.sequence_value.elem_type = onnx.SequenceProto.TENSOR
-            item.sequence_value.tensor_values.extend(map(_tensor, value))
-        elif value is not None:
-            item.tensor_value.CopyFrom(_tensor(value))
-    return bytes(encoded.SerializeToString())
-
-
-def _value(item: onnx.OptionalProto) -> Any:
-    if item.HasField("sequence_value"):
-        return [numpy_helper.to_array(tensor) for tensor in item.sequence_value.tensor_values]
-    return numpy_helper.to_array(item.tensor_value) if item.HasField("tensor_value") else None
-
-
-def _decode(content: bytes) -> list[Any]:
-    return [_value(item) for item in onnx.SequenceProto.FromString(content).optional_values]
+def _as_arrays(value: Any) -> Any:
+    """A case may give a scalar, a TensorProto or bytes where a session takes an array."""
+    if value is None or isinstance(value, list):
+        return value and list(map(_as_arrays, value))
+    if not isinstance(value, onnx.TensorProto):
+        value = numpy_helper.from_array(np.asarray(value))
+    return numpy_helper.to_array(value)
 
 
 def _generate() -> bytes:
@@ -86,10 +67,10 @@ def _generate() -> bytes:
     content, index = io.BytesIO(), []
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, case in cases.items():
-            inputs, outputs = case.data_sets[0]
-            archive.writestr(f"{name}/model", case.model.SerializeToString())
-            archive.writestr(f"{name}/inputs", _encode(inputs))
-            archive.writestr(f"{name}/outputs", _encode(outputs))
+            inputs, outputs = (_as_arrays(list(values)) for values in case.data_sets[0])
+            npz.write_to(data := io.BytesIO(), {"inputs": inputs, "outputs": outputs})
+            archive.writestr(f"{name}.onnx", case.model.SerializeToString())
+            archive.writestr(f"{name}.npz", data.getvalue())
             original = cases.get(re.sub("_expanded.*", "", name), case)
             operator = original.model.graph.node[0].op_type
             index.append([name, operator, case.rtol, case.atol, bool(_freezable(case.model))])

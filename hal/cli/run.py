@@ -20,7 +20,7 @@ from hal.model import Description
 from hal.session.inputs import select_inputs
 from hal.storage import npz
 from hal.tensors import Array, Feeds
-from hal.tools.folders.runner import Setup
+from hal.tools.folders.executor import Setup
 from hal.tools.random_inputs import random_inputs
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ def _show_folder(done: FolderRun, output: Path, as_json: bool, stopped: str | No
 
 
 def _run_folder(inputs: Path, output: Path, keep_going: bool, as_json: bool, **load: Any) -> None:
-    from hal.tools.folders.job import Job
+    from hal.tools.folders.job import Coordinator
 
     next_line = time.monotonic() + _SECONDS_BETWEEN_LOG_LINES
 
@@ -147,7 +147,7 @@ def _run_folder(inputs: Path, output: Path, keep_going: bool, as_json: bool, **l
     job = None
     try:
         with progress_bar() as bar:
-            job = Job(inputs, output, keep_going, progress, _tell_of)
+            job = Coordinator(inputs, output, keep_going, progress, _tell_of)
             job.run(**load)
     except hal.Error as error:
         if job:

@@ -42,10 +42,10 @@ async def serve(server):
 
 def worker():
     from hal.system import cpu
-    from hal.tools.folders import guest
+    from hal.tools.folders import dask_worker
 
     scheduler, folder, *quirks = arguments
-    features, load = cpu.features(), guest.load
+    features, load = cpu.features(), dask_worker.load
     cpu.features = lambda: [*features, *quirks]
 
     def noted_load(model, *rest):
@@ -54,7 +54,7 @@ def worker():
             os._exit(1)
         return load(model, *rest)
 
-    guest.load = noted_load
+    dask_worker.load = noted_load
     return distributed.Worker(
         scheduler, nthreads=1, memory_limit=0, local_directory=folder, **LOOPBACK
     )

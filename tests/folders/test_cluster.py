@@ -23,7 +23,7 @@ import hal
 from hal.model import read_model
 from hal.storage.cache import Cache
 from hal.tools.folders import cluster as cluster_module
-from hal.tools.folders import guest, job, run_folder, shipment
+from hal.tools.folders import dask_worker, job, run_folder, upload
 from hal.tuning import tuned_file
 from hal.tuning.entry import Hardware, TunedEntry
 
@@ -114,7 +114,7 @@ def save_with_external_data(model):
 
 def test_a_worker_is_killed_midway_and_another_joins(empty, fill, check, sized, monkeypatch):
     monkeypatch.setattr(cluster_module, "MAX_CHUNK_FILES", 8)
-    monkeypatch.setattr(shipment, "PIECE_BYTES", 100)
+    monkeypatch.setattr(upload, "PIECE_BYTES", 100)
     save_with_external_data(graphs.mlp())
     inputs = fill(sized(600, 20_000))
     Path("in/bad.npz").write_text("bad")
@@ -232,15 +232,15 @@ def test_a_worker_forgets_a_silent_client_and_takes_the_model_again(pair, fill, 
     stalled = []
 
     def set_patience(seconds):
-        from hal.tools.folders import guest
+        from hal.tools.folders import dask_worker
 
-        guest.IDLE_SECONDS = seconds
+        dask_worker.IDLE_SECONDS = seconds
 
     def stall(step, *_):
         if step == "Running" and not stalled:
             stalled.append(client.run(set_patience, 0))
             wait_until(lambda: not list(pair.folder.rglob("m.onnx")))
-            client.run(set_patience, guest.IDLE_SECONDS)
+            client.run(set_patience, dask_worker.IDLE_SECONDS)
 
     with distributed.Client(pair.address, set_as_default=False) as client:
         run_folder("m.onnx", "in", "out", scheduler=client, progress=stall)

@@ -14,8 +14,8 @@ from hal.config.run_options import RunOptions
 from hal.errors import BackendUnavailableError, ContextError, Error, OptionWarning, WorkerError
 from hal.model import ModelSource
 from hal.progress import Progress
-from hal.tools.folders.runner import Deliver, Runner, Setup, Task, Write
-from hal.tools.folders.shipment import Shipment
+from hal.tools.folders.executor import Deliver, Executor, Setup, Task, Write
+from hal.tools.folders.upload import Upload
 
 try:
     import distributed
@@ -24,35 +24,35 @@ except ModuleNotFoundError:
         "running on a cluster needs Dask: pip install 'inference-hal[dask]'"
     ) from None
 
-from hal.tools.folders import guest
-from hal.tools.folders.flight import Flight, reaching_the_scheduler
-from hal.tools.folders.guest import Chunk, Reply
+from hal.tools.folders import dask_worker
+from hal.tools.folders.dask_worker import Chunk, Reply
+from hal.tools.folders.pending import PendingChunks, scheduler_errors
 
 CHUNKS_PER_WORKER = 3
 MAX_CHUNK_FILES = 256
 CHUNK_BYTES = 4 << 20
 _CHUNK_SECONDS = 0.5
-_MOST_RETURNS = 5
+_MAX_RETRIES = 5
 _POLL_SECONDS = 1.0
 
 
 @contextlib.contextmanager
-def running_on(
+def cluster_executor(
     scheduler: str | distributed.Client,
     model: ModelSource,
     backend: str | None,
     context: Context,
     options: RunOptions | None,
     progress: Progress,
-) -> Iterator[Runner]:
-    shipment = Shipment(model, backend, context, options)
+) -> Iterator[Executor]:
+    upload = Upload(model, backend, context, options)
     with _connected(scheduler) as client:
-        runner = ClusterRunner(client, shipment, progress)
+        executor = ClusterExecutor(client, upload, progress)
         try:
-            runner.load_everywhere()
-            yield runner
+            executor.load_everywhere()
+            yield executor
         finally:
-            runner.dismiss()
+            executor.release()
 
 
 def _connected(scheduler: Any) -> contextlib.AbstractContextManager[distributed.Client]:
@@ -75,10 +75,10 @@ def _writing(content: bytes) -> Write:
     return lambda file: file.write(content)
 
 
-class ClusterRunner:
-    def __init__(self, client: Any, shipment: Shipment, progress: Progress) -> None:
+class ClusterExecutor:
+    def __init__(self, client: Any, upload: Upload, progress: Progress) -> None:
         self.job = f"hal-run-{uuid.uuid4().hex}"
-        self._client, self._shipment, self._progress = client, shipment, progress
+        self._client, self._upload, self._progress = client, upload, progress
         self._setups: dict[str, Setup] = {}
         self._digests: set[str] = set()
         self._warned: set[str] = set()
@@ -94,35 +94,35 @@ class ClusterRunner:
 
     def load_everywhere(self) -> None:
         """An empty chunk for each worker, to learn what it loads before any output is judged."""
-        with reaching_the_scheduler():
+        with scheduler_errors():
             self._client.subscribe_topic(self.job, lambda _: self._model_wanted.set())
         self._send_model()
-        with Flight(self._client) as flight:
+        with PendingChunks(self._client) as pending:
             for worker in self._addresses():
-                flight.submit(Chunk(self.job, [], worker))
-            if not flight:
-                flight.submit(Chunk(self.job, []))
-            while flight:
-                self._land(flight, lambda task, outcome: None)
+                pending.submit(Chunk(self.job, [], worker))
+            if not pending:
+                pending.submit(Chunk(self.job, []))
+            while pending:
+                self._collect(pending, lambda task, outcome: None)
 
-    def dismiss(self) -> None:
-        with contextlib.suppress(WorkerError), reaching_the_scheduler():
+    def release(self) -> None:
+        with contextlib.suppress(WorkerError), scheduler_errors():
             if self._client.status == "running":
                 self._client.unsubscribe_topic(self.job)
-                self._client.run(guest.dismiss, self.job, on_error="ignore")
+                self._client.run(dask_worker.release, self.job, on_error="ignore")
 
     def run(self, tasks: Iterable[Task], deliver: Deliver) -> None:
-        with Flight(self._client) as flight:
+        with PendingChunks(self._client) as pending:
             for chunk in self._chunks(tasks):
-                flight.submit(chunk)
-                while len(flight) >= CHUNKS_PER_WORKER * max(1, len(self._addresses())):
-                    self._land(flight, deliver)
-            while flight:
-                self._land(flight, deliver)
+                pending.submit(chunk)
+                while len(pending) >= CHUNKS_PER_WORKER * max(1, len(self._addresses())):
+                    self._collect(pending, deliver)
+            while pending:
+                self._collect(pending, deliver)
 
     def _addresses(self) -> Sequence[str]:
         if time.monotonic() - self._workers[0] >= _POLL_SECONDS:
-            with reaching_the_scheduler():
+            with scheduler_errors():
                 self._workers = (time.monotonic(), list(self._client.nthreads()))
         return self._workers[1]
 
@@ -140,32 +140,32 @@ class ClusterRunner:
         if held:
             yield Chunk(self.job, held)
 
-    def _land(self, flight: Flight, deliver: Deliver) -> None:
+    def _collect(self, pending: PendingChunks, deliver: Deliver) -> None:
         """Deal with a chunk that has finished, if one does soon."""
         if self._model_wanted.is_set():
             self._send_model()
-        if (finished := flight.next(_POLL_SECONDS)) is None:
-            flight.free_stranded(self._addresses())
+        if (finished := pending.next(_POLL_SECONDS)) is None:
+            pending.resubmit_orphans(self._addresses())
             if not self._addresses():
                 self._progress("Waiting for a worker")
             return
         chunk, reply = finished
         if reply is None:
-            self._after_deaths(chunk, deliver)
+            self._retry_singly(chunk, deliver)
         elif error := reply.load_error:
             raise type(error)(f"on the worker {reply.worker}: {error}")
         elif reply.setup is None:
-            chunk.returned += 1
-            if chunk.returned > _MOST_RETURNS:
+            chunk.retries += 1
+            if chunk.retries > _MAX_RETRIES:
                 raise WorkerError(f"the model keeps failing to reach the worker {reply.worker}")
             self._send_model()
-            flight.submit(chunk)
+            pending.submit(chunk)
         else:
-            self._learn(reply, reply.setup)
+            self._record_reply(reply, reply.setup)
             for task, outcome in zip(chunk.tasks, reply.outcomes, strict=True):
                 deliver(task, outcome if isinstance(outcome, Error) else _writing(outcome))
 
-    def _after_deaths(self, chunk: Chunk, deliver: Deliver) -> None:
+    def _retry_singly(self, chunk: Chunk, deliver: Deliver) -> None:
         """Dask has given up on a chunk. Its files are tried singly, so only the bad one fails."""
         what = "running it" if chunk.tasks else "loading the model"
         error = WorkerError(f"several Dask workers died while {what}: --isolate would spare them")
@@ -177,7 +177,7 @@ class ClusterRunner:
         for task in chunk.tasks:
             self.run([task], deliver)
 
-    def _learn(self, reply: Reply, setup: Setup) -> None:
+    def _record_reply(self, reply: Reply, setup: Setup) -> None:
         self._setups[reply.worker] = setup
         self._digests.add(reply.digest)
         self._width = reply.width
@@ -198,10 +198,10 @@ class ClusterRunner:
     def _send_model(self) -> None:
         """To each worker that lacks it, in pieces, so that nobody holds all of it in memory."""
         self._model_wanted.clear()
-        workers = [w for w, lacks in self._ask(None, guest.lacks_model).items() if lacks]
-        for piece in self._shipment.pieces() if workers else ():
-            workers = list(self._ask(workers, guest.receive, *piece))
-        self._ask(workers, guest.accept, self._shipment.order)
+        workers = [w for w, lacks in self._ask(None, dask_worker.lacks_model).items() if lacks]
+        for piece in self._upload.pieces() if workers else ():
+            workers = list(self._ask(workers, dask_worker.receive, *piece))
+        self._ask(workers, dask_worker.accept, self._upload.spec)
 
     def _ask(
         self, workers: list[str] | None, function: Callable[..., Any], *arguments: Any
@@ -209,7 +209,7 @@ class ClusterRunner:
         """The answers of those that are still alive."""
         if workers == []:
             return {}
-        with reaching_the_scheduler():
+        with scheduler_errors():
             answers = self._client.run(
                 function, self.job, *arguments, workers=workers, on_error="return"
             )

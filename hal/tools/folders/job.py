@@ -18,15 +18,15 @@ from hal.loading import load
 from hal.model import ModelSource
 from hal.progress import Progress, silent
 from hal.storage import files
+from hal.tools.folders.executor import Executor, SessionExecutor, Task, Write
 from hal.tools.folders.listing import InputFolder
 from hal.tools.folders.outputs import OutputFolder, name_digest
-from hal.tools.folders.runner import Runner, SessionRunner, Task, Write
 from hal.tools.folders.tally import PATIENCE, Failure, FolderRun, Tally
 
 if TYPE_CHECKING:
     import distributed
 
-_NO_FILES_FAULT = (
+_FATAL_ERRORS = (
     errors.BackendUnavailableError,
     errors.ContextError,
     errors.MismatchError,
@@ -54,20 +54,20 @@ def run_folder(
     result and passed to `on_failure`. A fault that would fail every file raises, unless
     `keep_going` is set. With `scheduler`, an address or a client, it runs on that Dask cluster.
     """
-    return Job(Path(inputs), Path(outputs), keep_going, progress, on_failure).run(
+    return Coordinator(Path(inputs), Path(outputs), keep_going, progress, on_failure).run(
         model, backend, checked_context(context), options, scheduler
     )
 
 
 @contextlib.contextmanager
-def _running_here(
+def _local_executor(
     model: ModelSource, backend: str | None, context: Context, options: RunOptions | None
-) -> Iterator[Runner]:
+) -> Iterator[Executor]:
     with load(model, backend, context) as session:
-        yield SessionRunner(session, options)
+        yield SessionExecutor(session, options)
 
 
-class Job:
+class Coordinator:
     def __init__(
         self,
         inputs: Path,
@@ -84,7 +84,7 @@ class Job:
         self.result = FolderRun(inputs=self._inputs.count, ignored=self._inputs.ignored)
         self._tally = Tally(self.result, progress, on_failure)
         self._keep_going, self._progress = keep_going, progress
-        self._witness: str | None = None
+        self._last_success: str | None = None
         """An input that has worked."""
         self._untried = set(self._inputs.sample)
         self._outdated: list[str] = []
@@ -102,21 +102,21 @@ class Job:
                 "dump_dir is in the input folder, so the job would run its own dumps"
             )
         if scheduler is None:
-            running = _running_here(model, backend, context, options)
+            running = _local_executor(model, backend, context, options)
         else:
-            from hal.tools.folders.cluster import running_on
+            from hal.tools.folders.cluster import cluster_executor
 
-            running = running_on(scheduler, model, backend, context, options, self._progress)
+            running = cluster_executor(scheduler, model, backend, context, options, self._progress)
         self._progress("Loading the model")
-        with running as self._runner, self._outputs.held():
-            self._digests = self._runner.digests()
+        with running as self._executor, self._outputs.held():
+            self._digests = self._executor.digests()
             try:
-                self._runner.run(self._tasks(), self._deliver)
+                self._executor.run(self._tasks(), self._deliver)
             finally:
-                self.result.setups = self._runner.setups()
+                self.result.setups = self._executor.setups()
             ours = self.result.written + self.result.kept
             self.result.inputs = ours + self.result.failed  # Some may have come or gone meanwhile.
-            self._tally.tell()
+            self._tally.flush()
             if self._outputs.used_before:
                 self.result.leftovers = self._outputs.count_beyond(ours)
         return self.result
@@ -128,13 +128,17 @@ class Job:
         for name in itertools.chain(self._inputs.sample, rest):
             try:
                 task = self._task(name)
-                with _blaming_the_file():
+                with _output_errors():
                     self._outputs.prepare(task.output)
-                    stamp = self._outputs.stamp(task.output)
+                    provenance = self._outputs.provenance(task.output)
             except InputError as error:
                 self._fail(name, error)
                 continue
-            current = stamp and stamp.input == task.input_digest and stamp.setup in self._digests
+            current = (
+                provenance
+                and provenance.input == task.input_digest
+                and provenance.setup in self._digests
+            )
             if current and self._outputs.is_whole(task.output):
                 self._succeed(name, kept=True)
             else:
@@ -146,13 +150,13 @@ class Job:
         return Task(name, output, content, files.digest_bytes(content), name_digest(output))
 
     def _deliver(self, task: Task, outcome: Write | Error) -> None:
-        if isinstance(outcome, _NO_FILES_FAULT):
+        if isinstance(outcome, _FATAL_ERRORS):
             raise type(outcome)(f"stopped at {task.name}: {outcome}") from None
         if isinstance(outcome, Error):
             self._fail(task.name, outcome)
             return
         try:
-            with _blaming_the_file():
+            with _output_errors():
                 self._outputs.write(task.output, outcome)
         except InputError as error:
             self._fail(task.name, error)
@@ -160,7 +164,7 @@ class Job:
             self._succeed(task.name, kept=False)
 
     def _succeed(self, name: str, kept: bool) -> None:
-        self._witness = name
+        self._last_success = name
         while self._outdated:
             self._outputs.remove(self._outdated.pop())
         self._tally.succeeded(kept)
@@ -170,7 +174,7 @@ class Job:
         if os.path.basename(name):  # Otherwise it is a subfolder that can't be listed.
             self._drop_old_output(name)
         self._tally.failed(name, error)
-        if not self._tally.suspicious():
+        if not self._tally.is_systematic():
             return
         if not self._keep_going and not self._anything_works():
             raise type(error)(
@@ -178,14 +182,14 @@ class Job:
                 "To try every file all the same, use --keep-going, or keep_going=True in Python."
             ) from None
         self._tally.streak = 0
-        self._tally.tell()
+        self._tally.flush()
 
     def _drop_old_output(self, name: str) -> None:
         """So that it isn't taken for this job's. A wrong model, where nothing works, drops none."""
         with contextlib.suppress(InputError, OSError):
             self._outputs.prepare(output := self._inputs.output_name(name))
-            if stamp := self._outputs.stamp(output):
-                if self._witness or stamp.setup in self._digests:
+            if provenance := self._outputs.provenance(output):
+                if self._last_success or provenance.setup in self._digests:
                     self._outputs.remove(output)
                 else:
                     self._outdated.append(output)
@@ -193,16 +197,16 @@ class Job:
     def _anything_works(self) -> bool:
         """Tries an input that has worked or, before any has, those of the sample that are left."""
         outcomes: list[Write | Error] = []
-        for name in [self._witness] if self._witness else self._untried:
+        for name in [self._last_success] if self._last_success else self._untried:
             with contextlib.suppress(InputError):
-                self._runner.run([self._task(name)], lambda _, made: outcomes.append(made))
+                self._executor.run([self._task(name)], lambda _, made: outcomes.append(made))
                 if not isinstance(outcomes[-1], Error):
                     return True
         return False
 
 
 @contextlib.contextmanager
-def _blaming_the_file() -> Iterator[None]:
+def _output_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:

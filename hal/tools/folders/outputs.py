@@ -9,9 +9,9 @@ from pathlib import Path
 
 from hal.errors import InputError, RunError
 from hal.storage import files
+from hal.tools.folders.executor import Write
 from hal.tools.folders.listing import InputFolder
-from hal.tools.folders.runner import Write
-from hal.tools.folders.stamp import Stamp
+from hal.tools.folders.provenance import Provenance
 
 _LOCK = ".hal-run.lock"
 _HEAD_BYTES = 2048
@@ -46,7 +46,7 @@ class OutputFolder:
         with lock:
             yield
 
-    def stamp(self, name: str) -> Stamp | None:
+    def provenance(self, name: str) -> Provenance | None:
         """That of the output under this name, if any. It raises if something else is there."""
         path = self._root + name
         try:
@@ -57,9 +57,9 @@ class OutputFolder:
             if not status.st_size:
                 return None  # As a power cut leaves an output. There is nothing in it to lose.
             with open(path, "rb", buffering=0) as file:
-                stamp = Stamp.at_head(file.read(_HEAD_BYTES))
-            if stamp and stamp.name == name_digest(name):
-                return stamp
+                provenance = Provenance.at_head(file.read(_HEAD_BYTES))
+            if provenance and provenance.name == name_digest(name):
+                return provenance
         raise InputError(
             "its output would replace a file that hal didn't write there: "
             "move that file, or name another output folder"
@@ -84,7 +84,7 @@ class OutputFolder:
 
     def write(self, name: str, write: Write) -> None:
         """With no fsync, which would cost more than a small run: `is_whole` makes up for it."""
-        self.stamp(name)  # Again, as someone may have put a file there since.
+        self.provenance(name)  # Again, as someone may have put a file there since.
         folder = os.path.dirname(self._root + name)
         partial = os.path.join(folder, self._partial)
         try:
@@ -104,7 +104,7 @@ class OutputFolder:
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(InputError):
-            if self.stamp(name):
+            if self.provenance(name):
                 os.unlink(self._root + name)
 
     def count_beyond(self, expected: int) -> int:
@@ -114,7 +114,7 @@ class OutputFolder:
         found = 0
         for name in self._names(""):
             with contextlib.suppress(InputError, OSError):
-                found += self.stamp(name) is not None
+                found += self.provenance(name) is not None
         return max(0, found - expected)
 
     def _names(self, prefix: str) -> Iterator[str]:

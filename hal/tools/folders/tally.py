@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from hal.errors import Error
 from hal.progress import Progress
-from hal.tools.folders.runner import Setup
+from hal.tools.folders.executor import Setup
 
 PATIENCE = 32
 """This many files in a row that fail alike suggest a fault that isn't their own."""
@@ -53,14 +53,14 @@ class Tally:
         self.streak = 0
         self._cause: object = None
         self._progress, self._on_failure = progress, on_failure
-        self._untold: list[Failure] = []
+        self._unreported: list[Failure] = []
         self._next_update = 0.0
 
     def succeeded(self, kept: bool) -> None:
         self.result.kept += kept
         self.result.written += not kept
         self.streak = 0
-        self.tell()
+        self.flush()
 
     def failed(self, name: str, error: Error) -> None:
         failure = Failure(name, type(error).__name__, str(error)[:_LONGEST_MESSAGE])
@@ -69,17 +69,17 @@ class Tally:
             self.result.failures.append(failure)
         cause = (failure.error, re.sub(r"[0-9]+", "", failure.message))
         self.streak, self._cause = self.streak + 1 if cause == self._cause else 1, cause
-        self._untold.append(failure)
+        self._unreported.append(failure)
         # While every file has failed alike, one message may yet stand for them all.
         if self.result.written or self.result.kept or self.streak != self.result.failed:
-            self.tell()
+            self.flush()
 
-    def suspicious(self) -> bool:
+    def is_systematic(self) -> bool:
         return self.streak >= min(PATIENCE, max(self.result.inputs, _FEWEST_TO_SUM_UP))
 
-    def tell(self) -> None:
-        while self._untold:
-            failure = self._untold.pop(0)
+    def flush(self) -> None:
+        while self._unreported:
+            failure = self._unreported.pop(0)
             if self._on_failure:
                 self._on_failure(failure)
         result = self.result

@@ -15,14 +15,14 @@ from hal.config.run_options import RunOptions
 from hal.errors import Error, InputError
 from hal.loading import load
 from hal.session.session import Session
-from hal.tools.folders.runner import SessionRunner, Setup, Task, Write
-from hal.tools.folders.shipment import Order
+from hal.tools.folders.executor import SessionExecutor, Setup, Task, Write
+from hal.tools.folders.upload import LoadSpec
 
 IDLE_SECONDS = 600.0
-"""A client that was killed can't say goodbye. One that was only slow sends the model again."""
+"""A client that was killed can't release its job. One that was only slow sends the model again."""
 _SECONDS_TO_WAIT_FOR_MODEL = 120.0
 
-_guests: dict[str, "_Guest"] = {}
+_jobs: dict[str, "_JobState"] = {}
 _lock = threading.Lock()
 
 
@@ -34,7 +34,7 @@ class Chunk:
     tasks: list[Task] = field(repr=False)
     worker: str | None = None
     """Where it should run, if that matters."""
-    returned: int = 0
+    retries: int = 0
     """How often a worker has waited in vain for the model to run it."""
 
 
@@ -51,34 +51,36 @@ class Reply:
     """How many requests the session takes at once."""
 
 
-class _Guest:
+class _JobState:
     def __init__(self, job: str, parent: str) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="hal-", dir=parent))
-        self.order: Order | None = None
+        self.spec: LoadSpec | None = None
         self.users, self.last_used = 0, time.monotonic()
-        self.dismissed = False
+        self.released = False
         self._loading = threading.Lock()
-        self._loaded: tuple[Session, SessionRunner] | None = None
-        threading.Thread(target=self._leave, args=(job,), name="hal-guest", daemon=True).start()
+        self._loaded: tuple[Session, SessionExecutor] | None = None
+        threading.Thread(
+            target=self._close_when_idle, args=(job,), name="hal-folder-job", daemon=True
+        ).start()
 
-    def loaded(self, order: Order) -> tuple[Session, SessionRunner]:
+    def loaded(self, spec: LoadSpec) -> tuple[Session, SessionExecutor]:
         with self._loading:
             if self._loaded is None:
-                context = Context.from_json(order.context)
-                if order.tuned_file:
-                    context = context.replace(tuned_file=self.folder / order.tuned_file)
-                options = RunOptions.from_json(order.options) if order.options else None
-                session = load(self.folder / order.model, order.backend, context)
-                self._loaded = session, SessionRunner(session, options)
+                context = Context.from_json(spec.context)
+                if spec.tuned_file:
+                    context = context.replace(tuned_file=self.folder / spec.tuned_file)
+                options = RunOptions.from_json(spec.options) if spec.options else None
+                session = load(self.folder / spec.model, spec.backend, context)
+                self._loaded = session, SessionExecutor(session, options)
             return self._loaded
 
-    def _leave(self, job: str) -> None:
+    def _close_when_idle(self, job: str) -> None:
         while True:
             time.sleep(0.25)
             with _lock:
                 idle = time.monotonic() - self.last_used > IDLE_SECONDS
-                if not self.users and (idle or self.dismissed):
-                    del _guests[job]
+                if not self.users and (idle or self.released):
+                    del _jobs[job]
                     break
         if self._loaded:
             self._loaded[0].close()
@@ -87,34 +89,34 @@ class _Guest:
 
 def lacks_model(job: str, dask_worker: distributed.Worker) -> bool:
     with _lock:
-        if job not in _guests:
-            _guests[job] = _Guest(job, dask_worker.local_directory)
-        return _guests[job].order is None
+        if job not in _jobs:
+            _jobs[job] = _JobState(job, dask_worker.local_directory)
+        return _jobs[job].spec is None
 
 
-def _present(job: str) -> _Guest:
+def _state_of(job: str) -> _JobState:
     with _lock:
-        if job not in _guests:
+        if job not in _jobs:
             raise ConnectionResetError("another worker has taken this one's address")
-        _guests[job].last_used = time.monotonic()
-        return _guests[job]
+        _jobs[job].last_used = time.monotonic()
+        return _jobs[job]
 
 
 def receive(job: str, name: str, offset: int, piece: bytes) -> None:
-    path = _present(job).folder / name
+    path = _state_of(job).folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("r+b" if offset else "wb") as file:
         file.seek(offset)
         file.write(piece)
 
 
-def accept(job: str, order: Order) -> None:
-    _present(job).order = order
+def accept(job: str, spec: LoadSpec) -> None:
+    _state_of(job).spec = spec
 
 
-def dismiss(job: str, dask_worker: distributed.Worker) -> None:
-    lacks_model(job, dask_worker)  # So that a task that waits for it finds the dismissal.
-    _present(job).dismissed = True
+def release(job: str, dask_worker: distributed.Worker) -> None:
+    lacks_model(job, dask_worker)  # So that a task that waits for it finds it released.
+    _state_of(job).released = True
 
 
 def _encoded(outcome: Write | Error) -> bytes | Error:
@@ -127,19 +129,19 @@ def _encoded(outcome: Write | Error) -> bytes | Error:
     return file.getvalue()
 
 
-def _equipped(job: str, worker: distributed.Worker) -> tuple[_Guest, Order] | None:
-    """Asks the client for the model if need be. The caller becomes a user of the guest.
+def _wait_for_model(job: str, worker: distributed.Worker) -> tuple[_JobState, LoadSpec] | None:
+    """Asks the client for the model if need be. The caller becomes a user of the job's state.
 
     It waits, as a chunk sent anew would lose Dask's count of the workers that it has killed.
     """
     deadline, asked = time.monotonic() + _SECONDS_TO_WAIT_FOR_MODEL, False
     while time.monotonic() < deadline:
         with _lock:
-            guest = _guests.get(job)
-            if guest and guest.order:
-                guest.users += 1
-                return guest, guest.order
-            if guest and guest.dismissed:
+            state = _jobs.get(job)
+            if state and state.spec:
+                state.users += 1
+                return state, state.spec
+            if state and state.released:
                 break
         if not asked:
             worker.log_event(job, "send the model")
@@ -151,21 +153,21 @@ def _equipped(job: str, worker: distributed.Worker) -> tuple[_Guest, Order] | No
 def run_chunk(chunk: Chunk) -> Reply:
     worker = distributed.get_worker()
     reply = Reply(worker.address)
-    if (equipped := _equipped(chunk.job, worker)) is None:
+    if (ready := _wait_for_model(chunk.job, worker)) is None:
         return reply
-    guest, order = equipped
+    state, spec = ready
     try:
-        session, runner = guest.loaded(order)
+        session, executor = state.loaded(spec)
         outcomes: dict[str, bytes | Error] = {}
         began = time.perf_counter()
-        runner.run(chunk.tasks, lambda task, made: outcomes.update({task.name: _encoded(made)}))
+        executor.run(chunk.tasks, lambda task, made: outcomes.update({task.name: _encoded(made)}))
         reply.seconds = time.perf_counter() - began
         reply.outcomes = [outcomes[task.name] for task in chunk.tasks]
-        reply.setup, reply.digest = Setup.of(session), runner.digest()
+        reply.setup, reply.digest = Setup.of(session), executor.digest()
         reply.width = session.context.streams * session.context.max_batch
     except Error as error:
         reply.load_error = error
     finally:
         with _lock:
-            guest.users, guest.last_used = guest.users - 1, time.monotonic()
+            state.users, state.last_used = state.users - 1, time.monotonic()
     return reply

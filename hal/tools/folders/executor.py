@@ -13,7 +13,7 @@ from hal.session.inputs import select_inputs
 from hal.session.session import Session
 from hal.storage import files, npz
 from hal.tensors import Feeds
-from hal.tools.folders.stamp import Stamp
+from hal.tools.folders.provenance import Provenance
 
 # A job may be resumed with these changed. Any other field, a future one too, makes it start again.
 _SAME_RESULTS = {
@@ -54,9 +54,9 @@ class Setup:
         return cls(session.backend, dict(session.report), placement if split else ())
 
 
-class Runner(Protocol):
+class Executor(Protocol):
     def digests(self) -> set[str]:
-        """The `Stamp.setup` of each output that this might make."""
+        """The `Provenance.setup` of each output that this might make."""
 
     def setups(self) -> dict[str, Setup]:
         """By the worker's address."""
@@ -65,14 +65,14 @@ class Runner(Protocol):
         """Deliver each task's output or error, in any order. `deliver` may call this again."""
 
 
-class SessionRunner:
+class SessionExecutor:
     def __init__(self, session: Session, options: RunOptions | None) -> None:
         self._session, self._options = session, options
         self._told_of_extras = False
         self._known: tuple[object, str] = (None, "")
 
     def digest(self) -> str:
-        request = self._session._runner.request
+        request = self._session._executor.request
         if self._known[0] is not request:  # A session that tunes itself changes how it runs.
             fields = dict(request.context)
             if not fields["trim_padding"]:
@@ -109,7 +109,7 @@ class SessionRunner:
                 inputs, note = select_inputs(arrays, session.inputs, session.overridable_inputs)
                 if note and not self._told_of_extras:
                     self._told_of_extras = True
-                    session._runner.request.warn(note)
+                    session._executor.request.warn(note)
                 started.append(task)
                 yield inputs
 
@@ -133,5 +133,5 @@ class SessionRunner:
         return session.map(requests, options=options)
 
     def _writing(self, outputs: Feeds, task: Task) -> Write:
-        stamp = Stamp(self.digest(), task.input_digest, task.name_digest)
-        return lambda file: npz.write_to(file, outputs, stamp.label())
+        provenance = Provenance(self.digest(), task.input_digest, task.name_digest)
+        return lambda file: npz.write_to(file, outputs, provenance.label())

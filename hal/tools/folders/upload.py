@@ -20,7 +20,7 @@ _TUNED_FILE = "tuning/tuned.json"
 
 
 @dataclass(frozen=True)
-class Order:
+class LoadSpec:
     """What to load, by paths from the folder that the files are put in."""
 
     model: str
@@ -30,7 +30,7 @@ class Order:
     options: str | None
 
 
-class Shipment:
+class Upload:
     def __init__(
         self, source: ModelSource, backend: str | None, context: Context, options: RunOptions | None
     ) -> None:
@@ -54,7 +54,7 @@ class Shipment:
             self._files[_TUNED_FILE] = (content := path.read_bytes(), files.digest_bytes(content))
         if context.cache and cache.folder is None:
             context = context.replace(cache=False)  # There it is a file, but it may be secret.
-        self.order = Order(
+        self.spec = LoadSpec(
             model=name,
             tuned_file=_TUNED_FILE if path else None,
             backend=backend,

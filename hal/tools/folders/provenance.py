@@ -1,4 +1,4 @@
-"""What each output says of where it came from. There is no other record of a job's progress."""
+"""Where each output came from. There is no other record of a job's progress."""
 
 import struct
 from typing import NamedTuple, Self
@@ -9,7 +9,7 @@ _FIELD = struct.Struct(f"<HH{len(_MARK)}s16s16s16s")
 _ZIP_HEADER = struct.Struct("<4s22xH2x")
 
 
-class Stamp(NamedTuple):
+class Provenance(NamedTuple):
     """Three digests, in a zip extra field at the head of the file, which survives a cut."""
 
     setup: str

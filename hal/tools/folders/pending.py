@@ -1,4 +1,4 @@
-"""The chunks that are on a Dask cluster."""
+"""The chunks that have been submitted to a Dask cluster, and not yet collected."""
 
 import asyncio
 import concurrent.futures
@@ -12,11 +12,11 @@ import distributed
 from distributed.client import ClosedClientError
 
 from hal.errors import WorkerError
-from hal.tools.folders.guest import Chunk, Reply, run_chunk
+from hal.tools.folders.dask_worker import Chunk, Reply, run_chunk
 
 
 @contextlib.contextmanager
-def reaching_the_scheduler() -> Iterator[None]:
+def scheduler_errors() -> Iterator[None]:
     try:
         yield
     except (OSError, concurrent.futures.CancelledError, ClosedClientError, RuntimeError) as error:
@@ -41,7 +41,7 @@ async def _fetch(future: Any) -> Reply | None:
         future.release()
 
 
-class Flight:
+class PendingChunks:
     def __init__(self, client: Any) -> None:
         self._client = client
         self._chunks: dict[concurrent.futures.Future[Reply | None], Chunk] = {}
@@ -52,7 +52,7 @@ class Flight:
     def submit(self, chunk: Chunk) -> None:
         # The inputs are part of the task, not scattered, so that Dask can repeat it after a death.
         quiet = dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"})
-        with quiet, reaching_the_scheduler():
+        with quiet, scheduler_errors():
             future = self._client.submit(
                 run_chunk,
                 chunk,
@@ -63,7 +63,7 @@ class Flight:
             loop = self._client.loop.asyncio_loop
             self._chunks[asyncio.run_coroutine_threadsafe(_fetch(future), loop)] = chunk
 
-    def free_stranded(self, workers: Collection[str]) -> None:
+    def resubmit_orphans(self, workers: Collection[str]) -> None:
         """Once it has had no workers at all, Dask never moves a task that named a dead one."""
         for fetched, chunk in list(self._chunks.items()):
             if chunk.worker and chunk.worker not in workers and fetched.cancel():
@@ -76,7 +76,7 @@ class Flight:
         done, _ = concurrent.futures.wait(self._chunks, seconds, "FIRST_COMPLETED")
         for fetched in self._chunks:
             if fetched in done or fetched.cancelled():
-                with reaching_the_scheduler():
+                with scheduler_errors():
                     return self._chunks.pop(fetched), fetched.result()
         return None
 
