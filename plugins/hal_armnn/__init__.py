@@ -21,10 +21,20 @@ from hal_armnn import installer
 from hal_armnn.compute import choose_device, report_placement
 from hal_armnn.configuring import configure
 from hal_armnn.options import FLAGS, NEVER_RUN, ArmNNOptions
-from hal_armnn.promised import OPERATORS
 
 if TYPE_CHECKING:
     import onnx_ir as ir
+
+_DECLARED = """
+Abs Add ArgMax ArgMin AveragePool BatchNormalization Cast Ceil Clip Concat Conv ConvTranspose Cos
+CumSum DepthToSpace DequantizeLinear Div Elu Equal Erf Exp Expand Flatten Floor Gather
+GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual
+GroupNormalization HardSigmoid HardSwish Identity InstanceNormalization IsInf IsNaN LRN LSTM
+LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax LpNormalization LpPool MatMul Max
+MaxPool Mean Min Mul Neg PRelu Pad Pow QuantizeLinear Reciprocal ReduceMax ReduceMean ReduceMin
+ReduceProd ReduceSum Relu Reshape Resize Round Sigmoid Sign Sin Slice Softmax Softplus SpaceToDepth
+Split Sqrt Squeeze Sub Sum Tanh Tile Transpose Unsqueeze Where
+"""
 
 
 @hookimpl
@@ -39,7 +49,7 @@ def hal_describe() -> Backend:
         flags=FLAGS,
         isolate=True,
         static_shapes=True,
-        operators=OPERATORS,
+        operators=frozenset(_DECLARED.split()),
         never_run=NEVER_RUN,
     )
 

@@ -15,7 +15,7 @@ def _present(wanted: Sequence[str], runtime: Mapping[str, Any]) -> list[str]:
     return [name for name in dict.fromkeys(wanted) if name in runtime["compute"]]
 
 
-def _lack(wanted: Sequence[str], runtime: Mapping[str, Any]) -> str:
+def _why_missing(wanted: Sequence[str], runtime: Mapping[str, Any]) -> str:
     missing = [name for name in dict.fromkeys(wanted) if name not in runtime["compute"]]
     why = f" ({runtime['no_gpu']})" if "GpuAcc" in missing else ""
     return f"this Arm NN has no {' or '.join(missing)}{why}" if missing else ""
@@ -31,7 +31,7 @@ def choose_device(context: Context, options: ArmNNOptions, runtime: Mapping[str,
             raise BackendUnavailableError(f"{error}{why}") from None
     if not (compute := _present(options.compute, runtime)):
         raise BackendUnavailableError(
-            f"{_lack(options.compute, runtime)}, only {', '.join(runtime['compute'])}: "
+            f"{_why_missing(options.compute, runtime)}, only {', '.join(runtime['compute'])}: "
             "list that in `compute` too"
         )
     device = _DEVICES[compute[0]]
@@ -49,7 +49,7 @@ def preferences(request: Request) -> list[str]:
 
 def report_preferences(request: Request) -> None:
     compute = preferences(request)
-    notes = [_lack(request.options.compute or _DEFAULTS[request.device], request.runtime)]
+    notes = [_why_missing(request.options.compute or _DEFAULTS[request.device], request.runtime)]
     if "CpuRef" in compute:
         notes.append(SLOW if compute[0] == "CpuRef" else f"{SLOW}, for layers that the others lack")
     request.applied("compute", "; ".join(filter(None, notes)), tuple(compute))

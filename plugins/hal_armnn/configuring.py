@@ -6,7 +6,7 @@ from typing import Any
 from hal.plugin import ContextError, Request, Settings
 from hal_armnn.compute import SLOW, preferences, report_preferences
 
-_MOST_THREADS = 64  # CpuAcc ignores a larger number without a word.
+_MAX_THREADS = 64  # CpuAcc ignores a larger number without a word.
 _NO_TUNER = "pyarmnn can't reach Arm NN's OpenCL tuner; hal's own tuned_file does work here"
 _NOT_IN_PYARMNN = {
     "cl_tuned_parameters_file": _NO_TUNER,
@@ -21,10 +21,10 @@ _FOR_GPU = ("gpu_profiling", "cached_network_file", "save_cached_network")
 
 def _threads(request: Request, compute: list[str]) -> int:
     accelerated = "CpuAcc" in compute and compute[0] != "CpuRef"
-    threads = min(request.threads, _MOST_THREADS if accelerated else 1)
+    threads = min(request.threads, _MAX_THREADS if accelerated else 1)
     limit = f"{SLOW}, with one thread" if "CpuRef" in compute else "only CpuAcc has threads"
     if accelerated:
-        limit = f"CpuAcc takes at most {_MOST_THREADS}"
+        limit = f"CpuAcc takes at most {_MAX_THREADS}"
     if threads < request.threads and "threads" in request.sources:
         request.unsupported("threads", limit, threads)
     elif accelerated and not request.isolated:

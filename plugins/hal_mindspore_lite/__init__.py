@@ -32,7 +32,7 @@ _NEVER_RUN = {
     "gpu_fp16": "It has never run on a GPU.",
     **dict.fromkeys(ASCEND_OPTIONS, "It has never run on an Ascend NPU."),
 }
-_PROMISED = """
+_DECLARED = """
     Abs Add ArgMax ArgMin AveragePool BatchNormalization Ceil Clip Concat Conv ConvTranspose Cos
     CumSum DepthToSpace Div Elu Erf Exp Expand Flatten Floor Gather GatherElements Gelu Gemm
     GlobalAveragePool GlobalMaxPool Greater HardSigmoid HardSwish Identity InstanceNormalization
@@ -54,7 +54,7 @@ def hal_describe() -> Backend:
         file_identifiers={"ms": b"MSL2"},
         options=MindSporeLiteOptions,
         isolate=True,
-        operators=frozenset(_PROMISED.split()),
+        operators=frozenset(_DECLARED.split()),
         never_run=_NEVER_RUN,
     )
 

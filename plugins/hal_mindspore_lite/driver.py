@@ -50,7 +50,7 @@ FullconnectedAddFusion PReluFusion QuantDtypeCastFusion TfBidirectionGruFusion
 TfLstmCellFusion TfliteLstmCellFusion TfliteRelPosMultiHeadAttentionFusion glu_fusion
 tf_bidirection_gru_cf_fusion"""
 # y = Relu(x) for one float, in ONNX: the least that shows a device to work.
-_TRIAL = (
+_PROBE_MODEL = (
     b'\x08\x08:7\n\x0c\n\x01x\x12\x01y"\x04Relu\x12\x05graph'
     b"Z\x0f\n\x01x\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01"
     b"b\x0f\n\x01y\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01B\x04\n\x00\x10\r"
@@ -99,14 +99,14 @@ def why_not(kind: str, settings: dict[str, Any]) -> str | None:
     def work() -> None:
         os.chdir(folder)
         with open("y.onnx", "wb") as file:
-            file.write(_TRIAL)
+            file.write(_PROBE_MODEL)
         _convert("y.onnx", target, device)
-        y = _predict(_build_alone(target, device), {"x": x})["y"]
+        y = _predict(_build_in_child(target, device), {"x": x})["y"]
         if not np.allclose(y, x, 1e-3) or (half and y == x):
             raise RuntimeError(f"Relu({x}) came out as {y}")
 
     with tempfile.TemporaryDirectory() as folder:
-        failure = _failure(work)
+        failure = _run_in_child(work)
     return failure and str(failure)
 
 
@@ -166,7 +166,7 @@ def _build(path: str, mindir: bool, context: Any) -> Any:
     return model
 
 
-def _build_alone(path: str, device: dict[str, Any], mindir: bool = False) -> Any:
+def _build_in_child(path: str, device: dict[str, Any], mindir: bool = False) -> Any:
     """For a forked child. Idle thread pools are reused by their settings, and inherited ones have
     no threads. No served network lists more cores than threads, so this gets a pool of its own."""
     allowed = sorted(os.sched_getaffinity(0))
@@ -193,24 +193,24 @@ class _Failure(NamedTuple):
     log: str
 
     @property
-    def ending(self) -> int:
+    def signal_number(self) -> int:
         """The signal that ended it, or 0."""
         return os.WTERMSIG(self.status) if os.WIFSIGNALED(self.status) else 0
 
     @property
-    def is_the_machines(self) -> bool:
-        return self.ending not in (0, *_CRASHES) or bool(_EXHAUSTED.search(self.log))
+    def is_environment_fault(self) -> bool:
+        return self.signal_number not in (0, *_CRASHES) or bool(_EXHAUSTED.search(self.log))
 
     def __str__(self) -> str:
-        how = "ran out of memory or disk space on" if self.is_the_machines else "refused"
-        if self.ending:
-            name = signal.Signals(self.ending).name
-            how = f"{'crashed' if self.ending in _CRASHES else 'was killed'} ({name}) on"
+        how = "ran out of memory or disk space on" if self.is_environment_fault else "refused"
+        if self.signal_number:
+            name = signal.Signals(self.signal_number).name
+            how = f"{'crashed' if self.signal_number in _CRASHES else 'was killed'} ({name}) on"
         words = list(dict.fromkeys(_LOGGED_ERROR.findall(self.log)))[:4]
         return "\n".join([f"{how} the model", *words])
 
 
-def _failure(work: Callable[[], None]) -> _Failure | None:
+def _run_in_child(work: Callable[[], None]) -> _Failure | None:
     """Do the work in a process that takes crashes, state and memory with it."""
     reading, writing = os.pipe()  # Not a file, as the disk may be full.
     with open(reading, "rb") as output:
@@ -282,17 +282,18 @@ def convert(folder: str, source: str, target: str, device: dict[str, Any], run: 
         if device["kind"] != "cpu":  # The parent may hold it, and its driver survives no fork.
             return
         # Many networks convert and then have no kernel, which is better learnt now than later.
-        model = _build_alone(target, device)
+        model = _build_in_child(target, device)
         if run:
             specs = map(_spec, model.get_inputs())
             _predict(model, {x["name"]: np.zeros(x["shape"], x["dtype"]) for x in specs})
 
-    failure = _failure(work)
-    if failure and failure.ending in _CRASHES:  # It is the model's doing only if it happens again.
-        failure = _failure(work)
+    failure = _run_in_child(work)
+    # A crash is the model's fault only if it happens again.
+    if failure and failure.signal_number in _CRASHES:
+        failure = _run_in_child(work)
     if not failure:
         return
-    if failure.is_the_machines:
+    if failure.is_environment_fault:
         raise OSError(f"the converter {failure}")
     _require_disk_space(os.path.join(folder, source))
     _require_memory(os.path.join(folder, source))
@@ -411,7 +412,7 @@ class Network:
             del instance
             self.close()  # A failure leaves it half resized, so the next run starts afresh.
             if isinstance(error, RuntimeError):
-                raise self._explained(error, arrays) from None
+                raise self._classified(error, arrays) from None
             raise
         results = [views[name].copy() for name in self._wiring["outputs"]]
         del instance, views
@@ -439,22 +440,22 @@ class Network:
         self._instances[key] = instance
         return instance
 
-    def _explained(self, error: RuntimeError, arrays: dict[str, Any]) -> Exception:
+    def _classified(self, error: RuntimeError, arrays: dict[str, Any]) -> Exception:
         """All failures raise the same words. The log of a child that tries tells them apart."""
         device = self._context["device"]
 
         def work() -> None:
-            _Instance(_build_alone(self._path, device, self._mindir)).compute(arrays)
+            _Instance(_build_in_child(self._path, device, self._mindir)).compute(arrays)
 
-        failure = _failure(work) if device["kind"] == "cpu" else None
+        failure = _run_in_child(work) if device["kind"] == "cpu" else None
         if not failure:
             return error
-        if not failure.is_the_machines and _BAD_VALUES.search(failure.log):
+        if not failure.is_environment_fault and _BAD_VALUES.search(failure.log):
             return ValueError(
                 "a node got an index out of range, or a number for which its result is NaN or "
                 "infinite"
             )
-        if failure.is_the_machines or not _BAD_SHAPES.search(failure.log):
+        if failure.is_environment_fault or not _BAD_SHAPES.search(failure.log):
             return RuntimeError(f"the runtime {failure}")
         sizes = [list(array.shape) for array in arrays.values()]
         return ValueError(f"inputs of the shapes {sizes} don't fit, or make an empty tensor")

@@ -18,7 +18,7 @@ from hal.plugin import (
 )
 from hal_openvino.options import OpenVinoOptions, configure
 
-_PROMISED = """Add AveragePool BatchNormalization Clip Concat Conv ConvTranspose Div Erf Exp Flatten
+_DECLARED = """Add AveragePool BatchNormalization Clip Concat Conv ConvTranspose Div Erf Exp Flatten
 Gather Gelu Gemm GlobalAveragePool HardSigmoid HardSwish LayerNormalization LeakyRelu MatMul MaxPool
 Mul Pad Pow ReduceMean Relu Reshape Sigmoid Slice Softmax Split Sqrt Sub Tanh Transpose Where"""
 _TIES = ("test_dynamicquantizelinear", "test_dynamicquantizelinear_expanded")
@@ -43,7 +43,7 @@ def hal_describe() -> Backend:
         thread_safe=True,
         int8_kernels=True,
         refuses_nan=True,
-        operators=frozenset(_PROMISED.split()),
+        operators=frozenset(_DECLARED.split()),
         known_differences=dict.fromkeys(_TIES, "it divides by a reciprocal, which tips a tie")
         | {f"test_bernoulli_{name}": "it is random" for name in _RANDOM.split()},
         never_run=_NEVER_RUN,

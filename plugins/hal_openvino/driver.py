@@ -26,7 +26,7 @@ _SOURCE_LINE = r"(Exception from|Check '.*' failed at) \S+:\d+:"
 _NO_MEMORY = (
     r"(?i)(failed to|cannot|could not) allocate|bad_(alloc|array)|out.of.(host.|device.)?memory"
 )
-_MACHINES_FAULT = (
+_ENVIRONMENT_FAULT = (
     r"\b(CL|ZE_RESULT)_(?!ERROR_UNSUPPORTED)[A-Z_]{6}|Could not open the file|file mapping"
     r"|externally stored data|Resource temporarily|Too many open files|pthread_create"
 )
@@ -64,7 +64,7 @@ def _classified(error: Exception, known: str, verdict: type[Exception]) -> Excep
     text = re.sub(r"(name|node) '[^']*'|\nNode .* of type", "", str(error))  # Names are no cause.
     if isinstance(error, MemoryError) or re.search(_NO_MEMORY, text):
         return MemoryError(f"out of memory: {_cause(error)}")
-    if re.search(_MACHINES_FAULT, text) or not re.search(known, text):
+    if re.search(_ENVIRONMENT_FAULT, text) or not re.search(known, text):
         return OSError(_cause(error))
     lead = "the model can't take these inputs: " if verdict is ValueError else ""
     return verdict(lead + _cause(error))

@@ -33,7 +33,7 @@ WORKLOADS = "An error occurred when preparing the network workloads: "
     ],
 )
 def test_whose_fault_it_is(step, words, error):
-    with pytest.raises(Exception) as raised, CAUSES["blaming"](CAUSES[f"WHILE_{step}"]):  # noqa: PT011
+    with pytest.raises(Exception) as raised, CAUSES["classifying"](CAUSES[f"WHILE_{step}"]):  # noqa: PT011
         raise RuntimeError(words)
     meanings = WHILE_RUNNING if step == "RUNNING" else WHILE_LOADING
     assert type(translated("armnn", raised.value, meanings)) is error

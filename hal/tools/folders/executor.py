@@ -72,7 +72,7 @@ class SessionExecutor:
         self._known: tuple[object, str] = (None, "")
 
     def digest(self) -> str:
-        request = self._session._executor.request
+        request = self._session._runner.request
         if self._known[0] is not request:  # A session that tunes itself changes how it runs.
             fields = dict(request.context)
             if not fields["trim_padding"]:
@@ -109,7 +109,7 @@ class SessionExecutor:
                 inputs, note = select_inputs(arrays, session.inputs, session.overridable_inputs)
                 if note and not self._told_of_extras:
                     self._told_of_extras = True
-                    session._executor.request.warn(note)
+                    session._runner.request.warn(note)
                 started.append(task)
                 yield inputs
 

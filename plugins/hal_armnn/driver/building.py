@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .causes import WHILE_BUILDING, WHILE_PARSING, blaming
+from .causes import WHILE_BUILDING, WHILE_PARSING, classifying
 from .runtime import Record, ann, path_of, pyarmnn
 
 _TYPES = {"float32": "Float32", "float16": "Float16", "int32": "Signed32"}
@@ -43,7 +43,7 @@ def _descriptor(kind: str, fields: Record) -> Any:
     return descriptor
 
 
-@blaming(WHILE_BUILDING)
+@classifying(WHILE_BUILDING)
 def replay(folder: Path, plan: Record) -> tuple[Any, list[int], list[int]]:
     """Build the listed layers. Gives the network and the bindings of its inputs and outputs."""
     network, layers = ann.INetwork(), plan["layers"]
@@ -76,7 +76,7 @@ def replay(folder: Path, plan: Record) -> tuple[Any, list[int], list[int]]:
 
 
 def parse(folder: Path, plan: Record) -> tuple[Any, list[int], list[int]]:
-    with open(folder / "model.tflite", "rb") as file, blaming(WHILE_PARSING):
+    with open(folder / "model.tflite", "rb") as file, classifying(WHILE_PARSING):
         network = pyarmnn.ITfLiteParser().CreateNetworkFromBinaryFile(path_of(file))
     # Asking the parser would take a name, which tensors needn't have and may share.
     inputs, outputs = ([x["tensor"] << 8 for x in plan[side]] for side in ("inputs", "outputs"))

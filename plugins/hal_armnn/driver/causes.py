@@ -1,4 +1,4 @@
-"""Whose fault an error is. pyarmnn raises a RuntimeError for all, so only its words can tell."""
+"""Classifying errors. pyarmnn raises a RuntimeError for all, so only the message can tell."""
 
 import contextlib
 import re
@@ -7,23 +7,23 @@ from collections.abc import Iterator, Mapping
 Causes = Mapping[str, type[Exception]]
 """The first pattern that matches gives the class."""
 
-_THE_MACHINES: Causes = {
+_ENVIRONMENT: Causes = {
     "bad_alloc|allocate memory|out of memory|CL_OUT_OF|CL_MEM_OBJECT_ALLOCATION": MemoryError,
     r"preferred backends .* supported|\bCL error|OpenCL|\bCL_[A-Z]|file not found": OSError,
 }
 WHILE_PARSING: Causes = {
-    **_THE_MACHINES,
+    **_ENVIRONMENT,
     "not supported|unsupported|n't support|Operator code": NotImplementedError,
 }
 # hal has checked the model by then, so what Arm NN finds wrong with it is a gap of its own.
-WHILE_BUILDING: Causes = {**_THE_MACHINES, "": NotImplementedError}
-WHILE_LOADING: Causes = {**_THE_MACHINES, "Descriptor: ": NotImplementedError, "": OSError}
+WHILE_BUILDING: Causes = {**_ENVIRONMENT, "": NotImplementedError}
+WHILE_LOADING: Causes = {**_ENVIRONMENT, "Descriptor: ": NotImplementedError, "": OSError}
 # CpuRef trips over a computed index before hal's guard can see it.
 WHILE_RUNNING: Causes = {"^Gather: index": ValueError}
 
 
 @contextlib.contextmanager
-def blaming(causes: Causes) -> Iterator[None]:
+def classifying(causes: Causes) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .building import parse, replay
-from .causes import WHILE_BUILDING, WHILE_LOADING, WHILE_RUNNING, blaming
+from .causes import WHILE_BUILDING, WHILE_LOADING, WHILE_RUNNING, classifying
 from .runtime import Record, ann, path_of, shared_runtime
 
 _pool = {"threads": 1}  # CpuAcc has one for the process, and loading a network can resize it.
@@ -39,7 +39,7 @@ def _unload(owner: int, runtime: Any, number: int) -> None:
         runtime.UnloadNetwork(number)
 
 
-class Loaded:
+class LoadedNetwork:
     """A network inside the runtime, which checks nothing."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Loaded:
         options = _optimizer_options(backend_options, plan.get("reduce_to_fp16", False))
         backends = [ann.BackendId(name) for name in compute]
         try:
-            with blaming(WHILE_BUILDING):
+            with classifying(WHILE_BUILDING):
                 spec = runtime.GetDeviceSpec()
                 optimised, self.messages = ann.Optimize(network, backends, spec, options)
         except NotImplementedError as error:
@@ -66,10 +66,10 @@ class Loaded:
         if threads := backend_options.get("CpuAcc", {}).get("NumberOfThreads"):
             _pool["threads"] = threads
         self.layers = _assignments(optimised) if inspect else []
-        with blaming(WHILE_LOADING):
+        with classifying(WHILE_LOADING):
             self._number = number = int(runtime.LoadNetwork(optimised)[0])
         self.unload = weakref.finalize(self, _unload, os.getpid(), runtime, number)
-        with blaming(WHILE_BUILDING):
+        with classifying(WHILE_BUILDING):
             self._inputs = [(at, runtime.GetInputTensorInfo(number, at)) for at in inputs]
         self._outputs = [(at, runtime.GetOutputTensorInfo(number, at)) for at in outputs]
         self._results = plan["outputs"]
@@ -86,7 +86,7 @@ class Loaded:
             raise RuntimeError("the network is closed")
         return self._number
 
-    @blaming(WHILE_RUNNING)
+    @classifying(WHILE_RUNNING)
     def run(self, arrays: list[Any]) -> list[Any]:
         def bound(tensor: Any, ports: list[Any], buffers: list[Any]) -> list[Any]:
             pairs = zip(ports, buffers, strict=True)
@@ -105,7 +105,7 @@ class Loaded:
         return self._runtime.GetProfiler(self._open_number())
 
 
-def squaring(backend: str, side: int, dtype: str = "float32", **options: Any) -> Loaded:
+def probe_network(backend: str, side: int, dtype: str = "float32", **options: Any) -> LoadedNetwork:
     """A network that multiplies a matrix by itself."""
     matrix = {"name": "matrix", "shape": [1, side, side], "dtype": dtype}
     layers = [
@@ -114,19 +114,21 @@ def squaring(backend: str, side: int, dtype: str = "float32", **options: Any) ->
     ]
     ports = {"inputs": [matrix | {"layer": 0}], "outputs": [matrix | {"layer": 1}]}
     plan = {"layers": layers, **ports}
-    return Loaded(Path(), plan, [backend], {backend: options} if options else {}, inspect=True)
+    return LoadedNetwork(
+        Path(), plan, [backend], {backend: options} if options else {}, inspect=True
+    )
 
 
 def _stop_threads() -> None:
     """A forked child would wait for ever for threads that it doesn't have."""
     if (threads := _pool["threads"]) > 1:
-        squaring("CpuAcc", 1, NumberOfThreads=1)
+        probe_network("CpuAcc", 1, NumberOfThreads=1)
         _pool["threads"] = threads
 
 
 def _restart_threads() -> None:
     if _pool["threads"] > 1:
-        squaring("CpuAcc", 1, NumberOfThreads=_pool["threads"])
+        probe_network("CpuAcc", 1, NumberOfThreads=_pool["threads"])
 
 
 os.register_at_fork(before=_stop_threads, after_in_parent=_restart_threads)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .loaded import Loaded, squaring
+from .loaded import LoadedNetwork, probe_network
 from .runtime import Record, path_of
 from .times import kernel_times, wall_times
 
@@ -24,8 +24,8 @@ _NODE_NUMBER = re.compile(r":0:(\d+)")
 
 
 @functools.cache
-def _tiny_network(backend: str) -> Loaded:
-    return squaring(backend, 1)
+def _tiny_network(backend: str) -> LoadedNetwork:
+    return probe_network(backend, 1)
 
 
 @contextlib.contextmanager
@@ -41,7 +41,7 @@ def _kernel_cache(path: str, save: bool) -> Iterator[Record]:
         os.replace(unfinished.name, path)
 
 
-def _taken(array: Any, port: Record) -> Any:
+def _checked_input(array: Any, port: Record) -> Any:
     if list(array.shape) != port["shape"]:
         raise ValueError(f"{port['name']!r} must be {port['shape']}, not {list(array.shape)}")
     return np.require(array, port["dtype"], ["C_CONTIGUOUS", "ALIGNED"])
@@ -63,7 +63,7 @@ class Network:
                 used.setdefault(node, set()).add(backend)
         self.info = {"backends": {node: sorted(backends) for node, backends in used.items()}}
 
-    def _load(self) -> Loaded:
+    def _load(self) -> LoadedNetwork:
         settings = self._settings
         options = {name: dict(values) for name, values in settings["backend_options"].items()}
         with contextlib.ExitStack() as stack:
@@ -71,7 +71,7 @@ class Network:
                 options["GpuAcc"] |= stack.enter_context(_kernel_cache(**cached))
             compute, inspect = settings["compute"], settings["verbose"]
             inspect = inspect or len(compute) > 1
-            return Loaded(
+            return LoadedNetwork(
                 self._folder, self._plan, compute, options, settings["gpu_profiling"], inspect
             )
 
@@ -84,7 +84,7 @@ class Network:
             print(f"Arm NN: {message}", file=sys.stderr)
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
-        arrays = [_taken(feeds[port["name"]], port) for port in self._plan["inputs"]]
+        arrays = [_checked_input(feeds[port["name"]], port) for port in self._plan["inputs"]]
         if self._settings["profiling"]:
             self._start_profiling(arrays)
         started = time.perf_counter()

@@ -11,7 +11,7 @@ import signal
 
 import numpy as np
 
-from .loaded import squaring
+from .loaded import probe_network
 from .runtime import (
     Record,
     backend_libraries,
@@ -26,7 +26,7 @@ _GPU_PROBE_SECONDS = 120
 def _has_fp16_kernels(backend: str) -> bool:
     """Without them, Arm NN converts to fp32 and back around each layer."""
     try:
-        layers = squaring(backend, 4, "float16").layers
+        layers = probe_network(backend, 4, "float16").layers
     except NotImplementedError:
         return False
     return not any(kind.startswith("Convert") for _, kind, _ in layers)
@@ -36,7 +36,7 @@ def _has_fp32_shortcuts() -> bool:
     """That takes bf16 instructions, and a build of the Compute Library that uses them."""
     x = np.sin(np.arange(64 * 64, dtype=np.float32))
     exact, fast = (
-        squaring("CpuAcc", 64, FastMathEnabled=on, NumberOfThreads=1).run([x])
+        probe_network("CpuAcc", 64, FastMathEnabled=on, NumberOfThreads=1).run([x])
         for on in (False, True)
     )
     return not np.array_equal(exact, fast)
@@ -45,7 +45,7 @@ def _has_fp32_shortcuts() -> bool:
 def _try_gpu() -> Record:
     if "GpuAcc" not in backends_present(gpu=True):
         return {"no_gpu": "GpuAcc found no OpenCL driver with a GPU"}
-    (square,) = squaring("GpuAcc", 4).run([np.ones(16, np.float32)])
+    (square,) = probe_network("GpuAcc", 4).run([np.ones(16, np.float32)])
     if (square != 4).any():
         return {"no_gpu": "GpuAcc got a small product wrong"}
     return {"gpu_fp16_kernels": _has_fp16_kernels("GpuAcc")}
