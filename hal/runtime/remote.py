@@ -129,11 +129,11 @@ class RemoteRuntime:
                 if not (worker and network.key in self._open and worker.alive) or self._closed:
                     worker = self._worker_with(network)
                 result = worker.request(message, timeout or self._timeout, "timeout")
+                if not self._keep_memory:
+                    worker.request(["trim"], self._load_timeout, "load_timeout")
+                    worker.free_memory()
             except (DriverFailure, errors.WorkerError) as error:
                 raise self._error(error, WHILE_RUNNING) from None
-            if not self._keep_memory:
-                self._request(worker, ["trim"], self._load_timeout, loading=False)
-                worker.free_memory()
             return result
 
     def forget(self, key: int) -> None:

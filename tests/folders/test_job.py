@@ -46,7 +46,7 @@ def test_bad_files_are_reported_and_each_good_one_gets_its_own_output(fill, chec
     Path("in/cut.npz").write_bytes(Path("in/0/deep/0.npz").read_bytes()[:150])
     Path("in/empty.npy").touch()
     np.savez("in/0/shape.npz", x=graphs.random(1, 7))
-    np.savez("in/1/name.npz", z=graphs.random(1, 8))
+    np.savez("in/1/name.npz", z=graphs.random(1, 8), w=graphs.random(1, 8))
     os.mkfifo("in/pipe.npz")
     os.symlink("nowhere", "in/broken.npz")
     os.symlink("self.npz", "in/self.npz")
