@@ -37,7 +37,7 @@ conformance: runtimes
 	$(BIN)/hal conformance armnn mindspore-lite --group operators --fallback onnxruntime --no-verify
 
 soak: runtimes
-	$(FULL) -n 2 tests/production tests/compare tests/folders \
+	$(FULL) -n 2 tests/production tests/compare tests/folders tests/compat \
 		tests/test_published_*.py tests/test_trained_models.py
 
 lanes: runtimes
@@ -59,6 +59,7 @@ models: .venv-export/.ready
 bench: runtimes models
 	$(BIN)/python benchmarks/overhead.py build/models $(DATA)
 	$(BIN)/python benchmarks/start_up.py build/models/mobilenetv3-small.onnx build/models/resnet50.onnx
+	$(BIN)/python benchmarks/compat.py
 	$(BIN)/python benchmarks/fallback.py build/models
 	$(BIN)/python benchmarks/verification.py build/models
 	$(BIN)/python benchmarks/compare.py

@@ -139,6 +139,23 @@ def test_the_options_become_a_context_under_the_users(mlp):
     assert session.get_session_options() is given
 
 
+def test_a_provider_is_asked_for_and_the_cpu_stands_in_for_its_device(mlp, monkeypatch):
+    providers = [
+        ("CUDAExecutionProvider", {"device_id": 1, "gpu_mem_limit": 9}),
+        "CPUExecutionProvider",
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            ort, "get_available_providers", lambda: ["CUDAExecutionProvider", providers[1]]
+        )
+        session = InferenceSession(mlp, providers=providers)
+        assert session.get_providers() == providers[1:]
+    asked = session.session.context.options["onnxruntime"]
+    assert asked == {"provider": "cuda", "device_id": 1, "provider_options": {"gpu_mem_limit": "9"}}
+    assert session.session.report["devices"].reason == "there is no gpu here"
+    assert session.run(None, {"x": X})[0] == Y
+
+
 def test_strict_refuses_an_option_that_hal_lacks(mlp):
     with pytest.raises(hal.UnsupportedError, match="enable_mem_pattern"):
         InferenceSession(mlp, options(enable_mem_pattern=False), context=hal.Context(strict=True))
