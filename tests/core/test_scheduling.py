@@ -120,11 +120,13 @@ INDEPENDENT = {
     "rows merged and parted": body(
         "f = Reshape(x, s) \n p = Softmax(f) \n y = Reshape(p, t)", s=[-1, 2], t=[-1, 4]
     ),
+    "picked within rows": body("i = ArgMax<axis=1>(x) \n y = GatherElements<axis=1>(x, i)"),
     "sliced and joined": body("s = Slice(x, z, o, o) \n y = Concat<axis=1>(x, s)", z=ZERO, o=ONE),
 }
 COUPLED = {
     "softmax over the batch": body("y = Softmax<axis=0>(x)"),
     "attention over the batch": body("t = Transpose(x) \n g = MatMul(x, t) \n y = MatMul(g, x)"),
+    "picked across rows": body("i = Cast<to=7>(x) \n y = GatherElements<axis=0>(x, i)"),
     "running sum": body("y = CumSum(x, a)", a=0),
     "scrambled": body("t = Transpose(x) \n y = Reshape(t, s)", s=[-1, 4]),
     "first row for all": body("f = Slice(x, z, o, z) \n y = Add(x, f)", z=ZERO, o=ONE),
@@ -197,6 +199,21 @@ BLOCKS.opset_import.add(domain="com.microsoft", version=1)
 ATTENTION = graphs.model(
     "(float[n, 1, 2, 4] x) => (float[n, 1, 2, 4] y) { y = Attention(x, x, x) }", opset=23
 )
+
+
+@pytest.mark.parametrize(("order", "mixes"), [("0, 1, 2", False), ("1, 0, 2", True)])
+def test_rows_are_traced_through_a_fused_encoder(order, mixes):
+    model = graphs.model(
+        f"""(int32[n, 5] ids, int32[n, 5] mask) => (float[n, 5, 4] y) {{
+        e, lengths = com.microsoft.EmbedLayerNormalization(ids, , w, w, , b, b, mask)
+        t = Transpose<perm=[{order}]>(e)
+        a = com.microsoft.Attention<num_heads=1>(t, qkv, bias{"" if mixes else ", lengths"})
+        u = Transpose<perm=[{order}]>(a) \n y = com.microsoft.SkipLayerNormalization(u, e, b) }}""",
+        **{"w": W, "b": W[0], "qkv": np.tile(W, 3), "bias": np.tile(W[0], 3)},
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    reason = why_rows_interact(read_model(model, Cache(None)), {"ids": (5,), "mask": (5,)})
+    assert "may mix" in reason if mixes else reason == ""
 
 
 @pytest.mark.filterwarnings("ignore:.*max_batch:hal.OptionWarning")

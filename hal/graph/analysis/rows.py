@@ -112,6 +112,11 @@ def _looked_up(node: ir.Node, masks: list[Array], shape: tuple[int, ...]) -> Any
     return entries | indices.reshape(*indices.shape, *[1] * len(after))
 
 
+def _picked(node: ir.Node, masks: list[Array], shape: tuple[int, ...]) -> Any:
+    table, indices = masks
+    return _across(table, [attribute(node, "axis")])[tuple(map(slice, shape))] | indices
+
+
 _RULES: dict[str, Rule] = {
     name: rule
     for names, rule in {
@@ -133,6 +138,7 @@ _RULES: dict[str, Rule] = {
         "GRU LSTM RNN": _recurrent,
         "Attention": _attended,
         "Gather": _looked_up,
+        "GatherElements": _picked,
     }.items()
     for name in names.split()
 }

@@ -4,35 +4,57 @@ They let an analysis of which values reach which pass through those operators. T
 the same numbers, and they read alike in every opset.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import onnx
 
-# For each operator, its first inputs and a stand-in. Further inputs must be constants.
+# For each operator: its inputs, its outputs and a stand-in. Inputs that have no role here must be
+# constants, and the first input takes the place of any that is absent.
 _STAND_INS = {
-    **dict.fromkeys(("BiasGelu", "FastGelu", "Gelu", "QuickGelu"), ("x", "y = Identity(x)")),
+    **dict.fromkeys(("BiasGelu", "FastGelu", "Gelu", "QuickGelu"), ("x", "y", "y = Identity(x)")),
     "MatMulIntegerToFloat": (
         "x w scale",
+        "y",
         "p = MatMulInteger(x, w) \n f = Cast<to=1>(p) \n y = Mul(f, scale)",
     ),
     "MatMulNBits": (
         "x",
+        "y",
         """deep = Constant<value = int64[2] {{{K}, 1}}>() \n a = ConstantOfShape(deep)
         wide = Constant<value = int64[1] {{{N}}}>() \n b = ConstantOfShape(wide)
         sums = MatMul(x, a) \n y = Add(sums, b)""",
+    ),
+    "SkipLayerNormalization": ("x skip", "y", "s = Add(x, skip) \n y = Softmax<axis=-1>(s)"),
+    "EmbedLayerNormalization": (
+        "ids types words _ _ _ _ mask",
+        "y lengths",
+        """both = Add(ids, types) \n y = Gather(words, both) \n f = Cast<to=1>(mask)
+        longest = ArgMax<axis=1, keepdims=0>(f) \n lengths = Cast<to=6>(longest)""",
+    ),
+    "Attention": (
+        "x _ _ mask",
+        "y",
+        """rows = Constant<value = int64[3] {{0, 1, -1}}>() \n m = Reshape(mask, rows)
+        f = Cast<to=1>(m) \n each = ArgMax<axis=2>(f) \n seen = Cast<to=9>(each)
+        across = Softmax<axis=1>(x) \n mixed = Softmax<axis=2>(across)
+        y = Where(seen, mixed, x)""",
     ),
 }
 
 
 def _expand(node: onnx.NodeProto, constants: set[str]) -> Iterator[onnx.NodeProto]:
-    listed, text = _STAND_INS.get(node.op_type, ("", ""))
-    inputs = listed.split()
-    sizes = {"K": 1, "N": 1} | {attribute.name: attribute.i for attribute in node.attribute}
-    fits = len(node.output) == 1 and constants.issuperset(node.input[len(inputs) :])
-    if not (text and fits and node.domain == "com.microsoft"):
+    inputs, outputs, text = _STAND_INS.get(node.op_type, ("", "", ""))
+    pairs = list(itertools.zip_longest(inputs.split(), node.input))
+    left_out = [name for role, name in pairs if role in (None, "_") and name]
+    has_more_outputs = any(node.output[len(outputs.split()) :])
+    known = text and node.domain == "com.microsoft"
+    if not known or has_more_outputs or not constants.issuperset(left_out):
         yield node
         return
-    names = dict(zip(inputs, node.input, strict=False)) | {"y": node.output[0]}
+    sizes = {"K": 1, "N": 1} | {attribute.name: attribute.i for attribute in node.attribute}
+    names = {role: name or node.input[0] for role, name in pairs}
+    names |= {role: name for role, name in zip(outputs.split(), node.output, strict=False) if name}
     for part in onnx.parser.parse_graph(f"g () => () {{ {text.format(**sizes)} }}").node:
         part.name = node.name
         for values in (part.input, part.output):

@@ -7,8 +7,8 @@ import numpy as np
 from hal.tensors import Array
 
 # Round figures are enough: the total changes slowly around the best number of groups.
-_POSITIONS_TO_FILL_A_THREAD = 8
-"""With fewer, a matrix product waits on its weights."""
+_POSITIONS_PER_THREAD = 24
+"""Each run reads all the weights from memory, which takes about as long as these do."""
 _PRODUCTS_PER_SECOND = 25e9
 _SECONDS_PER_NODE = 1e-6
 _SECONDS_PER_RUN = 50e-6
@@ -32,7 +32,7 @@ def run_overhead(weights: int, nodes: int, threads: int, isolated: bool) -> floa
     seconds += nodes * _SECONDS_PER_NODE
     # However few the weights, a position has to pass through each node.
     products = weights + 500 * nodes
-    return threads * (_POSITIONS_TO_FILL_A_THREAD + seconds * _PRODUCTS_PER_SECOND / products)
+    return threads * (_POSITIONS_PER_THREAD + seconds * _PRODUCTS_PER_SECOND / products)
 
 
 def partition(lengths: Array, rows: Array, overhead: float) -> list[Array]:

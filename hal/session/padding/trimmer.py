@@ -77,7 +77,9 @@ class Trimmer:
     def __init__(self, runner: Runner, mask: Mask, entry: CacheEntry) -> None:
         self._request = request = runner.request
         self._model, self._mask, self._entry = runner.plan.model, mask, entry
-        self._static_shapes = isinstance(runner.engine, PerShape)
+        self._static_shapes = isinstance(runner.engine, PerShape) or any(
+            factory.plugin.backend.static_shapes for factory in runner.factories
+        )
         threads = max(1, request.threads // request.context.streams)
         self._overhead = grouping.run_overhead(
             mask.weights,
