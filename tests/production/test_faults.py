@@ -130,7 +130,7 @@ def test_ctrl_c_ends_a_run_a_map_and_a_wait(setup, tmp_path):
     with started(command(interrupted_three_ways, model, setup, *sides)) as process:
         for _ in range(3):
             says(process, "running")
-            computing(left := computers(psutil.Process(process.pid)))
+            computing(left := psutil.Process(process.pid).children())
             ctrl_c(process)
         complaints = process.communicate(timeout=PATIENCE)[1]
     assert process.returncode == -signal.SIGINT, complaints

@@ -131,21 +131,23 @@ def test_greenlets_each_get_their_own_answer(case, tmp_path):
 
 
 APPLICATION = """
-import json, os, hal
-session = hal.load("model.onnx", context=hal.Context(isolate=True))
-session.run([[1.0] * 8])
+import json, hal
+session = hal.load("model.onnx", context=hal.Context(threads=2, isolate=ISOLATE))
+session.submit([[1.0] * 8]).result()
 
 def application(environ, start_response):
-    y = session.run(json.load(environ["wsgi.input"]))["y"]
+    x = json.load(environ["wsgi.input"])
+    y = (session.run(x) if x[0][0] > 0 else session.submit(x).result())["y"]
     start_response("200 OK", [])
     return [json.dumps(y.tolist()).encode()]
 """
 
 
+@on_each("isolate", [True, False], always=[True])
 @on_each("flags", ["--preload", "--workers=1"], always=["--preload"])
-def test_gunicorn_with_gevent_workers(flags, tmp_path):
+def test_gunicorn_with_gevent_workers(flags, isolate, tmp_path):
     saved(graphs.mlp(), tmp_path)
-    (tmp_path / "served.py").write_text(APPLICATION)
+    (tmp_path / "served.py").write_text(f"ISOLATE = {isolate}{APPLICATION}")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
