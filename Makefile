@@ -60,6 +60,8 @@ bench: runtimes models
 	$(BIN)/python benchmarks/overhead.py build/models $(DATA)
 	$(BIN)/python benchmarks/start_up.py build/models/mobilenetv3-small.onnx build/models/resnet50.onnx
 	$(BIN)/python benchmarks/compat.py
+	$(BIN)/python benchmarks/service.py
+	$(BIN)/python benchmarks/padding.py $(DATA)
 	$(BIN)/python benchmarks/fallback.py build/models
 	$(BIN)/python benchmarks/verification.py build/models
 	$(BIN)/python benchmarks/compare.py

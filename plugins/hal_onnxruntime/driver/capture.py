@@ -3,8 +3,8 @@
 A replay reads and writes the very buffers that it was recorded with, so each graph has its own.
 """
 
+import concurrent.futures  # Its thread module can't be imported once the main thread has ended.
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,12 +49,13 @@ class Replayer:
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
         self._made = 0
         self._own_thread = threading.local()
-        self._deputy: ThreadPoolExecutor | None = None
+        self._deputy: concurrent.futures.Executor | None = None
 
     def run(self, feeds: dict[str, Any], options: Any, group: str) -> list[Any]:
         # CUDA keeps graphs and memory for good for each thread that calls, so only two ever do.
         if self._deputy is None:
-            self._deputy, self._own_thread.calls = ThreadPoolExecutor(1, "hal-graphs"), True
+            self._deputy = concurrent.futures.ThreadPoolExecutor(1, "hal-graphs")
+            self._own_thread.calls = True
         if getattr(self._own_thread, "calls", False):
             return self._run(feeds, options, group)
         return self._deputy.submit(self._run, feeds, options, group).result()
