@@ -36,7 +36,10 @@ def _logging(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         if name == "__init__":
             _logs[self] = []
         elif (log := _logs.get(self)) is not None:
-            log.append(MethodCall(name, (*arguments, *keywords.values())))
+            call = MethodCall(name, (*arguments, *keywords.values()))
+            if name.endswith("_config_entry"):  # A program may set one anew for each run.
+                log[:] = [x for x in log if x.method != name or x.arguments[0] != call.arguments[0]]
+            log.append(call)
         return result
 
     return logged

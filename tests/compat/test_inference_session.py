@@ -228,7 +228,8 @@ def test_profiling_ends_in_a_trace(mlp, tmp_path):
 
 def test_run_options_reach_the_report(mlp):
     run_options = ort.RunOptions()
-    run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    for arenas in ("gpu:0", "cpu:0"):
+        run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arenas)
     session = InferenceSession(mlp)
     assert session.run(None, {"x": X}, run_options)[0] == Y
     report = session.session.report

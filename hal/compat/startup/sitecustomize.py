@@ -31,7 +31,9 @@ class _PatchOnImport:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name != "onnxruntime" or "HAL_EXEC" not in os.environ:
             return None
-        others = [finder for finder in sys.meta_path if finder is not self]
+        others = [
+            x for x in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(x, "find_spec")
+        ]
         spec: Any = next(filter(None, (x.find_spec(name, path, target) for x in others)), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module
