@@ -44,36 +44,37 @@ def postponed() -> Iterator[None]:
         _sections.pop(token, None)
 
 
+class _LocksByIdentity(dict[object, "threading.RLock"]):
+    """Keyed by `get_ident` itself: under gunicorn's --preload, gevent patches it after a load."""
+
+    def __missing__(self, get_ident: object) -> "threading.RLock":
+        return self.setdefault(get_ident, threading.RLock())
+
+
 class Lock:
     """A re-entrant lock that is free in a forked child, and that tells greenlets apart."""
 
     def __init__(self) -> None:
-        self._locks: dict[object, threading.RLock] = {}
+        self._locks = _LocksByIdentity()
+        _watched.add(self)
 
-    after_fork = __init__
-
-    @property
-    def _current(self) -> "threading.RLock":
-        # gevent may patch `threading` after a session is loaded, as under gunicorn's --preload.
-        if (lock := self._locks.get(threading.get_ident)) is None:
-            _watched.add(self)
-            lock = self._locks.setdefault(threading.get_ident, threading.RLock())
-        return lock
+    def after_fork(self) -> None:
+        self._locks.clear()
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-        return self._current.acquire(blocking, timeout)
+        return self._locks[threading.get_ident].acquire(blocking, timeout)
 
     def release(self) -> None:
-        self._current.release()
+        self._locks[threading.get_ident].release()
 
     # As properties, these leave no Python code between the lock and its block for Ctrl-C to hit.
     @property
     def __enter__(self) -> Callable[[], bool]:
-        return self._current.__enter__
+        return self._locks[threading.get_ident].__enter__
 
     @property
     def __exit__(self) -> Callable[[Any, Any, Any], None]:
-        return self._current.__exit__
+        return self._locks[threading.get_ident].__exit__
 
 
 def _before() -> None:

@@ -73,7 +73,7 @@ class _Process:
         command = launch.interpreter.command
         self._pid = posix.posix_spawnp(
             command[0],
-            [*command, _LOOP, launch.driver, *map(str, numbers)],
+            [*command, *map(str, (_LOOP, launch.driver, *numbers))],
             launch.interpreter.full_environment() | {"HAL_VERBOSE": str(int(launch.verbose))},
             file_actions=actions,
             setpgroup=0,  # Ctrl-C is for the host to act on.
