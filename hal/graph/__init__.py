@@ -8,6 +8,7 @@ indices, and `legalize` replaces refused nodes through `rewrites/`. All make nod
 import logging
 
 from hal.errors import printable
+from hal.graph import _onnx_ir  # noqa: F401 - before any other module imports onnx_ir
 from hal.graph.building.builder import Rewrite
 from hal.graph.building.draft import Draft, assemble
 from hal.graph.guards.indices import add_limits

@@ -20,6 +20,7 @@ def _edited(job: Preparation, refused: bool) -> Edited:
     needed = refused or mends or may_need_adapting(model) or (on_cpu and job.settings["profiled"])
     guarded, edited = on_cpu and (mends or may_need_guards(model)), Edited()
     if needed or guarded:
+        import hal.plugin.graph  # noqa: F401 - first, as it has a quicker way to import onnx_ir
         from hal_onnxruntime.edits.pipeline import edit
 
         try:

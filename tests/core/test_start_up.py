@@ -72,3 +72,16 @@ def test_the_rules_for_element_types_hold_in_every_opset():
             assert schema.outputs[0].types == {f"tensor({element})"}, (name, schema.since_version)
         seen.add(name)
     assert seen >= {*element_types.LIKE_INPUT, *element_types.FIXED}
+
+
+def test_editing_a_model_leaves_sympy_until_onnx_ir_needs_it(tmp_path):
+    text = "(float[n, 4] x) => (float[n, 1] y) { y = ReduceMax(x, axes) }"
+    onnx.save(graphs.model(text, axes=[1]), path := tmp_path / "m.onnx")
+    program = """import sys, hal
+hal.load(sys.argv[1]).run([[1, 2, 3, 4]])
+print("onnx_ir" in sys.modules, "sympy" in sys.modules)
+import onnx_ir
+print((onnx_ir.SymbolicDim("max(n, 2)") + 1).evaluate({"n": 5}))
+import sympy.core
+print(type(sympy).__name__, sympy.Max.__name__)"""
+    assert imported(program, path) == ["True", "False", "6", "module", "Max"]
