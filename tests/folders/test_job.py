@@ -83,7 +83,7 @@ def test_requests_are_joined_up_to_max_batch(fill, monkeypatch):
 
     monkeypatch.setattr(onnxruntime.capi._pybind_state.InferenceSession, "run", counted)
     fill(40)
-    run_folder("m.onnx", "in", "out", context=hal.Context(max_batch=8))
+    run_folder("m.onnx", "in", "out", context=hal.Context(max_batch=8, verify=False))
     assert rows.count(8) == 5
 
 
