@@ -25,17 +25,13 @@ _Indexed = tuple[int, Callable[[int], Any]]
 """How many there are, and a function that gives each, or None for one to pass over."""
 
 
-def _checker(model: Description) -> Callable[[Any], Feeds]:
-    return InputChecker(model.inputs, model.overridable).check
-
-
 class Spool(Sequence[Feeds]):
     """Samples in files, so that memory doesn't grow with their number."""
 
     def __init__(self, paths: Sequence[str], model: Description) -> None:
         self.paths = paths
         self._model = model
-        self._check = _checker(model)
+        self._check = InputChecker.for_model(model).check
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -141,7 +137,7 @@ def _in_folder(folder: Path, model: Description, read: Callable[[Path], Feeds]) 
     )
     inputs = [file for file in files if not file.name.endswith(_DUMPED_OUTPUTS)]
     has_outputs, recorded = len(inputs) < len(files), (folder / MANIFEST).exists()
-    check = _checker(model)
+    check = InputChecker.for_model(model).check
 
     def sample(index: int) -> Feeds | None:
         file = inputs[index]
@@ -202,7 +198,7 @@ def gather(
     for spec in model.inputs:
         if spec.kind != "tensor" or spec.optional:
             raise InputError(f"only tensors can be tuned on, and input {spec.name!r} is a {spec}")
-    check = _checker(model)
+    check = InputChecker.for_model(model).check
     kept: dict[str, Sample] = {}
     for position, inputs in _drawn(source, model, most, say):
         try:
