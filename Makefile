@@ -66,6 +66,7 @@ bench: runtimes models
 	$(BIN)/python benchmarks/verification.py build/models
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/folders.py
+	$(BIN)/python benchmarks/recording.py
 
 bench-tuned: runtimes models
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock -r benchmarks/requirements.txt

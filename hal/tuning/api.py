@@ -1,6 +1,7 @@
 """`hal.tune`: for one model and its samples, or for every model in a recording."""
 
 import dataclasses
+import math
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -132,21 +133,22 @@ def _recording_of(model: Model, samples: Any) -> Recording | None:
 def _tune_each(
     tuners: Mapping[Path, Tuner], outputs: list[str], time_limit: float | None, progress: Progress
 ) -> dict[str, Tuning | Error]:
-    """They share a time limit, and the smallest goes first so that the rest get what it leaves."""
+    """Larger models get more of a time limit, and go last so as to get what the others leave."""
     own = {path: [x.name for x in t.model.description.outputs] for path, t in tuners.items()}
     if tuners and all(own.values()):
         check_outputs(outputs, [name for names in own.values() for name in names])
     results: dict[str, Tuning | Error] = {}
     began = time.monotonic()
-    for done, folder in enumerate(sorted(tuners, key=lambda path: tuners[path].model.size)):
+    weights = {folder: math.sqrt(tuner.model.size) for folder, tuner in tuners.items()}
+    for done, folder in enumerate(sorted(tuners, key=weights.__getitem__)):
         tuner = tuners[folder]
         tuner.outputs = [name for name in outputs if name in own[folder] or not own[folder]]
         progress(f"Tuning {folder.name}, model {done + 1} of {len(tuners)}")
-        left = time_limit and max(1, time_limit - (time.monotonic() - began))
+        waiting = sum(weights.values())
+        share = weights.pop(folder) / waiting
+        seconds = time_limit and max(1, share * (time_limit - (time.monotonic() - began)))
         try:
-            results[folder.name] = _tune_recorded(
-                tuner, folder, left and left / (len(tuners) - done)
-            )
+            results[folder.name] = _tune_recorded(tuner, folder, seconds)
         except Error as error:
             results[folder.name] = error
     return results

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ import hal
 from hal.cli import main
 from hal.tuning.arena import _verdict
 from hal.tuning.noise import fix_noise
+from hal.tuning.tuner import Tuner
 
 SAMPLES = list(graphs.random(40, 5))
 FIXED = {"threads": 1, "bind_mode": "no_bind", "tuning_level": "rapid"}
@@ -178,7 +180,10 @@ def test_a_recipe_that_misses_the_budget_keeps_its_worst_layers_in_float(tune, m
 
 def test_a_search_that_runs_out_of_time_keeps_the_better_entry_and_says_so(tune, monkeypatch):
     monkeypatch.setenv("FAKE_RECIPE", "1")
+    assert Tuner._is_calibrated(*Path(__file__).with_name("format1").glob("int8*.onnx"))
+    monkeypatch.setattr(Tuner, "_is_calibrated", lambda *_: True)
     first = tune(max_error=100)
+    assert first.entry.input_ranges["x"][:2] == (np.min(SAMPLES), np.max(SAMPLES))
     assert (first.entry.candidate, first.entry.complete) == ("fake, rough", True)
 
     again = tune(max_error=200, time_limit=0.01)
