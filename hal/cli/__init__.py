@@ -1,5 +1,6 @@
 """The `hal` command. Each subcommand is imported only when it is used."""
 
+import gc
 import importlib
 import io
 import sys
@@ -22,6 +23,7 @@ _COMMANDS = {
     "run": "hal.cli.run:run",
     "tune": "hal.cli.tune:tune",
 }
+_ALLOCATIONS_PER_COLLECTION = 50_000  # Collecting during imports finds nothing, and slows a start.
 
 
 def _more_commands() -> dict[str, Any]:
@@ -35,6 +37,14 @@ def _show_warning(message: Warning | str, *details: object) -> None:
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **keywords: Any) -> Any:
+        thresholds = gc.get_threshold()
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        try:
+            return super().main(*arguments, **keywords)
+        finally:
+            gc.set_threshold(*thresholds)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted({*_COMMANDS, *_more_commands()})
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -160,6 +159,8 @@ def select_inputs(
         return {specs[0].name: arrays[extra[0]]}, note
     if any(spec.name not in arrays and not spec.optional for spec in specs):
         return arrays, ""
+    import difflib
+
     # A misspelt name must not leave an input at its default.
     absent = list(known - arrays.keys())
     if any(difflib.get_close_matches(name, absent, 1, _NEAR) for name in extra):

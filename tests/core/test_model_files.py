@@ -1,8 +1,10 @@
 import os
 
+import flatbuffers
 import numpy as np
 import onnx
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -128,3 +130,16 @@ def test_external_data_cannot_reach_outside_the_models_folder(tmp_path, location
     (tmp_path / "inner" / "m.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(hal.ModelError, match=r"relative path without|leads out"):
         hal.load(tmp_path / "inner" / "m.onnx")
+
+
+def test_a_tflite_models_text_metadata_is_described():
+    builder = flatbuffers.Builder()
+    model = schema.ModelT(version=3)
+    contents = [b"", b"2.1.0\0\0\0", b"\x0c\0\0\0M001"]
+    model.buffers = [schema.BufferT(data=list(content) or None) for content in contents]
+    model.metadata = [schema.MetadataT("min_runtime_version", 1), schema.MetadataT("binary", 2)]
+    tensor = schema.TensorT(shape=[1], name="x")
+    model.subgraphs = [schema.SubGraphT(tensors=[tensor], inputs=[0], outputs=[0])]
+    builder.Finish(model.Pack(builder), b"TFL3")
+    described = read_model(bytes(builder.Output()), Cache(None)).description
+    assert described.metadata == {"min_runtime_version": "2.1.0"}

@@ -115,7 +115,7 @@ def test_custom_operators_run_and_are_verified(tmp_path, isolate):
             assert session.run([word])["y"].tolist() == [["ABC", "DEF"][count - 1]]
             assert session.report["verify"].reason.startswith(f"{count} of the first")
             assert session.report["onnxruntime.custom_op_libraries"].status == "applied"
-    with pytest.raises(hal.UnsupportedError, match="StringUpper"):
+    with pytest.raises(hal.UnsupportedError, match=r"StringUpper.*custom_op_libraries"):
         hal.load(path)
 
 

@@ -18,6 +18,7 @@ _DEVICE_FAILED = re.compile(
     r"|NPU crashed|SSR detected|QNN graph execute error|[Dd]evice (is |was )?(lost|removed)"
     r"|DEVICE_(LOST|REMOVED|HUNG)|887A000[567]|enqueue failed|No space left on device"
 )
+_UNKNOWN = "is not a registered function/op"
 _NODE_NAME = re.compile(r"Name:'.*?' ?(?=Status Message)")
 # A check that hal put into the graph is a Gather that fails, and its name says why.
 _OWN_CHECK = re.compile(r"Name:'hal: (.*?)\.[^']*' ?Status Message: indices")
@@ -46,7 +47,8 @@ def _machines_fault(error: Exception) -> type[Exception] | None:
 
 def load_error(error: Exception) -> Exception:
     kind = NotImplementedError if _UNSUPPORTED.search(_text(error)) else RuntimeError
-    return (_machines_fault(error) or kind)(cause_of(error))
+    cause = cause_of(error).replace(_UNKNOWN, f"{_UNKNOWN} (see the option custom_op_libraries)")
+    return (_machines_fault(error) or kind)(cause)
 
 
 def run_error(error: Exception) -> Exception:
