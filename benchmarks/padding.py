@@ -56,7 +56,9 @@ def main():
     path, options = workloads.minilm_path(), onnxruntime.SessionOptions()
     options.intra_op_num_threads = int(arguments.cpu_time)
     raw = onnxruntime.InferenceSession(path, options)
-    context = hal.Context(trim_padding=True, verify=False, threads=int(arguments.cpu_time) or None)
+    context = hal.Context(trim_padding=True, verify=False)
+    if arguments.cpu_time:  # A worker's time wouldn't be counted.
+        context = context.replace(threads=1, isolate=False)
     sessions = {"trimmed": hal.load(path, arguments.backend, context.replace(max_batch=32))}
     if arguments.tuned_file:
         tuned = context.replace(tuned_file=arguments.tuned_file)
