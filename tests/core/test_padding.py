@@ -171,6 +171,14 @@ def test_padding_that_has_an_effect_is_left_alone(model, reason):
     assert (outcome.status, outcome.value, len(caught)) == ("unsupported", False, 1)
 
 
+def test_a_mask_of_weights_is_left_alone():
+    model, feeds = encoder(pooling="sum"), padded(3, 1, length=4)
+    feeds["m"][0, 1] = 2
+    with trimming(model) as session:
+        np.testing.assert_equal(session.run(feeds), whole(model, feeds))
+        assert "more than zeros and ones" in session.report["trim_padding"].reason
+
+
 def test_a_bad_first_request_decides_nothing(shapes):
     model, feeds = encoder(), padded(4, 6, length=20)
     with trimming(model) as session:

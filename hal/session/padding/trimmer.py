@@ -142,9 +142,12 @@ class Trimmer:
         if self.layout:
             return self.layout.real(feeds)
         real = Layout(self._mask, {}, {}).real(feeds)
-        if real is None or axes_as_long_as(self._mask, self._model.description.inputs, feeds):
+        if real is None:
+            self._report("a mask that is empty, or holds more than zeros and ones, is not cut")
+        elif not axes_as_long_as(self._mask, self._model.description.inputs, feeds):
+            self._report("a mask longer than the other inputs, as with a KV cache, is not cut")
+        else:
             return real
-        self._report("a mask that is longer than the other inputs, as with a KV cache, is not cut")
         return None
 
     def joinable_groups(self, requests: Mapping[int, Feeds]) -> list[list[int]]:
