@@ -254,6 +254,14 @@ def test_other_backends(shapes, backend):
     assert backend != "armnn" or len(set(shapes)) <= 2
 
 
+def test_joined_requests_reuse_a_compiled_shape(shapes):
+    model, requests = encoder(), [padded(length) for length in (9, 11, 13, 10, 14, 12)]
+    with load(model, "armnn", trim_padding=True, max_batch=2) as session:
+        for outputs, feeds in zip(session.map(requests), requests, strict=True):
+            assert_trimmed(outputs, model, feeds)
+    assert [shape for shape in shapes if shape[0] > 1] == [(2, 16)] * 3
+
+
 def test_the_grouping_is_the_cheapest():
     lengths, rows = np.array([9, 2, 30, 10, 2, 28]), np.array([1, 3, 1, 1, 1, 1])
     found = {cost: grouping.partition(lengths, rows, cost) for cost in (0.5, 5, 50, 500)}

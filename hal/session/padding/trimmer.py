@@ -170,8 +170,13 @@ class Trimmer:
             return []
         if not had_layout:  # Only now can it tell which requests fit.
             return self.joinable_groups(requests)
+        if self._static_shapes:  # `run` cuts it into the few shapes that are compiled.
+            return [positions.tolist()]
         parts = grouping.partition(lengths, rows, self._overhead)
         return [positions[part].tolist() for part in parts]
+
+    def joined_length(self, longest: int) -> int:
+        return grouping.next_power_of_two(longest) if self._static_shapes else longest
 
     def _allows(self, side: Side, feeds: Feeds, ranks: Array) -> bool:
         """Whether that side may be cut. If a check is due, it is made on the lowest-ranked row."""

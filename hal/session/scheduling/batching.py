@@ -167,9 +167,10 @@ class Batcher:
         self, run: Run, group: list[Feeds], layout: Layout | None
     ) -> list[Outputs] | None:
         padded = group
-        if layout:
+        if layout and self._trimmer:
             lengths = [feeds[layout.mask.name].shape[1] for feeds in group]
-            padded = [layout.pad(feeds, max(lengths)) for feeds in group]
+            length = self._trimmer.joined_length(max(lengths))
+            padded = [layout.pad(feeds, length) for feeds in group]
         first = self._names[0]
         rows = [len(feeds[first]) for feeds in group]
         batch = {name: _concatenate([feeds[name] for feeds in padded]) for name in self._names}
