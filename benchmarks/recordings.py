@@ -95,7 +95,10 @@ def distilgpt2(models, data):
     from onnxruntime import InferenceSession
 
     path, texts = models / "distilgpt2.onnx", _texts(data)
-    tokenizer, session = workloads.tokenizer("distilbert/distilgpt2", TOKENS), InferenceSession(path)
+    tokenizer, session = (
+        workloads.tokenizer("distilbert/distilgpt2", TOKENS),
+        InferenceSession(path),
+    )
     names, steps = [each.name for each in session.get_inputs()[1:]], []
     for number in range(PASSAGES):
         past = [np.zeros((1, 12, 0, 64), np.float32)] * len(names)

@@ -16,13 +16,13 @@ from hal.tuning.target import Target
 PLUGIN = registry.plugin("onnxruntime")
 
 
-class Kitchen:
+class Recipes:
     def __init__(self, proto, samples, folder):
         self.model = read_model(proto, Cache(None))
         self.calibration, self.unseen = [{"x": x} for x in samples[:16]], samples[16:]
         self.folder, self.memo = folder, {}
         offers = Target.of("onnxruntime", hal.Context()).offers(self.model, "exhaustive", True)
-        self.recipes = {offer.name: offer for offer in offers if isinstance(offer, Recipe)}
+        self.offered = {offer.name: offer for offer in offers if isinstance(offer, Recipe)}
         self.expected = self.results(proto)
 
     def results(self, model):
@@ -31,7 +31,7 @@ class Kitchen:
 
     def job(self, name, keep_float=()):
         call, target = LocalRuntime(PLUGIN.backend).call, self.folder / "derived.onnx"
-        parameters, kept = self.recipes[name].parameters, frozenset(keep_float)
+        parameters, kept = self.offered[name].parameters, frozenset(keep_float)
         return Derivation(
             self.model, parameters, self.calibration, kept, target, 1, call, self.memo
         )
@@ -39,9 +39,10 @@ class Kitchen:
     def error(self, name, keep_float=()):
         job = self.job(name, keep_float)
         PLUGIN.hook.hal_derive(job=job)
-        assert any(
-            w.data_type == onnx.TensorProto.INT8 for w in onnx.load(job.target).graph.initializer
-        )
+        graph = onnx.load(job.target).graph
+        self.operators = [node.op_type for node in graph.node]
+        bytes_ = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+        assert any(w.data_type in bytes_ and len(w.dims) > 1 for w in graph.initializer)
         return np.linalg.norm(self.results(job.target) - self.expected) / np.linalg.norm(
             self.expected
         )
@@ -60,7 +61,7 @@ def outliers(tmp_path):
         r = Relu(c) \n [third] y = Gemm<transB=1>(r, w) }"""
     u, v, w = (weights(32, 32, seed=seed) for seed in range(3))
     model = graphs.model(text, u=u, gain=gain, v=v / gain[:, None], w=w)
-    return Kitchen(model, list(graphs.random(32, 8, 32)), tmp_path)
+    return Recipes(model, list(graphs.random(32, 8, 32)), tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
@@ -73,9 +74,9 @@ def test_smoothing_tames_an_outlying_channel(outliers, kind):
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
 def test_the_sensitive_layer_is_found_and_sparing_it_helps(outliers, kind):
     name = f"{kind} int8 (no smoothing)"
-    (worst, harm), *others = PLUGIN.hook.hal_rank_layers(job=outliers.job(name))
+    (worst, share), *others = PLUGIN.hook.hal_rank_layers(job=outliers.job(name))
     assert (worst, len(others)) == ("second", 2)
-    assert harm > 0.9
+    assert share > 0.9
     assert outliers.error(name, [worst]) < outliers.error(name) / 5
 
 
@@ -88,34 +89,85 @@ def test_every_static_recipe_keeps_a_convolutional_network_close(tmp_path, opset
     shapes = {"u": (8, 4, 3, 3), "v": (8, 1, 3, 3), "w": (8, 8, 3, 3), "bias": (8,)}
     model = graphs.model(text, opset, **{k: weights(*s, seed=len(k)) for k, s in shapes.items()})
     smooth_images = 1 + graphs.random(32, 1, 4, 1, 1) + graphs.random(32, 1, 4, 10, 10, seed=1) / 8
-    kitchen = Kitchen(model, list(smooth_images), tmp_path)
+    recipes = Recipes(model, list(smooth_images), tmp_path)
     # Full-range weights saturate on some CPUs, which the budget is there to catch.
-    names = [name for name in kitchen.recipes if name.startswith("static") and "8-bit" not in name]
-    first, *others = map(kitchen.error, names if opset == 21 else names[:1])
-    assert first < 0.05
-    assert max(others, default=0) < 0.25
+    names = [name for name in recipes.offered if "8-bit" not in name and "int8" in name]
+    assert max(map(recipes.error, ["static int8", "fused int8"])) < 0.05
+    assert max(map(recipes.error, names if opset == 21 else names[:1])) < 0.25
 
 
-ATTENTION = """(float[n, 2, 5, 4] x) => (float[n, 2, 5, 4] y) {
-    s = Shape(x) \n lead = Slice(s, start, two) \n rows = Slice(s, two, one)
-    columns = Slice(s, one, end) \n flat = Concat<axis=0>(one, rows, columns)
-    back = Concat<axis=0>(lead, columns, rows) \n a = Reshape(x, flat)
-    b = Transpose<perm=[0, 2, 1]>(a) \n keys = Reshape(b, back) \n scores = MatMul(x, keys)
-    seen = Greater(scores, far) \n mask = Where(seen, zero, hidden) \n masked = Add(scores, mask)
-    p = Softmax(masked) \n lost = IsNaN(p) \n weights = Where(lost, zero, p)
-    y = MatMul(weights, x) }"""
+GELU = """s = Div(a, root) \n e = Erf(s) \n p = Add(e, one) \n m = Mul(a, p) \n g = Mul(m, half)"""
+NUMBERS = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}
 
 
-@pytest.mark.parametrize(("hidden", "guards_left"), [(-3e38, 0), (-np.inf, 1)])
-def test_fusing_attention_keeps_its_results_even_for_rows_masked_whole(
-    tmp_path, hidden, guards_left
-):
-    ends = {"start": [-(2**63)], "two": [-2], "one": [-1], "end": [2**63 - 1]}
-    numbers = {"zero": np.float32(0), "far": np.float32(4), "hidden": np.float32(hidden)}
-    model = graphs.model(ATTENTION, **ends, **numbers)
-    kitchen = Kitchen(model, list(graphs.random(20, 3, 2, 5, 4)), tmp_path)
-    job = kitchen.job("fusions")
-    PLUGIN.hook.hal_derive(job=job)
-    operators = [node.op_type for node in onnx.load(job.target).graph.node]
-    assert (operators.count("Reshape"), operators.count("IsNaN")) == (0, guards_left)
-    np.testing.assert_allclose(kitchen.results(job.target), kitchen.expected, atol=1e-5)
+@pytest.mark.parametrize("activation", [GELU, "s = Sigmoid(a) \n g = Mul(a, s)"])
+def test_activations_between_convolutions_stay_whole_or_become_hard_swish(tmp_path, activation):
+    text = f"""(float[n, 8, 6, 6] x) => (float[n, 8, 6, 6] y) {{
+        a = Conv(x, u) \n {activation} \n b = Conv(g, v) \n y = Add(b, x) }}"""
+    u, v = weights(16, 8, 1, 1, seed=0), weights(8, 16, 1, 1, seed=1)
+    model = graphs.model(text, 11, u=u, v=v, **NUMBERS)
+    recipes = Recipes(model, list(graphs.random(24, 1, 8, 6, 6)), tmp_path)
+    assert recipes.error("static int8") < 0.03
+    assert "Erf" not in recipes.operators
+    assert recipes.error("fused int8") < 0.03
+    assert recipes.operators.count("QuantizeLinear") == 2  # Only before each convolution.
+    assert recipes.error("fused int8 with HardSwish") < 0.08
+    assert {"Gelu", "HardSwish", "Sigmoid"} & set(recipes.operators) == {"HardSwish"}
+
+
+def test_a_tiny_weight_leaves_room_for_a_large_bias(tmp_path):
+    text = "(float[n, 4, 6, 6] x) => (float[n, 2, 6, 6] y) { y = Conv(x, w, bias) }"
+    w = weights(2, 4, 1, 1, seed=0) * np.float32([1, 1e-12]).reshape(2, 1, 1, 1)
+    model = graphs.model(text, w=w, bias=np.float32([0, 2]))
+    assert Recipes(model, list(graphs.random(24, 1, 4, 6, 6)), tmp_path).error("static int8") < 0.03
+
+
+def test_a_normalisation_absorbs_the_smoothing(tmp_path):
+    text = """(float[n, 4, 32] x) => (float[m, 32] y) {
+        a = LayerNormalization(x, gain, shift) \n b = Reshape(a, flat) \n y = Gemm(b, w) }"""
+    gain = np.float32([300] + [1] * 31)
+    w = weights(32, 32, seed=0) / gain[:, None]
+    model = graphs.model(text, gain=gain, shift=gain / 9, flat=[-1, 32], w=w)
+    recipes = Recipes(model, list(graphs.random(24, 2, 4, 32)), tmp_path)
+    assert recipes.error("dynamic int8") < recipes.error("dynamic int8 (no smoothing)") / 3
+    recipes.error("dynamic int8")
+    assert "Mul" not in recipes.operators
+
+
+@pytest.mark.parametrize("name", ["static int8", "fused int8"])
+def test_layers_that_decide_a_length_stay_exact(tmp_path, name):
+    text = """(float[1, 4, 50] x) => (float[n] y) {
+        a = Conv(x, u) \n whole = Ceil(a) \n total = ReduceSum<keepdims=0>(whole)
+        steps = Range(zero, total, one) \n b = Conv(x, v) \n c = Abs(b)
+        size = ReduceMean<keepdims=0>(c) \n y = Mul(steps, size) }"""
+    u, v = 30 * np.abs(weights(4, 4, 1, seed=0)), weights(4, 4, 1, seed=1)
+    model = graphs.model(text, u=u, v=v, zero=np.float32(0), one=np.float32(1))
+    assert Recipes(model, list(np.abs(graphs.random(20, 1, 4, 50))), tmp_path).error(name) < 0.02
+
+
+def decoder(folder, rows, layers="a = MatMul(x, u) \n h = Add(a, bias)"):
+    text = f"(float[1, t, 200] x) => (float[1, t, 9000] y) {{ {layers} \n y = MatMul(h, v) }}"
+    u, v = weights(200, 200, seed=0), weights(9000, 200, seed=1).T
+    model = graphs.model(text, u=u, v=v, bias=graphs.random(200))
+    return Recipes(model, list(graphs.random(20, 1, rows, 200)), folder)
+
+
+def test_block_weights_keep_a_decoder_close(tmp_path):
+    recipes = decoder(tmp_path, rows=2)
+    assert recipes.error("block int8 (blocks of 32)") < 0.02
+    assert recipes.error("block int8") < 0.15
+    assert recipes.operators.count("MatMulNBits") == 2
+
+
+def test_the_likeliest_tokens_get_their_exact_logits(tmp_path):
+    recipes = decoder(tmp_path, rows=2, layers="h = Add(x, bias)")
+    assert recipes.error("block int8") > 0.01
+    top = np.argsort(recipes.expected)[..., -10:]
+    found = recipes.results(tmp_path / "derived.onnx")
+    actual, expected = (np.take_along_axis(x, top, -1) for x in (found, recipes.expected))
+    np.testing.assert_allclose(actual, expected, rtol=1e-4)
+
+
+def test_block_weights_are_declined_for_many_rows(tmp_path):
+    with pytest.raises(hal.UnsupportedError, match="more than 16 rows"):
+        decoder(tmp_path, rows=20).error("block int8")

@@ -142,7 +142,7 @@ def test_a_named_backend_borrows_the_portable_recipes(tmp_path):
 
     def until_int8_runs(step, *position):
         steps.append(step)
-        if step == "Trying openvino, static int8":
+        if step == "Trying openvino, fused int8":
             raise KeyboardInterrupt
 
     samples = graphs.random(12, 2, 5, 5)

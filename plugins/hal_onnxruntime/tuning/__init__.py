@@ -1,9 +1,4 @@
-"""What this backend offers the tuner. The modules that carry a recipe out are slow to import.
-
-ONNX Runtime's quantiser makes every int8 model. What is here gives it a float model that
-quantises well (`smoothquant`), the ranges to use (`calibration`) and the layers to leave alone
-(`sensitivity`).
-"""
+"""What this backend offers the tuner. The modules that carry a recipe out are slow to import."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,47 +7,76 @@ from hal.plugin import Context, Derivation, Model, Recipe, Variant, hookimpl, in
 from hal_onnxruntime.providers import choose
 
 _LEVELS = ("rapid", "normal", "exhaustive")
+_REWRITTEN = {"ConvTranspose", "Gather", "IsNaN", "ReduceMean", "Resize", "Shape", "Slice"}
+"""Each exact rewrite starts from one of these."""
+_Changes = list[tuple[str, str, dict[str, Any]]]
+"""Alternatives to a family's first recipe, each with the least level that tries it."""
 
 
-def _family(kind: str, level: str, portable: bool) -> Iterator[Recipe]:
-    reduce_range = int8_sums_saturate()  # Weights of 7 bits keep the quicker kernels there.
-    best: dict[str, Any] = {
-        "ranges": "least_error" if kind == "static" else None,
-        "smoothing": 0.5,
-        "least_gain": 4,
-        "reduce_range": reduce_range,
-        "per_channel": True,
-        "correction": True,
-    }
-    changes: list[tuple[str, str, dict[str, Any]]] = [
-        ("rapid", "", {}),
-        ("normal", "min-max ranges", {"ranges": "extremes"}),
-        ("exhaustive", "averaged ranges", {"ranges": "average"}),
-        ("rapid" if kind == "dynamic" else "exhaustive", "smoothed throughout", {"least_gain": 0}),
+def _family(name: str, best: dict[str, Any], changes: _Changes, level: str) -> list[Recipe]:
+    portable = best.get("fused", False)
+    return [
+        Recipe(f"{name} ({label})" if label else name, best | change, name, portable=portable)
+        for least_level, label, change in [("rapid", "", {}), *changes]
+        if _LEVELS.index(least_level) <= _LEVELS.index(level)
+    ]
+
+
+def _int8_families(level: str) -> dict[str, list[Recipe]]:
+    saturates = int8_sums_saturate()  # Weights of 7 bits keep the quicker kernels there.
+    common = {"smoothing": 0.5, "least_gain": 4, "correction": True}
+    dynamic = common | {"kind": "dynamic", "reduce_range": saturates, "per_channel": True}
+    static = dynamic | {"kind": "static", "ranges": "least_error", "products": True}
+    # Where sums saturate, OpenVINO's matrix products are slower in int8 than in fp32.
+    fused = static | {"fused": True, "products": not saturates}
+    blocks = common | {"kind": "blocks", "block_size": 128, "head_bits": 4}
+    weights: _Changes = [
         ("exhaustive", "more smoothing", {"smoothing": 0.75, "least_gain": 0}),
         ("exhaustive", "no smoothing", {"smoothing": 0}),
-        ("exhaustive", f"{7 + reduce_range}-bit weights", {"reduce_range": not reduce_range}),
+        ("exhaustive", f"{7 + saturates}-bit weights", {"reduce_range": not saturates}),
         ("exhaustive", "no bias correction", {"correction": False}),
         ("exhaustive", "per tensor", {"per_channel": False}),
     ]
-    for least_level, label, change in changes:
-        applies = kind == "static" or "ranges" not in change
-        if applies and _LEVELS.index(least_level) <= _LEVELS.index(level):
-            name = f"{kind} int8 ({label})" if label else f"{kind} int8"
-            yield Recipe(name, best | change, family=kind, portable=portable)
+    ranges: _Changes = [
+        ("normal", "min-max ranges", {"ranges": "extremes"}),
+        ("exhaustive", "averaged ranges", {"ranges": "average"}),
+    ]
+    smoothed: _Changes = [("rapid", "smoothed throughout", {"least_gain": 0})]
+    finer: _Changes = [("rapid", "blocks of 32", {"block_size": 32, "head_bits": 8})]
+    fewer: _Changes = [("normal", "in the first half", {"hard_swish": 0.5})]
+    families = {
+        "dynamic int8": (dynamic, smoothed + weights),
+        "static int8": (static, ranges + smoothed + weights),
+        "fused int8": (fused, ranges + weights),
+        "fused int8 with HardSwish": (fused | {"hard_swish": 1}, fewer),
+        "block int8": (blocks, finer),
+    }
+    return {name: _family(name, *family, level) for name, family in families.items()}
+
+
+def _promising(model: Model, level: str) -> list[str]:
+    """The families of int8 recipes that may suit the model, with the likeliest first."""
+    operators = [op_type for _, op_type in model.description.nodes]
+    convolutions = operators.count("Conv") + operators.count("ConvTranspose")
+    products = operators.count("MatMul") + operators.count("Gemm")
+    if model.description.quantises or not convolutions + products:
+        return []
+    # Dynamic int8 makes convolutions slower, so it covers matrix products only.
+    if products > convolutions:
+        has_cache = min(len(model.description.inputs), len(model.description.outputs)) > 2
+        names = ["dynamic int8", "static int8"]
+        return ["block int8", *names] if has_cache else [*names, "block int8"]
+    smooth = not {"Erf", "Gelu", "Sigmoid"}.isdisjoint(operators)
+    names = ["fused int8", *["fused int8 with HardSwish"] * smooth, "static int8"]
+    return names + ["dynamic int8"] * (products > 0 and level != "rapid")
 
 
 def candidates(model: Model, level: str) -> Iterator[Variant | Recipe]:
-    operators = [op_type for _, op_type in model.description.nodes]
-    convolutions = operators.count("Conv")
-    products = operators.count("MatMul") + operators.count("Gemm")
-    if convolutions + products and not model.description.quantises:
-        # Dynamic int8 makes convolutions slower, so it covers matrix products only.
-        kinds = ["dynamic", "static"] if products > convolutions else ["static", "dynamic"]
-        for kind in kinds if products and level != "rapid" else kinds[:1]:
-            yield from _family(kind, level, portable=kind == kinds[0] == "static")
-    if {"Softmax", "IsNaN"} <= set(operators):
-        yield Recipe("fusions", {}, lossy=False)
+    families, operators = _int8_families(level), model.description.operators
+    for name in _promising(model, level):
+        yield from families[name]
+    if not _REWRITTEN.isdisjoint(operators):
+        yield Recipe("exact rewrites", {"kind": "exact"}, lossy=False, portable=True)
     if not {"LayerNormalization", "Sqrt"}.isdisjoint(operators):
         yield Variant("norms unfused", {"fuse_norms": False})
     yield Variant("no spinning", {"spinning": False})
@@ -93,9 +117,15 @@ def hal_identify_device(context: Context, options: Any, runtime: Mapping[str, An
 
 @hookimpl
 def hal_derive(job: Derivation) -> None:
-    from hal_onnxruntime.tuning import float_model, int8
+    from hal_onnxruntime.tuning import blocks, float_model, int8
 
-    (int8.quantise if job.parameters else float_model.save_fused)(job)
+    writers = {
+        "exact": float_model.save_rewritten,
+        "static": int8.quantise_statically,
+        "dynamic": int8.quantise_dynamically,
+        "blocks": blocks.quantise_in_blocks,
+    }
+    writers[job.parameters["kind"]](job)
 
 
 @hookimpl

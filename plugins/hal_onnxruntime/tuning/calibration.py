@@ -136,12 +136,10 @@ def activation_stats(
     }
 
 
-def tensor_stats(
-    job: Derivation, model: ir.Model, values: Sequence[ir.Value]
-) -> dict[str, TensorStats]:
-    found = {value.name or "": TensorStats() for value in values}
+def tensor_stats(job: Derivation, model: ir.Model, values: Sequence[ir.Value]) -> list[TensorStats]:
+    found = [TensorStats() for _ in values]
     run, generator = runner(job, model, values), np.random.default_rng(0)
     for feeds in job.samples:
-        for stats, array in zip(found.values(), run(feeds), strict=True):
+        for stats, array in zip(found, run(feeds), strict=True):
             stats.add(array, _VALUES_KEPT // len(job.samples), generator)
     return found

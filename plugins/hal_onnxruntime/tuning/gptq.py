@@ -7,12 +7,6 @@ from hal_onnxruntime.tuning.calibration import ActivationStats, in_blocks
 from hal_onnxruntime.tuning.layers import Layer
 
 
-def step_sizes(weights: Array, levels: int, per_channel: bool) -> Array:
-    """The quantiser's step for each row of weights."""
-    peaks = np.abs(weights).max(axis=1 if per_channel else None, keepdims=True, initial=1e-30)
-    return np.broadcast_to(peaks / levels, (len(weights), 1))
-
-
 def _gptq(steps: Array, covariance: Array, rows: int, levels: int) -> Array:
     """Round each input's weights in turn, passing the error on to inputs that move with it.
 
@@ -29,22 +23,14 @@ def _gptq(steps: Array, covariance: Array, rows: int, levels: int) -> Array:
     errors = np.zeros_like(blocks)
     for i in range(size):
         wanted = blocks[:, i] - (lower[:, i : i + 1, :i] @ errors[:, :i])[:, 0]
-        # The largest weight stays, since the quantiser takes its step from that.
-        target = np.where(np.abs(blocks[:, i]) > levels - 1e-3, blocks[:, i], wanted)
-        blocks[:, i] = np.clip(np.rint(target), -levels, levels)
+        blocks[:, i] = np.clip(np.rint(wanted), -levels, levels)
         errors[:, i] = wanted - blocks[:, i]
     return blocks.reshape(-1, len(steps))[: steps.shape[1]].T
 
 
-def gptq_round(
-    layer: Layer, stats: ActivationStats, factors: Array, levels: int, per_channel: bool
-) -> Array:
-    """The integer weights, one row for each output channel."""
-    weights = layer.weights.reshape(len(layer.weights), -1)
-    steps = weights / step_sizes(weights, levels, per_channel)
-    if layer.groups > 1:
-        return np.asarray(np.rint(steps), np.int8)
-    scale = in_blocks(np.broadcast_to(1 / factors, (1, weights.shape[1])))
+def gptq_round(steps: Array, stats: ActivationStats, factors: Array, levels: int) -> Array:
+    """Round weights that are in units of their scale, with a row for each output channel."""
+    scale = in_blocks(np.broadcast_to(1 / factors, (1, steps.shape[1])))
     covariance = stats.covariance * scale * scale.transpose(0, 2, 1)
     try:
         return _gptq(steps, covariance, stats.rows, levels).astype(np.int8)
@@ -52,9 +38,7 @@ def gptq_round(
         return np.asarray(np.rint(steps), np.int8)
 
 
-def correct_bias(layer: Layer, rounded: Array, mean_input: Array) -> None:
-    """Take the rounded weights, and add to the bias what they lose on the mean input."""
-    lost = layer.weights.reshape(rounded.shape) - rounded
-    by_group = lost.reshape(layer.groups, -1, rounded.shape[1])
-    layer.add_to_bias((by_group @ mean_input.reshape(layer.groups, -1, 1)).reshape(-1))
-    layer.set_weights(rounded.reshape(layer.weights.shape))
+def corrected_bias(layer: Layer, rounded: Array, mean_input: Array) -> Array:
+    """The bias, with what the rounded weights lose on the mean input."""
+    lost = (layer.weights - rounded).reshape(layer.groups, -1, rounded[0].size)
+    return np.asarray(layer.bias + (lost @ mean_input.reshape(layer.groups, -1, 1)).reshape(-1))

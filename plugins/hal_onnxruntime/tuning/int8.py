@@ -1,146 +1,133 @@
-"""Carrying out an int8 recipe."""
+"""Writing a model in static or dynamic int8.
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
+Static int8 has two forms. ONNX Runtime's convolutions give int8, so their outputs are quantised
+too. In the "fused" form only the inputs of layers are, for runtimes that apply a convolution's
+activation and the next rounding before they store its result.
+"""
+
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from hal.plugin import Array, Derivation, UnsupportedError
-from hal_onnxruntime.tuning import calibration, gptq, smoothquant
-from hal_onnxruntime.tuning.float_model import finished, float_model
-from hal_onnxruntime.tuning.layers import Layer, find_layers
+from hal.plugin import Array, Derivation
+from hal.plugin.graph import SHAPES, attributes
+from hal.plugin.optimizations import insert, made_by, only_reader, replace
+from hal_onnxruntime.tuning.float_model import save
+from hal_onnxruntime.tuning.hard_swish import costly_activations
+from hal_onnxruntime.tuning.layers import Layer, deciding_sizes
+from hal_onnxruntime.tuning.quantisation import Quantisation, Weights
 
 # Between two int8 convolutions, these stay in int8 too, or the conversions would undo the gain.
-_GLUE = {"Add", "AveragePool", "Clip", "Concat", "MaxPool", "Relu", "Resize"}
-_SLIGHT_SHARE = 0.01
-_OPSET_FOR_DYNAMIC, _OPSET_FOR_STATIC = 11, 13
+_KEEP_SCALE = ("MaxPool", "Resize")
+_GLUE = ("Add", "AveragePool", "Concat", "LeakyRelu", *_KEEP_SCALE)
+_ZERO_BELOW = {"Gelu": -4.0, "HardSwish": -3.0}
+
+Grid = tuple[Array, Array]
+"""An activation's scale and zero point."""
 
 
-class Quantisation:
-    """One recipe on its own copy of the model, smoothed and ready to quantise."""
-
-    def __init__(self, job: Derivation) -> None:
-        self.job = job
-        recipe = job.parameters
-        self.static = recipe["ranges"] is not None
-        self.model = float_model(job, _OPSET_FOR_STATIC if self.static else _OPSET_FOR_DYNAMIC)
-        graph = self.model.graph
-        layers = [x for x in find_layers(graph) if self.static or not x.is_convolution]
-        if not layers:
-            raise UnsupportedError("it has no float32 layer with constant weights to quantise")
-        self.stats = self._remembered(
-            "stats", lambda: calibration.activation_stats(job, self.model, layers)
-        )
-        self.costs = {x.name: x.multiply_adds(self.stats[x.name].size) for x in layers}
-        self.layers = [x for x in layers if x.name not in job.keep_float and self._worth_it(x)]
-        self._factors = smoothquant.smooth(
-            graph, self.layers, self.stats, recipe["smoothing"], recipe["least_gain"]
-        )
-
-    def _worth_it(self, layer: Layer) -> bool:
-        rows = self.stats[layer.name].rows
-        # A classifier's head sees one row of each sample, too few to fix a range, and costs little.
-        head = rows <= len(self.job.samples) and not layer.is_convolution
-        slight = self.costs[layer.name] < _SLIGHT_SHARE * sum(self.costs.values())
-        return rows > 0 and not (self.static and head and slight)
-
-    def _remembered(self, what: object, make: Callable[[], Any]) -> Any:
-        key = (what, self.static)
-        if key not in self.job.memo:
-            self.job.memo[key] = make()
-        return self.job.memo[key]
-
-    def rounded(self, layer: Layer) -> Array:
-        """The layer's weights as int8 will have them, one row for each output channel."""
-        recipe = self.job.parameters
-        levels, per_channel = 64 if recipe["reduce_range"] else 127, recipe["per_channel"]
-        weights = layer.weights.reshape(len(layer.weights), -1)
-        sizes = gptq.step_sizes(weights, levels, per_channel)
-        if not recipe["correction"]:
-            return np.asarray(np.rint(weights / sizes) * sizes)
-        stats, factors = self.stats[layer.name], self._factors.get(layer.name, np.ones(1))
-        steps = self._remembered(
-            (layer.name, levels, per_channel, factors.tobytes()),
-            lambda: gptq.gptq_round(layer, stats, factors, levels, per_channel),
-        )
-        return np.asarray(steps * sizes)
-
-    def mean_input(self, layer: Layer) -> Array:
-        return np.asarray(self.stats[layer.name].mean / self._factors.get(layer.name, 1))
-
-    def ranges(self, values: Sequence[ir.Value]) -> dict[str, tuple[float, float]]:
-        found = calibration.tensor_stats(self.job, self.model, values)
-        choose = calibration.RANGES[self.job.parameters["ranges"]]
-        return {name: choose(stats) for name, stats in found.items()}
+def _integer_product(layer: Layer, weights: Weights, source: Sequence[Any]) -> None:
+    """The runtime's own operator, which also adds the bias. `source` is in uint8, with its grid."""
+    integers, scale, zero = source
+    operands = (integers, weights.integers.T, scale, weights.scales, zero, None, weights.bias)
+    result = insert(layer.node, "com.microsoft.MatMulIntegerToFloat", *operands)
+    replace(layer.result, result)
+    residual = only_reader(result, "Add")
+    if residual and only_reader(residual.outputs[0], "LayerNormalization"):
+        residual.op_type = "Sum"  # Or the two are fused into a kernel that is slower than both.
 
 
-def _data(node: ir.Node) -> list[ir.Value]:
-    inputs = node.inputs[:1] if node.op_type in ("Clip", "Resize") else node.inputs
-    return [value for value in inputs if value]
+def quantise_dynamically(job: Derivation) -> None:
+    work, quantised = Quantisation(job), {}
+    for layer in work.layers:
+        if layer.source not in quantised:
+            node = ir.node("DynamicQuantizeLinear", [layer.source], num_outputs=3)
+            layer.node.prepend(node)
+            quantised[layer.source] = node.outputs
+        _integer_product(layer, work.weights(layer), quantised[layer.source])
+    save(job, work.model)
 
 
-def _glue(graph: ir.Graph, layers: Sequence[Layer]) -> Iterator[ir.Node]:
-    in_int8 = {layer.node.outputs[0] for layer in layers if layer.is_convolution}
+def _after_clamp(value: ir.Value) -> ir.Value:
+    """Quantising clamps too, so a Relu or Clip before it costs nothing."""
+    clamp = only_reader(value, "Relu", "Clip")
+    return clamp.outputs[0] if clamp else value
+
+
+def _data(node: Any) -> Any:
+    return node.inputs[:1] if node.op_type == "Resize" else node.inputs
+
+
+def _between_layers(graph: ir.Graph, layers: Sequence[Layer]) -> Iterator[ir.Value]:
+    """What convolutions read and give, and what stays in int8 from one to the next."""
+    convolutions = [layer for layer in layers if layer.is_convolution]
+    found = {layer.source: None for layer in convolutions}
+    found |= {_after_clamp(layer.result): None for layer in convolutions}
     for node in graph:
-        if node.op_type in _GLUE and not node.domain and in_int8.issuperset(_data(node)):
-            in_int8.add(node.outputs[0])
-            yield node
+        if node.op_type in _GLUE and not node.domain and all(x in found for x in _data(node)):
+            found[_after_clamp(node.outputs[0])] = None
+    yield from found
 
 
-def _quantise_statically(work: Quantisation, correct: Callable[[], None]) -> None:
-    from onnxruntime import quantization as tool
-
-    nodes = [*(layer.node for layer in work.layers), *_glue(work.model.graph, work.layers)]
-    reads = [value for node in nodes for value in _data(node) if value.const_value is None]
-    ranges = work.ranges(list(dict.fromkeys([*reads, *(node.outputs[0] for node in nodes)])))
-    correct()
-    recipe, saved = work.job.parameters, work.job.target.with_suffix(".ranges")
-    tool.save_tensors_data(
-        tool.calibrate.TensorsData(
-            tool.CalibrationMethod.MinMax,
-            {name: tuple(map(np.float32, pair)) for name, pair in ranges.items()},
-        ),
-        saved,
-    )
-    tool.quantize_static(
-        finished(work.model),
-        work.job.target,
-        calibration_cache_path=saved,
-        nodes_to_quantize=[node.name for node in nodes],
-        per_channel=recipe["per_channel"],
-        reduce_range=recipe["reduce_range"],
-        activation_type=tool.QuantType.QUInt8,
-        # A matrix product can give floats at no cost, which saves a rounding.
-        extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
-    )
+def _grids(work: Quantisation, values: Sequence[ir.Value]) -> dict[ir.Value, Grid]:
+    grids: dict[ir.Value, Grid] = {}
+    for value, (low, high) in work.ranges(values).items():
+        if activation := only_reader(value, *_ZERO_BELOW):
+            low = max(low, _ZERO_BELOW[activation.op_type])
+        scale = (high - low) / 255 if high - low > 1e-20 else 1
+        grids[value] = np.array(scale, np.float32), np.array(round(-low / scale), np.uint8)
+    for node in work.model.graph:
+        if node.op_type in _KEEP_SCALE and node.inputs[0] in grids and node.outputs[0] in grids:
+            grids[node.outputs[0]] = grids[node.inputs[0]]
+    return grids
 
 
-def _quantise_dynamically(work: Quantisation, correct: Callable[[], None]) -> None:
-    from onnxruntime import quantization as tool
-
-    correct()
-    # The quantiser turns a Gemm into a MatMul of this name.
-    names = [name for layer in work.layers for name in (layer.name, f"{layer.name}_MatMul")]
-    tool.quantize_dynamic(
-        finished(work.model),
-        work.job.target,
-        op_types_to_quantize=["MatMul"],
-        nodes_to_quantize=names,
-        per_channel=work.job.parameters["per_channel"],
-        reduce_range=work.job.parameters["reduce_range"],
-        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
-    )
+def _in_qdq_form(layer: Layer, weights: Weights, source: ir.Value, scale: Array) -> None:
+    node, zeros = layer.node, np.zeros(len(weights.scales), np.int8)
+    if layer.is_convolution:
+        kernel = insert(node, "DequantizeLinear", weights.integers, weights.scales, zeros, axis=0)
+        steps = np.rint(weights.bias / (scale * weights.scales)).astype(np.int32)
+        bias = insert(node, "DequantizeLinear", steps, scale * weights.scales, axis=0)
+        result = insert(node, "Conv", source, kernel, bias, **attributes(node))
+    else:
+        kernel = insert(node, "DequantizeLinear", weights.integers.T, weights.scales, zeros, axis=1)
+        result = insert(node, "Add", insert(node, "MatMul", source, kernel), weights.bias)
+    replace(layer.result, result)
 
 
-def quantise(job: Derivation) -> None:
-    logging.disable(logging.WARNING)  # Its advice to simplify the model first has been taken.
+def _round_for(readers: Sequence[tuple[ir.Node, int]], grid: Grid) -> None:
+    """Put a QuantizeLinear and a DequantizeLinear before readers of one value, given in order."""
+    first, index = readers[0]
+    integers = insert(first, "QuantizeLinear", first.inputs[index], *grid)
+    rounded = insert(first, "DequantizeLinear", integers, *grid)
+    for node, index in readers:
+        node.replace_input_with(index, rounded)
+
+
+def quantise_statically(job: Derivation) -> None:
     work = Quantisation(job)
-
-    def correct() -> None:
-        for layer in work.layers if job.parameters["correction"] else ():
-            gptq.correct_bias(layer, work.rounded(layer), work.mean_input(layer))
-
-    (_quantise_statically if work.static else _quantise_dynamically)(work, correct)
+    graph, fused = work.model.graph, work.recipe.get("fused")
+    layers = {layer.node: layer for layer in work.layers}
+    shared = [] if fused else list(_between_layers(graph, work.layers))
+    hard = costly_activations(work, share) if (share := work.recipe.get("hard_swish")) else []
+    grids = _grids(work, list(dict.fromkeys([*shared, *(x.source for x in work.layers)])))
+    scales = {node: grids[layer.source][0] for node, layer in layers.items()}
+    readers: dict[ir.Value, list[tuple[ir.Node, int]]] = {}
+    exact = deciding_sizes(graph)
+    for node in (node for node in graph if node not in exact and node.op_type not in SHAPES):
+        for index, value in enumerate(node.inputs):
+            if value in grids and (value in shared or node in layers):
+                readers.setdefault(value, []).append((node, index))
+    for value, uses in readers.items():
+        _round_for(uses, grids[value])
+    for activation in hard:
+        activation.approximate()
+    for node, layer in layers.items():
+        weights = work.weights(layer, float(scales[node]))
+        if fused or layer.is_convolution:
+            _in_qdq_form(layer, weights, layer.source, scales[node])
+        else:
+            _integer_product(layer, weights, made_by(layer.source, "DequantizeLinear").inputs)
+    save(job, work.model)

@@ -1,22 +1,15 @@
 """The layers that int8 speeds up: convolutions and matrix products with constant weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from hal.plugin import Array
-
-
-def add_constant(graph: ir.Graph, name: str, array: Array) -> ir.Value:
-    while name in graph.initializers:
-        name += "_"
-    tensor = ir.tensor(np.ascontiguousarray(array, np.float32), name=name)
-    value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
-    graph.register_initializer(value)
-    return value
+from hal.plugin.graph import SHAPES, constant, operand
+from hal.plugin.optimizations import add_constant, only_reader
 
 
 @dataclass(frozen=True)
@@ -59,36 +52,28 @@ class Layer:
         return weights if self._outputs_first else weights.T
 
     def set_weights(self, weights: Array) -> None:
-        assert self.node.graph
-        value = add_constant(self.node.graph, f"{self.name}/weights", self.stored_form(weights))
-        self.node.replace_input_with(1, value)
+        stored = self.stored_form(weights).astype(np.float32)
+        self.node.replace_input_with(1, add_constant(self.node.graph, stored))
 
-    def add_to_bias(self, offset: Array) -> None:
-        node, graph = self.node, self.node.graph
-        assert graph
-        if node.op_type == "MatMul":
-            self._add_after(graph, offset)
-            return
-        node.resize_inputs(3)
-        bias = offset + self._stored(2) if node.inputs[2] else offset
-        node.replace_input_with(2, add_constant(graph, f"{self.name}/bias", bias))
+    def _bias(self) -> tuple[ir.Node, Array | None]:
+        """The layer's last node, which for a MatMul may be an Add, and what that adds."""
+        if self.node.op_type != "MatMul":
+            return self.node, constant(operand(self.node, 2))
+        add = only_reader(self.node.outputs[0], "Add")
+        for array in map(constant, add.inputs if add else ()):
+            if array is not None and array.shape == self.weights.shape[:1]:
+                return add, array
+        return self.node, None
 
-    def _add_after(self, graph: ir.Graph, offset: Array) -> None:
-        product = self.node.outputs[0]
-        users = list(product.uses())
-        if len(users) == 1 and users[0].node.op_type == "Add" and not product.is_graph_output():
-            add, other = users[0].node, 1 - users[0].idx
-            if (bias := add.inputs[other]) and bias.const_value is not None:
-                total = bias.const_value.numpy() + offset
-                add.replace_input_with(other, add_constant(graph, f"{self.name}/bias", total))
-                return
-        bias = add_constant(graph, f"{self.name}/bias", offset)
-        add = ir.node("Add", [bias, bias], name=f"{self.name}/add_bias")
-        product.replace_all_uses_with(add.outputs[0], replace_graph_outputs=True)
-        add.replace_input_with(0, product)
-        add.outputs[0].name, product.name = product.name, f"{self.name}/product"
-        add.outputs[0].type, add.outputs[0].shape = product.type, product.shape
-        graph.insert_after(self.node, add)
+    @property
+    def bias(self) -> Array:
+        zeros, bias = np.zeros(len(self.weights), np.float32), self._bias()[1]
+        return zeros if bias is None else zeros + bias.reshape(-1)
+
+    @property
+    def result(self) -> ir.Value:
+        """With the bias added."""
+        return self._bias()[0].outputs[0]
 
     def multiply_adds(self, source_size: float) -> float:
         strides = math.prod(self.node.attributes.get_ints("strides", ()))
@@ -99,20 +84,39 @@ class Layer:
 def _is_layer(node: ir.Node) -> bool:
     if node.domain or node.op_type not in ("Conv", "Gemm", "MatMul"):
         return False
-    source, *parameters = (value for value in node.inputs if value)
-    if source.const_value is not None or any(value.const_value is None for value in parameters):
+    source, weights, *bias = (constant(value) for value in node.inputs if value)
+    if source is not None or weights is None:
         return False
-    weights, attributes = parameters[0].const_value, node.attributes
-    assert weights is not None
+    attributes = node.attributes
     plain = (attributes.get_float("alpha", 1), attributes.get_float("beta", 1)) == (1, 1)
     return (
-        weights.dtype == ir.DataType.FLOAT
+        weights.dtype == np.float32
         and weights.size > 0
         and (node.op_type == "Conv" or len(weights.shape) == 2)
         and plain
+        and all(each is not None and math.prod(each.shape[:-1]) == 1 for each in bias)
         and not attributes.get_int("transA", 0)
     )
 
 
-def find_layers(graph: ir.Graph) -> Iterator[Layer]:
-    return (Layer(node) for node in graph if _is_layer(node))
+def deciding_sizes(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes whose results are rounded into a length, such as the durations in speech."""
+    roundings = [node for node in graph if node.op_type in ("Ceil", "Floor", "Round")]
+    sizing = [node for node in graph if node.op_type == "Range"]
+    return _ancestors(_ancestors(sizing).intersection(roundings))
+
+
+def _ancestors(nodes: Iterable[ir.Node]) -> set[ir.Node]:
+    """Those whose values, and not just their shapes, reach these."""
+    found, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found and node.op_type not in SHAPES:
+            found.add(node)
+            waiting += node.predecessors()
+    return found
+
+
+def find_layers(graph: ir.Graph) -> list[Layer]:
+    """But for those in which the least error would change an output's shape."""
+    exact = deciding_sizes(graph)
+    return [Layer(node) for node in graph if _is_layer(node) and node not in exact]

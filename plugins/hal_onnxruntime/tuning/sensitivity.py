@@ -11,9 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.plugin import Derivation
+from hal.plugin.optimizations import add_constant
 from hal_onnxruntime.tuning.float_model import runner
-from hal_onnxruntime.tuning.int8 import Quantisation
-from hal_onnxruntime.tuning.layers import Layer, add_constant
+from hal_onnxruntime.tuning.layers import Layer
+from hal_onnxruntime.tuning.quantisation import Quantisation
 
 _SECONDS = 15
 _MOST_SAMPLES = 8
@@ -44,8 +45,7 @@ def _branch(name: str, nodes: list[ir.Node]) -> ir.Graph:
 
 def _add_switch(work: Quantisation, layer: Layer, span: tuple[float, float] | None) -> str:
     graph, node = work.model.graph, layer.node
-    rounded = layer.stored_form(work.rounded(layer).reshape(layer.weights.shape))
-    weights = add_constant(graph, f"{layer.name}/rounded", rounded)
+    weights = add_constant(graph, layer.stored_form(work.weights(layer).rounded))
     lossy = _simulated_input(layer, span)
     inputs = [lossy[-1].outputs[0], weights, *node.inputs[2:]]
     lossy.append(ir.node(node.op_type, inputs, dict(node.attributes)))
@@ -75,11 +75,13 @@ def _relative_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
 
 
 def rank_layers(job: Derivation) -> list[tuple[str, float]]:
+    if job.parameters["kind"] not in ("static", "dynamic") or "hard_swish" in job.parameters:
+        return []
     work = Quantisation(job)
     layers = work.layers
     spans = work.ranges(list(dict.fromkeys(x.source for x in layers))) if work.static else {}
     costs = np.array([work.costs[layer.name] for layer in layers])
-    switches = [_add_switch(work, layer, spans.get(layer.source.name or "")) for layer in layers]
+    switches = [_add_switch(work, layer, spans.get(layer.source)) for layer in layers]
     run = runner(job, work.model, list(work.model.graph.outputs))
     all_off = dict.fromkeys(switches, np.array(False))
     errors, deadline = np.full(len(layers), 1e-30), time.monotonic() + _SECONDS
