@@ -43,7 +43,10 @@ class _Split:
             file = f"{number}.onnx"
             if folder:
                 proto = self._cutter.cut(piece.steps, piece.outputs)
-                if self._per_shape:
+                # So that all shapes share the weights. onnx_ir has no maps, which only ML has.
+                if self._per_shape and all(
+                    node.domain != "ai.onnx.ml" for node in proto.graph.node
+                ):
                     save_model(ir.from_proto(proto), folder / file)
                 else:
                     save(proto, folder / file)
