@@ -35,10 +35,7 @@ def _converted(value: Any, spec: TensorSpec) -> Any:
         return value
     if spec.dtype.hasobject:
         return _strings(value)
-    if isinstance(value, list):
-        value = np.array(value, spec.dtype)
-    # The runtime doesn't check the rank of an input that is declared as a scalar.
-    return value.reshape(()) if spec.shape == () else value
+    return np.array(value, spec.dtype) if isinstance(value, list) else value
 
 
 def converted(feeds: Mapping[str, Any], specs: Sequence[TensorSpec]) -> dict[str, Any]:
