@@ -19,7 +19,7 @@ from hal.tuning.budget import Budget, Metric
 from hal.tuning.tournament import OUT_OF_TIME
 
 _FOLDED = {
-    "Unsupported here": ("unsupported", "unavailable"),
+    "Unsupported here (--json says why)": ("unsupported", "unavailable"),
     "Not reached, as the time ran out": (OUT_OF_TIME,),
 }
 

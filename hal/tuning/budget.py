@@ -222,6 +222,8 @@ class Judge:
     exact: bool = True
     """Every result so far equals fp32 within rounding, padding aside."""
     zeroes_padding: bool = False
+    reshapes: bool = False
+    """Some output had another shape than in fp32."""
     _values: dict[str, list[float]] = field(default_factory=dict)
 
     def _is_named(self, name: str) -> bool:
@@ -261,6 +263,7 @@ class Judge:
             n: _by_position(x) for n, x in (real or {}).items() if actual[n].shape == x.shape
         }
         self.zeroes_padding |= bool(trimmed)
+        self.reshapes |= any(actual[name].shape != x.shape for name, x in expected.items())
 
         def parts(row: int | None) -> Iterator[tuple[str, Array, Array]]:
             span = ... if row is None else slice(row, row + 1)
@@ -360,6 +363,8 @@ class Judge:
         if within_rounding:
             return f"equal to fp32 within rounding{where} on {samples}"
         figures = ", ".join(self._figure(*each) for each in self._values.items())
+        if self.reshapes and not self.metric:
+            figures += ", counting outputs of another shape as misses,"
         sure = f"{min(self.chance, 0.99):.0%} sure of the budget"
         return f"{figures}{where} on {samples} unseen by calibration ({sure})"
 

@@ -35,10 +35,9 @@ def _replacement(node: ir.Node) -> list[ir.Node]:
 
     like = node.inputs[0] if node.inputs else None
     shape = add("Shape", like) if like else constant(node.attributes.get_ints("shape"))
-    size = add("ReduceProd", add("Concat", shape, constant([1]), axis=0), keepdims=1)
-    repeats = add("Add", add("Div", size, constant([_PERIOD])), constant([1]))
-    tiled = add("Tile", constant(_table(node), np.float32), repeats)
-    noise = add("Reshape", add("Slice", tiled, constant([0]), size), shape)
+    size = add("ReduceProd", add("Concat", shape, constant([1]), axis=0), keepdims=0)
+    places = add("Mod", add("Range", constant(0), size, constant(1)), constant(_PERIOD))
+    noise = add("Reshape", add("Gather", constant(_table(node), np.float32), places), shape)
     if like and node.op_type == "Bernoulli":
         noise = add("Less", noise, add("Cast", like, to=int(ir.DataType.FLOAT)))
     known = node.outputs[0].dtype or (like and like.dtype) or ir.DataType.FLOAT
@@ -47,7 +46,7 @@ def _replacement(node: ir.Node) -> list[ir.Node]:
 
 
 def _random_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    if model.opset_imports.get("", 0) < 10:  # Its Slice takes no computed size.
+    if model.opset_imports.get("", 0) < 11:  # It has no Range.
         return
     graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
     for graph in graphs:

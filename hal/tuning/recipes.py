@@ -23,11 +23,15 @@ class Recipes:
         """Each recipe is offered with the backend that carries it out."""
         self.tournament = tournament
         self.exact: dict[str, Candidate] = {}
-        """For each backend, the last candidate with a lossless recipe that won."""
+        """For each backend, the last winner among its lossless recipes and variants."""
         self._offered = offered
         self._calibration = calibration
         self._deriver: Trial | None = None
         self._numbers = itertools.count()
+
+    def base(self, backend: str) -> Candidate:
+        """The backend with the lossless changes that have paid."""
+        return self.exact.get(backend) or self.tournament.fresh(backend)
 
     def try_all(self, backends: Sequence[str], lossy: bool) -> None:
         """The first recipe of every family, and then the others of those that look quickest."""
@@ -144,7 +148,7 @@ class _Family:
         results = set()
         leader = tournament.champion.candidate.backend
         for backend in sorted(self.runners, key=lambda name: name != leader):
-            candidate = tournament.fresh(backend).changed("recipe", trait, lossy=recipe.lossy)
+            candidate = self.search.base(backend).changed("recipe", trait, lossy=recipe.lossy)
             candidate = dataclasses.replace(candidate, derived=derived[0])
             result = tournament.challenge(candidate)
             if result is Result.FAILED and "max_batch" in candidate.fields:

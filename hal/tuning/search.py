@@ -59,8 +59,12 @@ class Search:
         self._try_trimming()
         # Those with int8 kernels are the likely winners, and the rest are often slow to load.
         likely = [b for b in self._offers if b == first or registry.plugin(b).backend.int8_kernels]
-        working = [b for b in likely if tournament.challenge(self._plain(b)) is not Result.FAILED]
+        working = [
+            b for b in likely if tournament.challenge(self._recipes.base(b)) is not Result.FAILED
+        ]
         self._recipes.try_all([b for b in working if self._within_reach(b)], lossy=False)
+        if self._within_reach(leader := self._best.backend):
+            self._recipes.exact[leader] = self._try_variants(self._recipes.base(leader), exact=True)
         if any("bf16" in feature for feature in cpu.features()):  # It needs no calibration.
             for backend in working:
                 self._try_precisions(backend, ["fast_math"])
@@ -94,18 +98,14 @@ class Search:
                 trimmed.changed("max_batch", "max_batch=8", {"max_batch": 8})
             )
 
-    def _plain(self, backend: str) -> Candidate:
-        """The backend with the lossless changes that have paid."""
-        return self._recipes.exact.get(backend) or self._tournament.fresh(backend)
-
     def _within_reach(self, backend: str) -> bool:
         """Whether a lossless change might yet make it the best."""
-        speedup = self._tournament.speedup(self._plain(backend))
+        speedup = self._tournament.speedup(self._recipes.base(backend))
         best = self._tournament.speedup(self._best)
         return self._exhaustive or not speedup or speedup > _WITHIN_REACH * best
 
     def _try_backend(self, backend: str) -> None:
-        tournament, plain = self._tournament, self._plain(backend)
+        tournament, plain = self._tournament, self._recipes.base(backend)
         static = registry.plugin(backend).backend.static_shapes and len(self._offers) > 1
         if static and tournament.arena.shapes > _MOST_SHAPES:
             why = "not tried: it compiles a network for each shape, and the samples have many"
@@ -119,7 +119,7 @@ class Search:
 
     def _try_precisions(self, backend: str, names: Sequence[str]) -> None:
         for precision in self._precisions(backend, names):
-            self._tournament.challenge(self._plain(backend).joined(precision))
+            self._tournament.challenge(self._recipes.base(backend).joined(precision))
 
     def _precisions(self, backend: str, names: Sequence[str]) -> list[Candidate]:
         return [
@@ -139,11 +139,13 @@ class Search:
             and fixed.isdisjoint({**offer.options, **offer.while_tuning})
         ]
 
-    def _try_variants(self, best: Candidate) -> None:
-        for variant in self._variants(best.backend):
+    def _try_variants(self, best: Candidate, exact: bool = False) -> Candidate:
+        """Gives `best` with those that won. With `exact`, lossy ones are left for later."""
+        for variant in (x for x in self._variants(best.backend) if not (exact and x.lossy)):
             candidate = best.joined(Candidate.of(best.backend, variant))
             if self._tournament.challenge(candidate) is Result.WON:
                 best = candidate
+        return best
 
     def _turn_scheduling_knobs(self) -> None:
         if self._context.tuning_goal == "throughput":

@@ -58,13 +58,17 @@ def test_a_plugins_candidates_take_part_and_a_crash_costs_only_one(tune, doubler
         assert (session.backend, session.report["fake.hurry"].value) == ("fake", True)
 
 
-def test_the_budget_decides_on_lossy_candidates_and_a_new_search_replaces_the_old(tune):
+def test_the_budget_decides_on_lossy_candidates_and_a_new_search_replaces_the_old(
+    tune, monkeypatch
+):
+    monkeypatch.setenv("FAKE_LOSSY_IS_QUICKER", "1")
     loose = tune(max_error=1)
-    assert (verdicts(loose)["sloppy"], loose.entry.lossy) == ("chosen", True)
+    assert (verdicts(loose)["hurried, sloppy"], loose.entry.lossy) == ("chosen", True)
     assert "on 30 samples unseen by calibration" in loose.entry.accuracy
 
     strict = tune(max_error=1e-3)
-    assert verdicts(strict)["sloppy"] == verdicts(strict)["broken"] == "not within the budget"
+    for name in ("hurried, sloppy (in the file)", "hurried, broken"):
+        assert verdicts(strict)[name] == "not within the budget"
     assert any("NaNs" in attempt.accuracy for attempt in strict.attempts)
     assert [e["candidate"] for e in json.loads(strict.file.read_text())["entries"]] == [
         "fake, hurried"
@@ -142,7 +146,7 @@ def test_a_named_backend_borrows_the_portable_recipes(tmp_path):
 
     def until_int8_runs(step, *position):
         steps.append(step)
-        if step == "Trying openvino, fused int8":
+        if re.fullmatch("Trying openvino, .*fused int8", step):
             raise KeyboardInterrupt
 
     samples = graphs.random(12, 2, 5, 5)
@@ -231,7 +235,7 @@ def test_every_model_in_a_recording_is_tuned_under_the_applications_options(
     assert lines[1].startswith("5.00x with fake, rough; metric drop 0")
     assert lines[2] == "not tuned: the application never ran it"
     assert "Only lossless candidates were tried: this budget needs at least 10" in output
-    assert re.search("Unsupported here: .*fake, cpu_fp16", output)
+    assert re.search("Unsupported here .*fake, cpu_fp16", output)
     assert "unsupported on" not in output
     for model in (doubler, in_memory):
         with hal.load(model, context=hal.Context(tuned_file="t.json")) as session:
@@ -270,3 +274,34 @@ def test_fixed_noise_is_the_same_on_every_run_and_backend_and_keeps_its_distribu
         np.testing.assert_equal(other, results[0])
     a, b, c = results[0].values()
     assert [a.mean(), a.std(), b.mean(), c.mean()] == pytest.approx([5, 2, -1, 0.25], abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("output", "budget", "trims", "lossy"),
+    [("pooled", {}, True, False), ("y", {}, False, False), ("y", {"max_error": 1e-4}, True, True)],
+)
+def test_padding_is_trimmed_with_no_budget_only_if_no_output_shows_it(
+    tmp_path, monkeypatch, output, budget, trims, lossy
+):
+    declared = {"y": "float[n, length, 4] y", "pooled": "float[n, 4] pooled"}[output]
+    text = f"""(int64[n, length] ids, int64[n, length] attention_mask) => ({declared}) {{
+        e = Gather(table, ids) \n k = Transpose<perm = [0, 2, 1]>(e) \n raw = MatMul(e, k)
+        u = Unsqueeze(attention_mask, one) \n seen = Cast<to = 9>(u) \n s = Where(seen, raw, low)
+        p = Softmax(s) \n y = MatMul(p, e) \n pooled = Gather<axis = 1>(y, first) }}"""
+    weights = {"one": np.int64([1]), "low": np.float32(-1e9), "first": np.int64(0)}
+    model = graphs.model(text, table=graphs.random(50, 4), **weights)
+    masks = [np.int64(np.arange(n + 3) < [[n + 3], [2], [n]]) for n in range(3, 11)]
+    ids = [np.random.default_rng(mask.size).integers(50, size=mask.shape) for mask in masks]
+    samples = [{"ids": x, "attention_mask": mask} for x, mask in zip(ids, masks, strict=True)]
+
+    def race(_, challenger, *others):
+        return (2, True) if challenger.candidate.name.endswith("trim_padding") else (0.5, False)
+
+    monkeypatch.setattr("hal.tuning.arena.Arena.race", race)
+    monkeypatch.setattr("hal.tuning.search.Search._precisions", lambda *_: [])
+    context = hal.Context(**FIXED, verify=False, options={"onnxruntime": {"spinning": True}})
+    settings = {"backend": "onnxruntime", "context": context, "embeddable": True, "time_limit": 500}
+    tuning = hal.tune(model, samples, tmp_path / "t.json", **settings, **budget)
+    assert ("trim_padding" in tuning.entry.context, tuning.entry.lossy) == (trims, lossy)
+    with hal.load(model, context=hal.Context(tuned_file=tuning.file)) as session:
+        assert session.run(samples[0])[output][1, 2:].any() != lossy

@@ -51,6 +51,8 @@ class Network:
         self.factor = factor * (float("nan") if nan else 1 + error)
         self.fault, self.crash = fault, crash
         self.seconds = 0.01 if hurry else 0.05
+        if (nan or error) and "FAKE_LOSSY_IS_QUICKER" in os.environ:
+            self.seconds /= 2
 
     def run(self, feeds, settings=None):
         x = next(iter(feeds.values()))
