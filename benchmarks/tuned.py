@@ -7,7 +7,6 @@ import argparse
 import json
 import math
 import statistics
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,11 @@ from measuring import interleaved, machine, print_table, ratio, timer
 
 RAW, OPENVINO, TUNED = "ONNX Runtime", "OpenVINO", "tuned hal"
 COLUMNS = (OPENVINO, "ONNX Runtime int8", "NNCF int8", TUNED)
-BUDGETS = {"agreement": {"min_agreement": 0.95}, "cosine": {"min_cosine": 0.99}}
+BUDGETS = {
+    "agreement": ("min_agreement", 0.95),
+    "cosine": ("min_cosine", 0.99),
+    "largest error": ("max_error", 1e-4),
+}
 VENDOR_CALIBRATION = 32
 SLICE_SECONDS, ROUNDS = 0.3, 11
 
@@ -34,6 +37,9 @@ class Workload:
     measure: str = "agreement"
     transformer: bool = False
     goal: str = "latency"
+    outputs: tuple | None = None
+    """Those that the budget judges. The benchmark itself judges the first."""
+    in_mean: bool = True
 
 
 def images(name, normalisation=workloads.IMAGENET, transformer=False):
@@ -93,45 +99,80 @@ WORKLOADS = {
 }
 
 
-def accuracy(measure, results, expected):
-    pairs = [(a.ravel(), b.ravel()) for a, b in zip(results, expected, strict=True)]
+def rows(array, feeds):
+    """One vector for each row of the batch, without the positions that are padding."""
+    mask = feeds.get("attention_mask")
+    if mask is not None and array.ndim == 3:
+        array = [row[real > 0] for row, real in zip(array, mask, strict=True)]
+    return [row.ravel().astype(np.float64) for row in array]
+
+
+def score(measure, a, b):
+    if a.shape != b.shape:
+        return math.inf if measure == "largest error" else 0
     if measure == "agreement":
-        return statistics.fmean(a.argmax() == b.argmax() for a, b in pairs)
-    return statistics.fmean(a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs)
+        return a.argmax() == b.argmax()
+    if measure == "cosine":
+        return a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-300)
+    return np.abs(a - b).max()
+
+
+def accuracy(measure, samples, results, expected):
+    scores = [
+        float(score(measure, *pair))
+        for feeds, a, b in zip(samples, results, expected, strict=True)
+        for pair in zip(rows(a, feeds), rows(b, feeds), strict=True)
+    ]
+    return max(scores) if measure == "largest error" else statistics.fmean(scores)
+
+
+def misses(result, name):
+    found, (keyword, limit) = result["accuracy"][name], BUDGETS[result["measure"]]
+    return not (found <= limit if keyword.startswith("max") else found >= limit)
 
 
 def first_output(outputs):
     return next(iter(outputs.values()))
 
 
-def latency_rivals(work, seen, folder):
+def latency_rivals(work, seen, stem):
+    """Those that can run the model."""
     calibration = seen[:: max(1, len(seen) // VENDOR_CALIBRATION)][:VENDOR_CALIBRATION]
-    return {
-        OPENVINO: vendors.raw_openvino(work.path),
-        "ONNX Runtime int8": vendors.onnxruntime_int8(
-            work.path, calibration, work.transformer, folder
-        ),
-        "NNCF int8": vendors.nncf_int8(work.path, calibration, work.transformer),
+    recipe = (work.path, calibration, work.transformer)
+    makers = {
+        OPENVINO: lambda: vendors.raw_openvino(work.path),
+        "ONNX Runtime int8": lambda: vendors.onnxruntime_int8(*recipe, Path(f"{stem}.vendor.onnx")),
+        "NNCF int8": lambda: vendors.nncf_int8(*recipe, Path(f"{stem}.vendor.xml")),
     }
+    for name, make in makers.items():
+        try:
+            (run := make())(seen[0])
+        except Exception as error:
+            print(f"{name} fails: {str(error)[:300]}")
+        else:
+            yield name, run
 
 
-def measure(work, level, tuned_file):
+def tune(work, context, time_limit):
+    began, (keyword, limit) = time.monotonic(), BUDGETS[work.measure]
+    settings = {keyword: limit, "outputs": work.outputs, "time_limit": time_limit}
+    tuning = hal.tune(work.path, work.samples[::2], context=context, **settings)
+    result = {"choice": tuning.entry.candidate, "tuning_seconds": time.monotonic() - began}
+    return result | {"attempts": [vars(attempt) for attempt in tuning.attempts]}
+
+
+def measure(work, context, stem):
     seen, unseen = work.samples[::2], work.samples[1::2]
-    context = hal.Context(tuned_file=tuned_file, tuning_goal=work.goal)
-    began = time.monotonic()
-    tuning = hal.tune(
-        work.path, seen, context=context.replace(tuning_level=level), **BUDGETS[work.measure]
-    )
-    result = {"goal": work.goal, "measure": work.measure, "unseen": len(unseen)}
-    result |= {"choice": tuning.entry.candidate, "tuning_seconds": time.monotonic() - began}
-    result |= {"attempts": [vars(attempt) for attempt in tuning.attempts], "accuracy": {}}
-    with tempfile.TemporaryDirectory() as folder, hal.load(work.path, context=context) as session:
+    result = {"goal": work.goal, "measure": work.measure, "in_mean": work.in_mean}
+    result |= {"unseen": len(unseen), "accuracy": {}}
+    with hal.load(work.path, context=context) as session:
         runs = {RAW: vendors.raw_onnxruntime(work.path)}
         began = time.monotonic()
         expected = [runs[RAW](feeds) for feeds in unseen]
-        timed = unseen[: math.ceil(SLICE_SECONDS * len(unseen) / (time.monotonic() - began))]
+        count = math.ceil(SLICE_SECONDS * len(unseen) / (time.monotonic() - began))
+        timed = unseen[:: max(1, len(unseen) // count)][:count]
         if work.goal == "latency":
-            runs |= latency_rivals(work, seen, Path(folder))
+            runs |= latency_rivals(work, seen, stem)
             runs[TUNED] = lambda feeds: first_output(session.run(feeds))
             contenders = {name: timer(run, timed) for name, run in runs.items()}
             outputs = {name: map(run, unseen) for name, run in runs.items() if name != RAW}
@@ -140,7 +181,7 @@ def measure(work, level, tuned_file):
             contenders = {RAW: timer(runs[RAW], unseen), TUNED: lambda: whole() / len(unseen)}
             outputs = {TUNED: map(first_output, session.map(unseen))}
         for name, results in outputs.items():
-            result["accuracy"][name] = accuracy(work.measure, results, expected)
+            result["accuracy"][name] = accuracy(work.measure, unseen, results, expected)
         times = interleaved(contenders, ROUNDS)
     result["raw_ms"] = statistics.median(times[RAW]) * 1000
     result["speedup"] = {name: ratio(times[RAW], seconds) for name, seconds in times.items()}
@@ -148,7 +189,10 @@ def measure(work, level, tuned_file):
 
 
 def cell(result, name):
-    return f"{result['speedup'][name]:.2f}x, {result['accuracy'][name]:.3f}"
+    if name not in result["speedup"]:
+        return "fails"
+    found = format(result["accuracy"][name], ".0e" if "error" in result["measure"] else ".3f")
+    return f"{result['speedup'][name]:.2f}x, {found}{' (misses)' * misses(result, name)}"
 
 
 def report(results):
@@ -171,11 +215,15 @@ def report(results):
                 for name, r in chosen.items()
             ),
         )
-        gains = [result["speedup"] for result in chosen.values()]
+        gains = [r["speedup"] for r in chosen.values() if r["in_mean"]]
+        if not gains:
+            continue
         mean = statistics.geometric_mean(gain[TUNED] for gain in gains)
         print(f"Geometric mean for {goal}: {mean:.2f}x {RAW}")
         if goal == "latency":
-            mean = statistics.geometric_mean(gain[TUNED] / max(1, gain[OPENVINO]) for gain in gains)
+            mean = statistics.geometric_mean(
+                gain[TUNED] / max(1, gain.get(OPENVINO, 0)) for gain in gains
+            )
             print(f"Against the faster raw runtime: {mean:.2f}x\n")
 
 
@@ -188,11 +236,9 @@ def chart(results, path):
     colours = ("#b8bec6", "#d9b38c", "#9fbfa8", "#1f5fa8")
     for index, (column, colour) in enumerate(zip(COLUMNS, colours, strict=True)):
         places = np.arange(len(results)) + (index - 1.5) * 0.21
-        heights = [result["speedup"][column] for result in results.values()]
+        heights = [result["speedup"].get(column, 0) for result in results.values()]
         bars = axes.bar(places, heights, 0.2, label=column, color=colour)
-        missed = [
-            r["accuracy"][column] < min(BUDGETS[r["measure"]].values()) for r in results.values()
-        ]
+        missed = [column in r["accuracy"] and misses(r, column) for r in results.values()]
         labels = [f"{h:.2f}{'*' * miss}" for h, miss in zip(heights, missed, strict=True)]
         axes.bar_label(bars, labels, fontsize=7)
     axes.axhline(1, color="black", linewidth=0.6)
@@ -203,24 +249,32 @@ def chart(results, path):
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(builders, description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("models", type=Path, help="where `make models` put them")
     parser.add_argument("data", type=Path, help="the folder of public data")
-    parser.add_argument(
-        "--only", nargs="*", choices=WORKLOADS, help="keep the others' last results"
-    )
+    parser.add_argument("--only", nargs="*", choices=builders, help="keep the others' results")
     parser.add_argument("--level", default="normal")
+    parser.add_argument("--time-limit", type=float, help="for each search, in place of the level's")
+    parser.add_argument("--reuse", action="store_true", help="time the last run's tuned files")
+    parser.add_argument("--tune-only", action="store_true", help="leave the timing to --reuse")
     parser.add_argument("--chart", type=Path, help="the image to draw")
     arguments = parser.parse_args()
     folder = arguments.models.with_name("tuned")
     folder.mkdir(exist_ok=True)
-    for name in WORKLOADS if arguments.only is None else arguments.only:
-        print(f"Tuning and timing {name}", flush=True)
-        work = WORKLOADS[name](arguments.models, arguments.data)
-        result = measure(work, arguments.level, folder / f"{name}.json")
-        (folder / f"{name}.result").write_text(json.dumps(result, indent=2))
-    saved = {name: folder / f"{name}.result" for name in WORKLOADS}
+    for name in builders if arguments.only is None else arguments.only:
+        work, search = builders[name](arguments.models, arguments.data), folder / f"{name}.search"
+        context = hal.Context(tuned_file=folder / f"{name}.json", tuning_goal=work.goal)
+        if not (arguments.reuse and search.exists()):
+            print(f"Tuning {name}", flush=True)
+            context.tuned_file.unlink(missing_ok=True)  # Or its entry would enter the search.
+            found = tune(work, context.replace(tuning_level=arguments.level), arguments.time_limit)
+            search.write_text(json.dumps(found, indent=2))
+        if not arguments.tune_only:
+            print(f"Timing {name}", flush=True)
+            result = json.loads(search.read_text()) | measure(work, context, folder / name)
+            (folder / f"{name}.result").write_text(json.dumps(result, indent=2))
+    saved = {name: folder / f"{name}.result" for name in builders}
     results = {name: json.loads(path.read_text()) for name, path in saved.items() if path.exists()}
     report(results)
     if arguments.chart:
@@ -228,4 +282,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(WORKLOADS, __doc__)
