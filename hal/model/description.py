@@ -46,7 +46,8 @@ class Description:
     def quantises(self) -> bool:
         """Whether it rounds activations to integers."""
         return any(
-            name.endswith("QuantizeLinear") or name.startswith("QLinear") for name in self.operators
+            name.endswith(("QuantizeLinear", "MatMulNBits")) or name.startswith("QLinear")
+            for name in self.operators
         )
 
     @property

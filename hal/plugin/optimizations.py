@@ -4,6 +4,13 @@ Importing this imports onnx, so do it inside `hal_derive`.
 """
 
 from hal.graph.optimizations import optimise
-from hal.graph.optimizations.edits import add_constant, insert, made_by, only_reader, replace
+from hal.graph.optimizations.edits import (
+    add_constant,
+    insert,
+    made_by,
+    only_reader,
+    replace,
+    set_size,
+)
 
-__all__ = ["add_constant", "insert", "made_by", "only_reader", "optimise", "replace"]
+__all__ = ["add_constant", "insert", "made_by", "only_reader", "optimise", "replace", "set_size"]

@@ -162,3 +162,13 @@ def test_a_mean_over_an_image_becomes_pooling(axes, pools):
     text = "(float[n, 3, 4, 5] x) => (float[n, ?, ?, ?] y) { y = ReduceMean(x, axes) }"
     found = operators(optimised(graphs.model(text, axes=axes), [(2, 3, 4, 5)]))
     assert found == ["GlobalAveragePool" if pools else "ReduceMean"]
+
+
+@pytest.mark.parametrize(("visible", "masks_left"), [([True] * 5, 0), ([True] * 4 + [False], 1)])
+def test_a_mask_that_hides_nothing_is_dropped(visible, masks_left):
+    text = """(float[n, 5, 5] x) => (float[n, 5, 5] y) {
+        scores = MatMul(x, x) \n size = Shape(x) \n seen = Expand(visible, size)
+        mask = Where(seen, zero, hidden) \n masked = Add(scores, mask) \n y = Softmax(masked) }"""
+    numbers = {"zero": np.float32(0), "hidden": np.float32(-1e9)}
+    proto = graphs.model(text, visible=np.array(visible), **numbers)
+    assert operators(optimised(proto, [(2, 5, 5)])).count("Add") == masks_left

@@ -171,3 +171,40 @@ def test_the_likeliest_tokens_get_their_exact_logits(tmp_path):
 def test_block_weights_are_declined_for_many_rows(tmp_path):
     with pytest.raises(hal.UnsupportedError, match="more than 16 rows"):
         decoder(tmp_path, rows=20).error("block int8")
+
+
+def vision_transformer(folder, ending):
+    """Its patches are of two kinds, so that merging those of a kind loses nothing."""
+    layers = "\n".join(
+        f"""n{i} = LayerNormalization(h{i}, gain) \n a{i} = MatMul(n{i}, w)
+        b{i} = Reshape(a{i}, heads) \n q{i} = Transpose<perm=[0, 2, 1, 3]>(b{i})
+        k{i} = Transpose<perm=[0, 2, 3, 1]>(b{i}) \n s{i} = MatMul(q{i}, k{i})
+        p{i} = Softmax(s{i}) \n v{i} = MatMul(p{i}, q{i})
+        t{i} = Transpose<perm=[0, 2, 1, 3]>(v{i}) \n r{i} = Reshape(t{i}, joined)
+        h{i + 1} = Add(h{i}, r{i})"""
+        for i in range(3)
+    )
+    text = f"""(float[n, 1, 65, 16] x) => (float[n, 16] y) {{
+        h0 = Reshape(x, joined) \n {layers} \n z = LayerNormalization(h3, gain) \n {ending} }}"""
+    sizes = {"heads": [-1, 65, 2, 8], "joined": [-1, 65, 16], "first": np.int64(0), "tokens": [1]}
+    w = weights(16, 16, seed=0) / 2
+    model = graphs.model(text, gain=np.ones(16, np.float32), w=w, **sizes)
+    kinds = np.array([0] + [1] * 50 + [2] * 14)
+    return Recipes(model, list(graphs.random(20, 2, 1, 3, 16)[:, :, :, kinds]), folder)
+
+
+def test_merging_tokens_that_are_alike_keeps_the_class_token(tmp_path):
+    recipes = vision_transformer(tmp_path, "y = Gather<axis=1>(z, first)")
+    assert recipes.error("dynamic int8 with token merging") < 0.02
+    assert recipes.operators.count("TopK") == 2
+
+
+def test_tokens_are_not_merged_when_all_are_read(tmp_path):
+    ending = "y = ReduceMean<keepdims=0>(z, tokens)"
+    with pytest.raises(hal.UnsupportedError, match="class token"):
+        vision_transformer(tmp_path, ending).error("dynamic int8 with token merging")
+
+
+def test_a_decoder_in_blocks_is_verified_as_quantised(tmp_path):
+    decoder(tmp_path, rows=1).error("block int8")
+    assert read_model(tmp_path / "derived.onnx", Cache(None)).description.quantises

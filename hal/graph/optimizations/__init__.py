@@ -13,6 +13,7 @@ from hal.graph.optimizations import attention, convolutions, recurring, slices
 _PATTERNS: list[tuple[str, Callable[[ir.Node], bool]]] = [
     ("Reshape", attention.transpose_keys_directly),
     ("Where", attention.drop_nan_guard),
+    ("Add", attention.drop_empty_mask),
     ("ReduceMean", convolutions.mean_as_pooling),
     ("ConvTranspose", convolutions.fold_bias),
     ("ConvTranspose", convolutions.as_sub_pixel_convolution),

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.graph.nodes import attribute, constant, dimensions, integers
-from hal.graph.optimizations.edits import insert, made_by, replace
+from hal.graph.optimizations.edits import insert, made_by, only_reader, replace
 
 _END, _START = 2**63 - 1, -(2**63)
 
@@ -69,4 +69,29 @@ def drop_nan_guard(node: ir.Node) -> bool:
     if not made_by(scores, "MatMul") or node.outputs[0].is_graph_output():
         return False
     node.outputs[0].replace_all_uses_with(weights)
+    return True
+
+
+def _uniform(value: ir.Value | None) -> Any:
+    """The number that fills the value, if there is just one."""
+    if expand := made_by(value, "Expand"):
+        return _uniform(expand.inputs[0])
+    if where := made_by(value, "Where"):
+        chosen = _uniform(where.inputs[0])
+        return None if chosen is None else _uniform(where.inputs[1 if chosen else 2])
+    array = constant(value)
+    return array.flat[0] if array is not None and len(np.unique(array)) == 1 else None
+
+
+def drop_empty_mask(node: Any) -> bool:
+    """Transformers' exports add a mask of zeros to the scores of models that mask nothing."""
+    scores, mask = node.inputs
+    if not (only_reader(node.outputs[0], "Softmax") and made_by(scores, "MatMul")):
+        return False
+    sizes, spread = dimensions(scores), dimensions(mask)
+    if sizes is None or spread is None or len(spread) > len(sizes) or _uniform(mask) != 0:
+        return False
+    if any(size == 1 != other for size, other in zip(sizes[::-1], spread[::-1], strict=False)):
+        return False
+    node.outputs[0].replace_all_uses_with(scores)
     return True

@@ -49,3 +49,11 @@ def replace(old: ir.Value, new: ir.Value) -> None:
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     old.name, new.name = new.name, old.name
     new.type, new.shape = old.type, old.shape
+
+
+def set_size(reshape: Any, axis: int, size: int) -> None:
+    """Change one size in a Reshape's target, however that is computed."""
+    others = np.ones(len(reshape.outputs[0].shape), np.int64)
+    others[axis] = 0
+    kept = insert(reshape, "Mul", reshape.inputs[1], others)
+    reshape.replace_input_with(1, insert(reshape, "Add", kept, size * (1 - others)))

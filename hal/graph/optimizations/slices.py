@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from hal.graph.nodes import attribute, constant, integers, operand
 from hal.graph.optimizations.dims import ELEMENTWISE, Dims
-from hal.graph.optimizations.edits import insert
+from hal.graph.optimizations.edits import insert, set_size
 
 _END = 2**63 - 1
 _NORMALISATIONS = ("LayerNormalization", "RMSNormalization")
@@ -85,10 +85,7 @@ def _push(root: Any, axis: int, position: int, dims: Dims) -> bool:
             node.replace_input_with(index, cut)
     for node, along in narrowed.items():
         if node.op_type == "Reshape":
-            others = np.ones(len(node.outputs[0].shape), np.int64)
-            others[along] = 0
-            kept = insert(node, "Mul", node.inputs[1], others)
-            node.replace_input_with(1, insert(node, "Add", kept, 1 - others))
+            set_size(node, along, 1)
         node.outputs[0].shape = None
     return True
 

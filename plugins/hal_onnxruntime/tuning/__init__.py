@@ -44,8 +44,10 @@ def _int8_families(level: str) -> dict[str, list[Recipe]]:
     smoothed: _Changes = [("rapid", "smoothed throughout", {"least_gain": 0})]
     finer: _Changes = [("rapid", "blocks of 32", {"block_size": 32, "head_bits": 8})]
     fewer: _Changes = [("normal", "in the first half", {"hard_swish": 0.5})]
+    milder: _Changes = [("normal", "milder", {"merged_tokens": 0.45})]
     families = {
         "dynamic int8": (dynamic, smoothed + weights),
+        "dynamic int8 with token merging": (dynamic | {"merged_tokens": 0.75}, milder),
         "static int8": (static, ranges + smoothed + weights),
         "fused int8": (fused, ranges + weights),
         "fused int8 with HardSwish": (fused | {"hard_swish": 1}, fewer),
@@ -56,15 +58,19 @@ def _int8_families(level: str) -> dict[str, list[Recipe]]:
 
 def _promising(model: Model, level: str) -> list[str]:
     """The families of int8 recipes that may suit the model, with the likeliest first."""
-    operators = [op_type for _, op_type in model.description.nodes]
+    description = model.description
+    operators = [op_type for _, op_type in description.nodes]
     convolutions = operators.count("Conv") + operators.count("ConvTranspose")
     products = operators.count("MatMul") + operators.count("Gemm")
-    if model.description.quantises or not convolutions + products:
+    if description.quantises or not convolutions + products:
         return []
     # Dynamic int8 makes convolutions slower, so it covers matrix products only.
     if products > convolutions:
-        has_cache = min(len(model.description.inputs), len(model.description.outputs)) > 2
-        names = ["dynamic int8", "static int8"]
+        has_cache = min(len(description.inputs), len(description.outputs)) > 2
+        sees = "Softmax" in operators and any(
+            len(x.shape or ()) == 4 for x in description.inputs[:1]
+        )
+        names = ["dynamic int8", *["dynamic int8 with token merging"] * sees, "static int8"]
         return ["block int8", *names] if has_cache else [*names, "block int8"]
     smooth = not {"Erf", "Gelu", "Sigmoid"}.isdisjoint(operators)
     names = ["fused int8", *["fused int8 with HardSwish"] * smooth, "static int8"]

@@ -18,6 +18,7 @@ from hal_onnxruntime.tuning.float_model import save
 from hal_onnxruntime.tuning.hard_swish import costly_activations
 from hal_onnxruntime.tuning.layers import Layer, deciding_sizes
 from hal_onnxruntime.tuning.quantisation import Quantisation, Weights
+from hal_onnxruntime.tuning.token_merging import merge_tokens
 
 # Between two int8 convolutions, these stay in int8 too, or the conversions would undo the gain.
 _KEEP_SCALE = ("MaxPool", "Resize")
@@ -41,6 +42,8 @@ def _integer_product(layer: Layer, weights: Weights, source: Sequence[Any]) -> N
 
 def quantise_dynamically(job: Derivation) -> None:
     work, quantised = Quantisation(job), {}
+    if share := work.recipe.get("merged_tokens"):
+        merge_tokens(work.model, share)
     for layer in work.layers:
         if layer.source not in quantised:
             node = ir.node("DynamicQuantizeLinear", [layer.source], num_outputs=3)

@@ -75,8 +75,8 @@ def _relative_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
 
 
 def rank_layers(job: Derivation) -> list[tuple[str, float]]:
-    if job.parameters["kind"] not in ("static", "dynamic") or "hard_swish" in job.parameters:
-        return []
+    if job.parameters.keys() & {"block_size", "hard_swish", "merged_tokens"}:
+        return []  # Their error lies elsewhere, and each has a milder recipe.
     work = Quantisation(job)
     layers = work.layers
     spans = work.ranges(list(dict.fromkeys(x.source for x in layers))) if work.static else {}
