@@ -71,6 +71,7 @@ bench: runtimes models
 bench-tuned: runtimes models
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/tuned.py build/models $(DATA) --chart docs/tuned.svg
+	$(BIN)/python benchmarks/applications.py build/models $(DATA)
 	$(BIN)/python benchmarks/tuning_cost.py build/models $(DATA)
 
 # Without the GPU and NPU providers, which the tests install apart.
