@@ -17,6 +17,7 @@ from hal.errors import (
     UnsupportedError,
     WorkerError,
 )
+from hal.system import forking
 
 if TYPE_CHECKING:
     from hal.compat.patching import patch
@@ -101,8 +102,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'hal' has no attribute {name!r}")
-        from hal.system import forking
-
         with forking.postponed():
             value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
         return value

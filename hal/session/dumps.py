@@ -13,6 +13,7 @@ from hal.plugin.request import Request
 from hal.runtime.base import Call
 from hal.session.plan import Plan
 from hal.storage import files
+from hal.system import forking
 from hal.tensors import Feeds
 
 _numbers = itertools.count(1)
@@ -34,7 +35,8 @@ def _prepare(folder: Path) -> None:
 
 
 def _save(path: Path, arrays: Mapping[str, Any]) -> None:
-    from hal.storage import npz
+    with forking.postponed():
+        from hal.storage import npz
 
     try:
         npz.write_arrays(path, arrays)

@@ -26,6 +26,7 @@ _OPEN_COPIES = 4
 class _Copy:
     """Each run holds this, so one that is evicted is closed after the last of them."""
 
+    @forking.postponed()
     def __init__(self, plan: Plan, specs: tuple[TensorSpec, ...], open_plan: Open) -> None:
         from hal.model.editing import as_model, with_inputs
 

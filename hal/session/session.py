@@ -65,6 +65,7 @@ class Session:
         self._profiler = profiler
         self._open(plan)
 
+    @forking.postponed()
     def _open(self, plan: Plan) -> None:
         """Run on this plan from now on. Any earlier runner stays open for the calls under way."""
         with self._lock, contextlib.ExitStack() as opened:

@@ -1,6 +1,7 @@
 """Fork safety. A child has only the thread that forked: what the others had locked stays locked.
 
-The hooks are registered by the first load, so importing hal changes nothing about `fork`.
+Importing hal changes nothing about `fork`. The first load registers the hooks, or an earlier use of
+hal if there is another thread that could fork during it.
 """
 
 import contextlib
@@ -22,6 +23,7 @@ class ForkAware(Protocol):
 
 _watched: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 _sections: dict[object, int] = {}  # By native thread, since greenlets survive a fork.
+_forking: set[int] = set()  # The threads that hold the gate for a fork.
 _gate = threading.RLock()
 _registered = threading.Lock()
 
@@ -35,6 +37,8 @@ def watch(item: ForkAware) -> None:
 @contextlib.contextmanager
 def postponed() -> Iterator[None]:
     """Make other threads' forks wait briefly for this block, which may import modules."""
+    if threading.active_count() > 1:
+        register_hooks()
     token, thread = object(), threading.get_native_id()
     try:
         with contextlib.nullcontext() if thread in _sections.values() else _gate:
@@ -79,7 +83,10 @@ class Lock:
 
 def _before() -> None:
     """A child hangs on a half-imported module, so the wait lasts while modules keep arriving."""
+    if threading.get_ident() in _forking:
+        return
     _gate.acquire()
+    _forking.add(threading.get_ident())
     start = last_import = time.monotonic()
     modules = len(sys.modules)
     while {*_sections.values()} - {threading.get_native_id()}:
@@ -92,13 +99,15 @@ def _before() -> None:
 
 
 def _in_parent() -> None:
-    with contextlib.suppress(RuntimeError):  # The hooks were registered during this fork.
+    if threading.get_ident() in _forking:  # Not if the hooks were registered during this fork.
+        _forking.remove(threading.get_ident())
         _gate.release()
 
 
 def _in_child() -> None:
     global _gate
     _gate = threading.RLock()
+    _forking.clear()
     _sections.clear()
     for item in list(_watched):
         item.after_fork()
@@ -106,7 +115,8 @@ def _in_child() -> None:
 
 def register_hooks() -> None:
     if hasattr(os, "register_at_fork") and _registered.acquire(blocking=False):
-        # Its hook and that of `logging` take locks, so they must be older, to run after the wait.
-        with contextlib.suppress(RuntimeError):  # Python is exiting.
-            import concurrent.futures.thread  # noqa: F401
         os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
+        with postponed(), contextlib.suppress(RuntimeError):  # Python is exiting.
+            import concurrent.futures.thread  # noqa: F401
+        # Its hook and that of `logging` take locks. The newest runs first, as the wait has to.
+        os.register_at_fork(before=_before)

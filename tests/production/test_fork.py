@@ -5,6 +5,7 @@ import faulthandler
 import itertools
 import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
 import threading
@@ -92,7 +93,7 @@ def forking_amid_loads(model, forks):
             check(session)
 
     graphs.mlp()  # What the test itself imports is no concern of hal's.
-    load(model, "onnxruntime").close()  # The first forks still meet half-imported modules.
+    # Nothing has been loaded yet, so the first forks meet half-imported modules too.
     with meanwhile(load_and_run, load_and_run, load_another):
         children = [forked(lambda: load_and_run(7)) for _ in range(int(forks))]
         reap(*children, forked(lambda: load_another(0)))
@@ -100,6 +101,38 @@ def forking_amid_loads(model, forks):
 
 def test_a_child_can_load_whatever_other_threads_were_loading(tmp_path, sized):
     apart(forking_amid_loads, saved(graphs.mlp(), tmp_path), sized(3, 30))
+
+
+FIRST_USE = """
+import faulthandler, os, sys, threading, time
+import hal
+assert "pydantic" not in sys.modules
+
+def use():
+    hal.load(sys.argv[1], context=hal.Context(threads=1)).run([[1.0] * 8])
+
+class Slow:
+    def find_spec(self, name, *_):
+        if name == sys.argv[2] and not importing.is_set():
+            importing.set()
+            time.sleep(0.2)
+
+importing = threading.Event()
+sys.meta_path.insert(0, Slow())
+threading.Thread(target=use).start()
+assert importing.wait(100)
+if not (child := os.fork()):
+    faulthandler.dump_traceback_later(60, exit=True)
+    use()
+    os._exit(0)
+sys.exit(os.waitpid(child, 0)[1] != 0)
+"""
+
+
+@on_each("module", ["concurrent.futures", "pydantic.main", "numpy"], always=["pydantic.main"])
+def test_a_fork_waits_for_another_threads_first_use_of_hal(module, tmp_path):
+    program = [sys.executable, "-c", FIRST_USE, saved(graphs.mlp(), tmp_path), module]
+    subprocess.run(program, check=True)
 
 
 def forking_amid_a_hung_load(model):

@@ -69,7 +69,7 @@ def test_no_private_name_of_cpython_is_used():
 
 
 HOOKS = """
-import os, sys
+import os, sys, threading
 hooks = []
 os.register_at_fork = lambda **named: hooks.extend(h.__module__ for h in named.values())
 import hal
@@ -77,7 +77,7 @@ assert hooks == []
 from hal import *
 assert not any(str(hook).startswith("hal") for hook in hooks), hooks
 load(sys.argv[1]), load(sys.argv[1])
-assert hooks.count("hal.system.forking") == 3
+assert hooks.count("hal.system.forking") == 4
 """
 
 
