@@ -9,6 +9,7 @@ from hal.model.protos import pb
 from hal.model.source import Model, read_model
 from hal.storage import locking
 from hal.storage.cache import Cache
+from hal.storage.snapshot import MAX_COPIED
 from hal.tensors import TensorSpec
 
 
@@ -22,9 +23,11 @@ def as_model(proto: pb.ModelProto, original: Model, cache: Cache | None = None) 
     with locking.temporary_folder() as folder:
         for location, file in original.external_files.items():
             (folder / location).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(file, folder / location)
-            except OSError:
+            # A link shares later writes, and while it lasts `onnx.load` refuses the caller's file.
+            if original.size > MAX_COPIED:
+                with contextlib.suppress(OSError):
+                    os.link(file, folder / location)
+            if not (folder / location).exists():
                 shutil.copyfile(file, folder / location)
         (folder / "hal-copy.onnx").write_bytes(content)
         yield read_model(folder / "hal-copy.onnx", cache)

@@ -43,9 +43,11 @@ def _link_if_useful(
     index: Path, folder: Path, wanted: Mapping[str, memoryview]
 ) -> dict[str, _Place]:
     pack = index.with_suffix(_PACK)
+    if files.other_writers(pack.parent):
+        return {}
     offsets = {digest: at for digest, at in json.loads(index.read_bytes()) if digest in wanted}
     useful = sum(wanted[digest].nbytes + _ALIGNMENT for digest in offsets)
-    if 2 * useful <= pack.stat().st_size or files.other_writers(pack.parent):
+    if 2 * useful <= pack.stat().st_size:
         return {}
     with pack.open("rb") as file:
         for digest, offset in offsets.items():

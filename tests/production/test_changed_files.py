@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 
+import numpy as np
 import onnx
 import pytest
 
@@ -92,6 +93,21 @@ def test_what_is_copied_before_anything_changes(size, copies, tmp_path, monkeypa
     assert path.stat().st_nlink == 1
     Cache(tmp_path / "cache").clear()
     assert not os.listdir(tmp_path / "cache"), "a closed session still holds its copy"
+
+
+def test_an_edited_copy_shares_no_file_with_the_original(tmp_path):
+    model = graphs.model(
+        "(float[4] x, float[4] b, float[4] w) => (float[4] y) { y = Sum(x, b, w) }"
+    )
+    x = np.ones(4, np.float32)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name in "bw")
+    path = tmp_path / "model.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    with load(path, "onnxruntime") as session:
+        assert (session.run({"x": x, "b": 2 * x})["y"] == 4).all()
+        onnx.load(path)  # It refuses external data that has a second hard link.
+        (tmp_path / "weights").write_bytes(bytes(32))
+        assert (session.run({"x": x, "b": 5 * x})["y"] == 7).all()
 
 
 def test_a_large_model_that_is_overwritten_in_place_is_an_error(tmp_path, monkeypatch):

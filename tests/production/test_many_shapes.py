@@ -1,12 +1,14 @@
 """A service that meets many input shapes stays within bounds, on disk and in memory."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hal
 from graphs import model, random
+from hal.config import registry
 from hal.storage.cache import Cache
 from hal.storage.weights import store_weights
 
@@ -67,6 +69,21 @@ def test_so_are_those_of_a_split_model(tmp_path):
     run_lengths("armnn", [3, 4, 5], **fields)
     assert len(list(tmp_path.rglob("1.onnx"))) == 4
     assert disk_usage(tmp_path) - for_one < WEIGHT_BYTES / 10
+
+
+def test_a_fallback_that_uses_onnx_load_gets_no_hard_links(tmp_path, monkeypatch):
+    (info := tmp_path / "example-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: example\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[hal.backends]\nreference = hal_reference\n")
+    for folder in (tmp_path, Path(__file__).parents[2] / "examples" / "reference-plugin"):
+        monkeypatch.syspath_prepend(folder)
+    fields = {"cache_dir": tmp_path / "cache", "force_unsupported": ["last"]}
+    try:
+        for fallback in ("onnxruntime", "reference"):
+            run_lengths("armnn", [2, 3], fallback=fallback, **fields)
+    finally:
+        monkeypatch.undo()
+        registry.names()  # It forgets the entry point.
 
 
 def stored(cache, key, *contents):

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hal.config.backend import DEFAULT_BACKEND
 from hal.config.report import Placement
 from hal.errors import ModelError, UnsupportedError
 from hal.model import Model, read_model
@@ -67,17 +68,19 @@ class Splitter:
         return engine
 
     def _split(self, shapes: Shapes | None, learnt: Mapping[int, str]) -> CacheEntry:
-        known = {**learnt, **self._forced}
+        known, other = {**learnt, **self._forced}, self._fallback.plugin
+        # Shared weights are hard links, which `onnx.load` refuses in a plugin that reads the file.
+        share = other.name == DEFAULT_BACKEND or other.implements("hal_check_node")
 
         def build(folder: Path) -> dict[str, Any]:
             if self._model.format != "onnx":
                 return Layout.whole(self._model, not known, known).to_json()
             from hal.session.fallback.splitting import split
 
-            layout = split(self._model, self._native.plugin, shapes, known, folder)
-            return layout.to_json()
+            return split(self._model, self._native.plugin, shapes, known, folder, share).to_json()
 
-        return self._native.fetch(["split", shapes, sorted(known.items()), self._can_wait], build)
+        key = ["split", shapes, sorted(known.items()), self._can_wait, share]
+        return self._native.fetch(key, build)
 
     def _open(self, entry: CacheEntry, shapes: Shapes | None, patient: bool) -> Engine:
         layout = Layout.from_json(entry.record)

@@ -23,7 +23,6 @@ class _Split:
         self, model: Model, plugin: Plugin, shapes: Shapes | None, known: Mapping[int, str]
     ) -> None:
         self._cutter = cutter = Cutter(model, shapes)
-        self._per_shape = shapes is not None
         refused = survey(cutter, plugin, known)
         inputs = {spec.name for spec in model.description.inputs}
         outputs = [spec.name for spec in model.description.outputs if spec.name not in inputs]
@@ -32,7 +31,7 @@ class _Split:
             cutter.steps, outputs, refused, cutter.can_cross, free
         )
 
-    def layout(self, folder: Path | None) -> Layout:
+    def layout(self, folder: Path | None, share_weights: bool = False) -> Layout:
         """With a folder, the pieces are written to it."""
         if len(self._pieces) <= 1:
             return Layout.whole(
@@ -43,10 +42,8 @@ class _Split:
             file = f"{number}.onnx"
             if folder:
                 proto = self._cutter.cut(piece.steps, piece.outputs)
-                # So that all shapes share the weights. onnx_ir has no maps, which only ML has.
-                if self._per_shape and all(
-                    node.domain != "ai.onnx.ml" for node in proto.graph.node
-                ):
+                # onnx_ir has no maps, which only ML has.
+                if share_weights and all(node.domain != "ai.onnx.ml" for node in proto.graph.node):
                     save_model(ir.from_proto(proto), folder / file)
                 else:
                     save(proto, folder / file)
@@ -70,11 +67,19 @@ def _for_any_shapes(model: Model, plugin: Plugin, known: Mapping[int, str], fold
 
 
 def split(
-    model: Model, plugin: Plugin, shapes: Shapes | None, known: Mapping[int, str], folder: Path
+    model: Model,
+    plugin: Plugin,
+    shapes: Shapes | None,
+    known: Mapping[int, str],
+    folder: Path,
+    share_weights: bool = False,
 ) -> Layout:
-    """`known` has the nodes that fall back whatever the plugin says, with the reasons."""
+    """`known` has the nodes that fall back whatever the plugin says, with the reasons.
+
+    With `share_weights`, the pieces for one set of shapes share their weights with other sets'.
+    """
     if shapes is not None:
-        return _Split(model, plugin, shapes, known).layout(folder)
+        return _Split(model, plugin, shapes, known).layout(folder, share_weights)
     try:
         if model.description.has_free_shapes and plugin.implements("hal_check_node"):
             return _for_any_shapes(model, plugin, known, folder)
