@@ -8,8 +8,8 @@ import pytest
 
 import hal
 import published
+from hal.graph.analysis.rows import why_rows_interact
 from hal.model import read_model
-from hal.session.scheduling.rows import why_rows_interact
 from hal.storage.cache import Cache
 
 BACKENDS = ["onnxruntime", "openvino", "mindspore-lite", "armnn"]
