@@ -319,9 +319,9 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Callable[..., Session], tuple[bytes, bytes]]:
+    def __reduce__(self) -> tuple[Callable[..., Session], tuple[int, bytes, bytes]]:
         assert self._reload, "only hal.load makes sessions for callers"
-        return _unpickle, (self._id, pickle.dumps(self._reload))
+        return _unpickle, (os.getpid(), self._id, pickle.dumps(self._reload))
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -336,11 +336,12 @@ def _unpickled(session_id: bytes) -> list[Session]:
     return []
 
 
-def _unpickle(session_id: bytes, reload: bytes) -> Session:
+def _unpickle(sender: int, session_id: bytes, reload: bytes) -> Session:
     """A pool sends the session with every task, so its processes keep the one that they loaded."""
     import multiprocessing
 
-    kept = _unpickled(session_id) if multiprocessing.parent_process() else []
+    shared = multiprocessing.parent_process() and sender != os.getpid()
+    kept = _unpickled(session_id) if shared else []
     if not kept or kept[0]._compute is closed:
         kept[:] = [pickle.loads(reload)()]
     return kept[0]

@@ -1,6 +1,7 @@
 """Sessions in forked and spawned processes. Each story runs in an interpreter of its own."""
 
 import contextlib
+import copy
 import faulthandler
 import itertools
 import multiprocessing
@@ -181,6 +182,24 @@ def pooling(model, method, log):
 def test_each_process_of_a_pool_loads_a_session_once(method, tmp_path):
     environment = os.environ | {"PYTHONWARNINGS": "ignore::DeprecationWarning"}
     apart(pooling, saved(graphs.mlp(), tmp_path), method, tmp_path / "loads", env=environment)
+
+
+def copying(model):
+    session = load(model, "onnxruntime")
+    first, second = copy.deepcopy(session), copy.deepcopy(session)
+    first.close()
+    check(second)
+
+
+def copying_in_a_child(model):
+    (child := multiprocessing.get_context("fork").Process(target=copying, args=[model])).start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_copies_made_within_a_process_of_multiprocessing_are_independent(tmp_path):
+    environment = os.environ | {"PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    apart(copying_in_a_child, saved(graphs.mlp(), tmp_path), env=environment)
 
 
 def daemonising(model, dumps):
