@@ -135,12 +135,15 @@ def _ranges(path: str) -> list[tuple[str, int, int]]:
     return [(os.path.join(os.path.dirname(path), name), at, size) for name, at, size in listed]
 
 
-def _join(ranges: list[tuple[str, int, int]], target: str) -> None:
-    with open(target, "wb") as whole:
-        for path, offset, size in ranges:
-            with open(path, "rb") as part:
-                part.seek(offset)
-                whole.write(part.read(size))
+def _build_joined(listing: str, context: Any, parent: str | None) -> Any:
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        target = os.path.join(folder, "model.ms")
+        with open(target, "wb") as whole:
+            for path, offset, size in _ranges(listing):
+                with open(path, "rb") as part:
+                    part.seek(offset)
+                    whole.write(part.read(size))
+        return _build(target, False, context)
 
 
 def _file_size(path: str) -> int:
@@ -149,14 +152,16 @@ def _file_size(path: str) -> int:
 
 def _build(path: str, mindir: bool, context: Any) -> Any:
     # It takes only a whole file, with a name in UTF-8.
-    if path.endswith(".ranges") or any("\ud800" <= character <= "\udfff" for character in path):
+    if path.endswith(".ranges"):
+        try:  # In its cache entry, so that what a killed worker leaves is removed with that.
+            return _build_joined(path, context, os.path.dirname(path))
+        except OSError:  # The cache is read-only or full.
+            return _build_joined(path, context, None)
+    if any("\ud800" <= character <= "\udfff" for character in path):
         with tempfile.TemporaryDirectory() as folder:
-            whole = os.path.join(folder, "model.mindir" if mindir else "model.ms")
-            if path.endswith(".ranges"):
-                _join(_ranges(path), whole)
-            else:
-                os.symlink(os.path.abspath(path), whole)
-            return _build(whole, mindir, context)
+            link = os.path.join(folder, "model.mindir" if mindir else "model.ms")
+            os.symlink(os.path.abspath(path), link)
+            return _build(link, mindir, context)
     model, mask = lite.Model(), os.sched_getaffinity(0)
     try:
         kind = lite.ModelType.MINDIR if mindir else lite.ModelType.MINDIR_LITE

@@ -1,6 +1,7 @@
 """A service that meets many input shapes stays within bounds, on disk and in memory."""
 
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from graphs import model, random
 from hal.config import registry
 from hal.storage.cache import Cache
 from hal.storage.weights import store_weights
+from hal.system.interpreter import Interpreter
 
 W, V = random(512, 512) / 16, random(512, 512, seed=1) / 16
 WEIGHT_BYTES = W.nbytes + V.nbytes
@@ -27,6 +29,13 @@ CAUSAL = model(
     w=W,
     v=V,
 )
+# The driver has joined the weights into a file by the time that it removes that file's folder.
+KILLED_WHILE_LOADING = """
+import os, shutil
+def rmtree(path, remove=shutil.rmtree):
+    os.kill(os.getpid(), 9) if os.listdir(path) == ["model.ms"] else remove(path)
+shutil.rmtree = rmtree
+"""
 OPTIONS = {"armnn": {"compute": "CpuRef"}, "openvino": {"static_shapes": True}}
 
 
@@ -60,6 +69,20 @@ def test_the_weights_are_stored_once_for_all_shapes(backend, tmp_path, sized):
     for listing in listings[:-1]:  # The entry that first stored them is among these.
         shutil.rmtree(tmp_path / f"{listing.key}.hal-entry")
     run_lengths(backend, lengths[-1:], cache_dir=tmp_path)
+
+
+def test_a_worker_that_is_killed_while_it_loads_leaves_no_copy_of_the_model(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(KILLED_WHILE_LOADING)
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    environment = Interpreter.full_environment
+    monkeypatch.setattr(
+        Interpreter, "full_environment", lambda x: environment(x) | {"PYTHONPATH": str(tmp_path)}
+    )
+    with pytest.raises(hal.WorkerError, match="signal 9"):
+        run_lengths("mindspore-lite", [2])
+    assert not list(temporary.iterdir())
 
 
 def test_so_are_those_of_a_split_model(tmp_path):
