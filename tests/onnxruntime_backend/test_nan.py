@@ -295,3 +295,16 @@ def test_a_box_under_the_threshold_may_be_nan():
         assert not session.run({"boxes": boxes[:, :0], "scores": [[[]]]})["y"].size
         with pytest.raises(hal.InputError, match="NaN"):
             session.run({"boxes": boxes, "scores": [[[0.6, 0.9]]]})
+
+
+def test_a_subgraph_is_guarded_in_a_model_of_ir_version_3():
+    text = """(float[n, k] x, bool c) => (int64[n, 1] y) {
+        y = If <then_branch = t () => (int64[n, 1] a) { a = ArgMax <axis = 1> (x) },
+                else_branch = e () => (int64[n, 1] b) { b = ArgMin <axis = 1> (x) }> (c)
+    }"""
+    model = graphs.model(text, opset=9)
+    model.ir_version = 3
+    with hal.load(model) as session:
+        assert session.run({"x": [[1.0, 3.0, 2.0]], "c": True})["y"] == 1
+        with pytest.raises(hal.InputError, match="NaN"):
+            session.run({"x": [[1.0, np.nan, 2.0]], "c": True})

@@ -63,6 +63,11 @@ def editing(
             value.ClearField("type")
 
     def serialise() -> bytes:
+        if model.ir_version < 4:  # There, new initializers would have to be inputs too.
+            model.ir_version = 4
+            for graph in model.graphs():  # Now that would make them defaults.
+                for value in [value for value in graph.inputs if value.is_initializer()]:
+                    graph.inputs.remove(value)
         edited = ir.to_proto(model)
         edited.graph.MergeFrom(sparse)
         for value in (*edited.graph.input, *edited.graph.output):
