@@ -14,6 +14,8 @@ from hal.tuning.tournament import Result, Tournament, failure
 from hal.tuning.trial import Trial
 
 _HALVINGS = 8
+_WITHIN_REACH = 0.6
+_LARGEST_BATCH = 128
 
 
 class Recipes:
@@ -31,7 +33,7 @@ class Recipes:
 
     def base(self, backend: str) -> Candidate:
         """The backend with the lossless changes that have paid."""
-        return self.exact.get(backend) or self.tournament.fresh(backend)
+        return self.exact.get(backend, Candidate(backend)).joined(self.tournament.fresh(backend))
 
     def try_all(self, backends: Sequence[str], lossy: bool) -> None:
         """The first recipe of every family, and then the others of those that look quickest."""
@@ -80,6 +82,28 @@ class Recipes:
         except Error as error:
             attempt.verdict = failure(error)
         return None
+
+
+def _challenge_at_its_best_batch(
+    tournament: Tournament, candidate: Candidate
+) -> tuple[Candidate, Result]:
+    """The batch size that suited fp32 may be too small for int8, or not allowed."""
+    result = tournament.challenge(candidate)
+    if "max_batch" not in candidate.fields or "max_batch" in tournament.arena.context.given():
+        return candidate, result
+    if result is Result.FAILED:  # Requests that would share int8's scales are never joined.
+        alone = candidate.without("max_batch")
+        return alone, tournament.challenge(alone)
+    before = _WITHIN_REACH * (tournament.champion.attempt.speedup or 1)
+    best = candidate, result
+    while result is not Result.INACCURATE and (speedup := tournament.speedup(candidate)) > before:
+        if (size := 4 * candidate.fields["max_batch"]) > _LARGEST_BATCH:
+            break
+        candidate = candidate.changed("max_batch", f"max_batch={size}", {"max_batch": size})
+        before, result = LEAST_GAIN * speedup, tournament.challenge(candidate)
+        if result is Result.WON or (result is Result.INACCURATE and best[1] is Result.SLOW):
+            best = candidate, result
+    return best
 
 
 def _runs(backend: str, recipe: Recipe) -> bool:
@@ -150,10 +174,7 @@ class _Family:
         for backend in sorted(self.runners, key=lambda name: name != leader):
             candidate = self.search.base(backend).changed("recipe", trait, lossy=recipe.lossy)
             candidate = dataclasses.replace(candidate, derived=derived[0])
-            result = tournament.challenge(candidate)
-            if result is Result.FAILED and "max_batch" in candidate.fields:
-                # Requests that would share int8's scales are never joined.
-                result = tournament.challenge(candidate := candidate.without("max_batch"))
+            candidate, result = _challenge_at_its_best_batch(tournament, candidate)
             results.add(result)
             self.speedup = max(self.speedup, tournament.speedup(candidate))
             if result is Result.INACCURATE:

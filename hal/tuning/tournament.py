@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import itertools
 import math
 import statistics
 import time
@@ -90,6 +91,7 @@ class Tournament:
         self._deadline = deadline
         self._idle, self._sampled = [_idle_cores()], time.monotonic()
         self._seconds: dict[str, list[float]] = {}
+        self._winners: list[Candidate] = []
         self._untried: list[str] = []
         """The kind of each step that there was no time for."""
         defaults, attempt = Candidate(backend), self.attempt(backend)
@@ -146,10 +148,12 @@ class Tournament:
 
     def fresh(self, backend: str) -> Candidate:
         """A backend's defaults, with what hal does around any backend and has paid so far."""
-        best = self.champion.candidate
-        kept = [knob for knob in _CARRIED_OVER if knob in best.fields]
-        traits = {knob: best.traits.get(knob, "") for knob in kept}
-        return Candidate(backend, traits, {knob: best.fields[knob] for knob in kept})
+        candidate = Candidate(backend)
+        for winner, knob in itertools.product(self._winners, _CARRIED_OVER):
+            if knob in winner.fields:
+                trait = winner.traits.get(knob, "")
+                candidate = candidate.changed(knob, trait, {knob: winner.fields[knob]})
+        return candidate
 
     def set_deadline(self) -> None:
         """The shortest last race is kept back, since any challenger may need it."""
@@ -176,6 +180,7 @@ class Tournament:
             challenger = loser = self.arena.enter(candidate, attempt, champion)
             self._sample_idle_cores()
             if (result := contest(challenger)) is Result.WON:
+                self._winners.append(candidate)
                 champion.attempt.verdict = "a later one is quicker"
                 self.champion, loser, challenger.expendable = challenger, champion, False
             return result
