@@ -169,3 +169,11 @@ def test_the_environment_cannot_hand_the_settings_to_the_model(value, tmp_path, 
     assert not list(tmp_path.iterdir())
     assert os.environ["ORT_LOAD_CONFIG_FROM_MODEL"] == value
     assert capfd.readouterr() == ("", "")
+
+
+def test_equal_constants_of_ir_version_3_do_not_become_inputs(tmp_path):
+    text = "(float[4] x, float[1] a, float[1] b) => (float[4] y) { s = Add(x, a) y = Mul(s, b) }"
+    model = graphs.model(text, opset=9, a=np.float32([2]), b=np.float32([2]))
+    model.ir_version = 3
+    with hal.load(model, context=hal.Context(cache_dir=tmp_path)) as session:
+        assert (session.run(np.ones(4, np.float32))["y"] == 6).all()

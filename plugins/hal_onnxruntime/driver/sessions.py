@@ -125,12 +125,12 @@ def optimise(source: Source, target: str) -> bool:
     options = session_options({_WEIGHTS_FILE: "weights.bin", **_UNPACKED})
     options.optimized_model_filepath = os.fsencode(target)
     try:
-        new_session(source, options)
+        inputs = len(new_session(source, options).get_inputs())
         copy = {"model": target, "libraries": source.get("libraries", ())}
-        new_session(copy, session_options(_UNPACKED, "disable"))
+        # In IR version 3, constants that it merges stay behind as required inputs.
+        return len(new_session(copy, session_options(_UNPACKED, "disable")).get_inputs()) == inputs
     except RuntimeError:
         return False
-    return True
 
 
 def simplify(source: Source, target: str, weights: str) -> None:
