@@ -60,7 +60,7 @@ def hal_tuning_results_format() -> ResultsFormat | None:
 
 @_hookspec
 def hal_choose_device(context: Context, options: Any, runtime: Mapping[str, Any]) -> str | None:
-    """The device to run on, where `vendor` or the backend's own `options` have a say.
+    """The device to run on, where `vendor` or the backend's own `options` affect the choice.
 
     None stands for the first of the context's devices that `runtime["devices"]` has.
     """
@@ -148,7 +148,7 @@ def hal_derive(job: Derivation) -> None:
 
 @_hookspec
 def hal_rank_layers(job: Derivation) -> Sequence[tuple[str, float]] | None:
-    """The layers that a recipe makes lossy, each with its share of the harm.
+    """The layers that a recipe makes lossy, each with its sensitivity to quantisation.
 
-    Those that are best left in float, for their harm against their cost, come first.
+    Those that are best left in float, for their sensitivity against their cost, come first.
     """

@@ -48,7 +48,7 @@ def _loading() -> AbstractContextManager[None]:
 
 
 def plan_for(model: Model, backend: str | None, context: Context) -> Plan:
-    """What a session would run, once tuning and the model's own configuration have had a say."""
+    """What a session would run, with tuning and the model's own configuration applied."""
     if not _may_be_tuned(model, context):
         plan = Plan.untuned(model, backend or DEFAULT_BACKEND, context)
     else:

@@ -14,7 +14,7 @@ from hal.errors import BackendWarning, OptionWarning, UnsupportedError, printabl
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 APPLICATION = "application"
-"""The source of what a program chose for plain ONNX Runtime. Its user can't mend that."""
+"""The source of what a program chose for plain ONNX Runtime. Its user can't change that."""
 
 
 class Status(enum.StrEnum):

@@ -1,4 +1,4 @@
-"""What a session will really run, once any tuning has had its say."""
+"""What a session will really run, with any tuning applied."""
 
 import dataclasses
 import os
@@ -76,7 +76,7 @@ class Plan:
     """What `runs` was calibrated on. Requests far outside them run on `model`."""
     asked_backend: str | None = None
     asked_context: Context | None = None
-    """These two are what the caller gave, before tuning had its say."""
+    """These two are what the caller gave, before tuning was applied."""
 
     @classmethod
     def untuned(cls, model: Model, backend: str, context: Context) -> Self:
