@@ -45,6 +45,20 @@ def reserve_standard_descriptors() -> None:
     os.close(descriptor)
 
 
+def hold_open(path: Path, held: contextlib.ExitStack, flags: int = 0) -> int:
+    """A descriptor that closes with `held`, unless a daemon has closed it and reused its number."""
+    descriptor = os.open(path, os.O_RDONLY | flags)
+    opened = os.fstat(descriptor)
+
+    @held.callback
+    def close() -> None:
+        with contextlib.suppress(OSError):
+            if os.path.samestat(opened, os.fstat(descriptor)):
+                os.close(descriptor)
+
+    return descriptor
+
+
 def make_private_folder(folder: Path) -> None:
     """Like `mkdir -p`, but other users get no access to what it makes, whatever the umask."""
     if not folder.is_dir():

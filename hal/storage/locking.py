@@ -23,8 +23,7 @@ def _lock(folder: Path, exclusive: bool = False) -> contextlib.ExitStack:
         if sys.platform != "win32":  # There, a folder with open files can't be renamed anyway.
             import fcntl
 
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            held.callback(os.close, descriptor)
+            descriptor = files.hold_open(folder, held, os.O_DIRECTORY)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
         return held.pop_all()
 

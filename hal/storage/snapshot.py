@@ -7,7 +7,7 @@ import shutil
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from hal.errors import ModelError
 from hal.storage import files
@@ -23,9 +23,9 @@ def _stamp(path: Path) -> object:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _copy_open_file(source: BinaryIO, target: Path) -> None:
+def _copy_open_file(source: int, target: Path) -> None:
     with target.open("wb") as file:  # By offset, since forked processes share the position.
-        while chunk := os.pread(source.fileno(), 1 << 20, file.tell()):
+        while chunk := os.pread(source, 1 << 20, file.tell()):
             file.write(chunk)
 
 
@@ -69,7 +69,7 @@ class Snapshot:
                 if size <= MAX_IN_MEMORY:
                     self._writers[key] = functools.partial(Path.write_bytes, data=path.read_bytes())
                 elif os.name == "posix" and len(self._paths) < os.sysconf("SC_OPEN_MAX") // 4:
-                    file = held.enter_context(path.open("rb"))
+                    file = files.hold_open(path, held)
                     self._writers[key] = functools.partial(_copy_open_file, file)
                 else:
                     self._writers[key] = functools.partial(shutil.copyfile, path)

@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from hal.system import greenlets
+
 _QUIET_SECONDS = 1
 _MAX_SECONDS = 10
 
@@ -24,7 +26,6 @@ class ForkAware(Protocol):
 _watched: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 _sections: dict[object, int] = {}  # By native thread, since greenlets survive a fork.
 _forking: set[int] = set()  # The threads that hold the gate for a fork.
-_gate = threading.RLock()
 _registered = threading.Lock()
 
 
@@ -48,11 +49,12 @@ def postponed() -> Iterator[None]:
         _sections.pop(token, None)
 
 
-class _LocksByIdentity(dict[object, "threading.RLock"]):
+class _LocksByIdentity(dict[object, "threading.RLock | greenlets.RLock"]):
     """Keyed by `get_ident` itself: under gunicorn's --preload, gevent patches it after a load."""
 
-    def __missing__(self, get_ident: object) -> "threading.RLock":
-        return self.setdefault(get_ident, threading.RLock())
+    def __missing__(self, get_ident: object) -> "threading.RLock | greenlets.RLock":
+        kind = greenlets.RLock if greenlets.are_threads() else threading.RLock
+        return self.setdefault(get_ident, kind())
 
 
 class Lock:
@@ -81,6 +83,9 @@ class Lock:
         return self._locks[threading.get_ident].__exit__
 
 
+_gate = Lock()
+
+
 def _before() -> None:
     """A child hangs on a half-imported module, so the wait lasts while modules keep arriving."""
     if threading.get_ident() in _forking:
@@ -105,8 +110,7 @@ def _in_parent() -> None:
 
 
 def _in_child() -> None:
-    global _gate
-    _gate = threading.RLock()
+    _gate.after_fork()
     _forking.clear()
     _sections.clear()
     for item in list(_watched):

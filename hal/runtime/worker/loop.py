@@ -103,6 +103,8 @@ def main() -> None:
     # A service manager signals every process, and the host may still have requests to finish.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_IGN)
+    # If the host ignores it, so would this process, and a driver couldn't wait for its converter.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     driver_path = sys.argv[1]
     lifeline, *descriptors = map(int, sys.argv[2:])
     for descriptor in (lifeline, *descriptors):

@@ -12,6 +12,7 @@ from hal.model import Model
 from hal.runtime.base import Call, Compute, StandIn, closed_error
 from hal.session.engine import OPEN_NETWORKS_PER_SESSION, Engine, PerShape
 from hal.storage.cache import CacheEntry
+from hal.system import greenlets
 from hal.tensors import Feeds, Shapes
 
 _SHAPES_REMEMBERED = 1024
@@ -70,6 +71,9 @@ class Deferred(PerShape):
             shape.runs += idle
             # At 2, 4, 8 and so on, so that shapes that keep displacing each other do so ever less.
             if idle and shape.runs > 1 and shape.runs.bit_count() == 1 and not shape.refusal:
+                if greenlets.in_thread_pool():
+                    self._add(key, shape)
+                    return results
                 # No daemon: Python would abort the process if it ended inside the runtime.
                 self._preparer = threading.Thread(
                     target=self._add, args=(key, shape), name="hal-prepare", daemon=False

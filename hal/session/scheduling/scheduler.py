@@ -14,7 +14,7 @@ from hal.runtime.base import Call
 from hal.session.dumps import Dumper
 from hal.session.scheduling.batching import Batcher, Outputs, Results
 from hal.session.scheduling.pool import StreamPool, WorkItem
-from hal.system import forking
+from hal.system import forking, greenlets
 from hal.tensors import Feeds
 
 if TYPE_CHECKING:
@@ -77,6 +77,13 @@ class Scheduler:
         call: Call | None,
         block: bool,
     ) -> Future[Any]:
+        if greenlets.in_thread_pool():
+            done = _new_future()
+            try:
+                done.set_result(finish(self._run_all(0, requests, call)))
+            except Exception as error:
+                done.set_exception(error)
+            return done
         with self._lock:
             if self._pool is None:
                 streams, size = len(self._streams), self._batcher.size

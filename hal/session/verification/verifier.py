@@ -28,7 +28,7 @@ from hal.session.verification.checker import Checker, NoReference, Open, Undecid
 from hal.session.verification.tolerance import lowers_precision, precision_of
 from hal.storage import files
 from hal.storage.cache import CacheEntry
-from hal.system import forking
+from hal.system import forking, greenlets
 from hal.tensors import Feeds
 
 DISTINCT_INPUTS = 3
@@ -258,7 +258,11 @@ class Verifier:
         progress.new_shapes += 1
         if due:
             self._waiting.append(copy.deepcopy((feeds, results, shapes)))
-            if not (self._thread and self._thread.is_alive()):
+            if self._thread and self._thread.is_alive():
+                return True
+            if greenlets.in_thread_pool():
+                self._work()
+            else:
                 # No daemon: Python would abort the process if it ended inside the runtime.
                 thread = threading.Thread(target=self._work, name="hal-verify", daemon=False)
                 with contextlib.suppress(RuntimeError):  # None can start once Python is exiting.
