@@ -74,6 +74,14 @@ def _between_layers(graph: ir.Graph, layers: Sequence[Layer]) -> Iterator[ir.Val
     yield from found
 
 
+def _rectified(layers: Sequence[Layer]) -> Iterator[ir.Value]:
+    """The inputs that come from a Relu. With no zero point, a residual sum takes them in int8."""
+    for layer in layers:
+        pool = made_by(layer.source, "MaxPool")
+        if made_by(pool.inputs[0] if pool else layer.source, "Relu"):
+            yield from (*(pool.inputs if pool else ()), layer.source)
+
+
 def _grids(work: Quantisation, values: Sequence[ir.Value]) -> dict[ir.Value, Grid]:
     grids: dict[ir.Value, Grid] = {}
     for value, (low, high) in work.ranges(values).items():
@@ -113,7 +121,8 @@ def quantise_statically(job: Derivation) -> None:
     work = Quantisation(job)
     graph, fused = work.model.graph, work.recipe.get("fused")
     layers = {layer.node: layer for layer in work.layers}
-    shared = [] if fused else list(_between_layers(graph, work.layers))
+    # All readers of these take them rounded. Other inputs are rounded for their layers alone.
+    shared = list(_rectified(work.layers) if fused else _between_layers(graph, work.layers))
     hard = costly_activations(work, share) if (share := work.recipe.get("hard_swish")) else []
     grids = _grids(work, list(dict.fromkeys([*shared, *(x.source for x in work.layers)])))
     scales = {node: grids[layer.source][0] for node, layer in layers.items()}
