@@ -2,8 +2,7 @@
 
 from hal.plugin import Model, UnsupportedError
 from hal.plugin.tflite import TFLiteGraph
-from hal_mindspore_lite.kernels import guards_of
-from hal_mindspore_lite.wiring import Wired
+from hal_mindspore_lite.wiring import Wired, guards_of
 
 _TYPES = {"float32", "float16", "int32", "bool"}
 # The ONNX route works around these kernels. Here the converter reads the file as it is.

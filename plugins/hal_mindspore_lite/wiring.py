@@ -1,8 +1,21 @@
-"""Tying the tensors of a network to the model's inputs and outputs, and to its guards."""
+"""A network for the runtime, with its wiring, and the guards for one that it takes as it is."""
 
+import math
 from typing import Any, NamedTuple
 
 from hal.plugin import Guard
+from hal.plugin.skeleton import Skeleton, index_guards, nan_guards, place_guards
+
+_SOUND = """Abs Add BatchNormalization Concat Conv ConvTranspose Div Embedding Equal Expand Gather
+GatherElements GatherND Greater Less MatMul Mul Neg Pad ReduceMean ReduceSum Reshape Scale Shape
+Slice Split Square Squeeze Sub Tile Transpose Where"""
+_LARGEST = float.fromhex("0x1.fffffep127")
+_DOMAINS = {
+    "Softmax": (-math.inf, _LARGEST),  # Masks are often -inf.
+    "Sqrt": (0, _LARGEST),
+    **dict.fromkeys(("Log", "Rsqrt"), (math.ulp(0), _LARGEST)),
+    **dict.fromkeys(("Max", "Min", "Relu", "Relu6"), (-math.inf, math.inf)),
+}
 
 
 class Wired(NamedTuple):
@@ -15,10 +28,7 @@ class Wired(NamedTuple):
     guards: list[Guard]
 
 
-def attach(
-    guards: list[tuple[Any, Guard]], inputs: dict[Any, str], outputs: list[Any]
-) -> tuple[list[Guard], list[Any]]:
-    """Point each guard at its tensor. Also gives the tensors that must become further outputs."""
-    added = list(dict.fromkeys(x for x, _ in guards if x not in inputs and x not in outputs))
-    places = {x: position for position, x in enumerate(outputs + added)} | inputs
-    return [guard._replace(tensor=places[x]) for x, guard in guards], added
+def guards_of(graph: Skeleton, from_end: bool) -> list[Guard]:
+    """The tensors that they need become further outputs. A bad index would give zeros."""
+    guards = [*index_guards(graph, from_end), *nan_guards(graph, _SOUND.split(), _DOMAINS)]
+    return place_guards(graph, guards)

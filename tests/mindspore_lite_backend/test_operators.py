@@ -248,3 +248,23 @@ def test_padding_that_is_wide_for_the_image(agrees, layer, weights, sizes, free)
     unknown = ", ".join("?" * len(weights))
     text = f"(float[{shape}] x) => (float[{unknown}] y) {{ y = {layer}(x, w) }}"
     agrees(model(text, w=random(*weights)), *images)
+
+
+@pytest.mark.parametrize(
+    ("body", "rank"),
+    [
+        ("a, y = Split<axis=2>(x, parts)", 3),
+        ("y = Flatten<axis=-2>(x)", 2),
+        ("c = Conv(x, w); r = Relu(c); y = MaxPool<kernel_shape=[2]>(r)", 3),
+        ("y = GlobalAveragePool(x)", 3),
+        ("y = ReduceL2(x, last)", 3),
+        ("y = Pad(x, ends, , last)", 3),
+    ],
+)
+def test_shared_rewrites_keep_one_network_for_all_shapes(agrees, monkeypatch, body, rank):
+    monkeypatch.delattr("hal.session.engine.PerShape")
+    nodes, sizes = body.replace(";", "\n"), ", ".join("?" * rank)
+    weights = {"w": WEIGHTS["w1"], "parts": [4, 5], "ends": [1, 2], "last": [-1]}
+    used = {name: array for name, array in weights.items() if name in body}
+    made = model(f"(float[n, 4, t] x) => (float[{sizes}] y) {{ {nodes} }}", **used)
+    agrees(made, random(2, 4, 9), random(3, 4, 9))

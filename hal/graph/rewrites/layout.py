@@ -10,7 +10,7 @@ from onnx_ir import Node, Value
 from hal.graph.building.builder import Builder
 from hal.graph.building.folding import MAX_FOLDED_ITEMS
 from hal.graph.building.inference import input_kind
-from hal.graph.nodes import attribute, dimensions, operand
+from hal.graph.nodes import attribute, dimensions, integers, operand
 from hal.graph.rewrites.steps import (
     around,
     as_float,
@@ -60,6 +60,7 @@ def times_one(b: Builder, node: Node, x: Value) -> Value:
 @rewrites("Flatten")
 def flatten(b: Builder, node: Node, x: Value) -> Value:
     axis = attribute(node, "axis")
+    axis += rank(x) if axis < 0 else 0
     require(axis in (0, 1))
     return b.Reshape(x, [0 if axis else 1, -1])
 
@@ -71,9 +72,10 @@ def eye(b: Builder, node: Node, x: Value) -> Value:
 
 
 @rewrites("Split")
-def split(b: Builder, node: Node, x: Value, *_: Maybe) -> Values:
+def split(b: Builder, node: Node, x: Value, given: Maybe = None) -> Values:
     axis = axis_of(node, x)
-    edges = itertools.accumulate((size(part, axis) for part in node.outputs), initial=0)
+    lengths = integers(given) or [size(part, axis) for part in node.outputs]
+    edges = itertools.accumulate(lengths, initial=0)
     return [cut(b, x, axis, start, stop) for start, stop in itertools.pairwise(edges)]
 
 

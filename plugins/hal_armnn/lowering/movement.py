@@ -109,22 +109,13 @@ def broadcast(value: Operand, shape: Shape) -> Tensor:
     return x
 
 
-def positions(shape: Shape) -> Array:
-    """Each element's place in the flattened tensor."""
-    if math.prod(shape) > EXACT:
-        raise Refused(f"Arm NN can't compute an index into {math.prod(shape)} elements exactly")
-    return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
-
-
-def take(x: Tensor, places: Tensor | Array) -> Tensor:
-    """From the flattened tensor."""
-    return gather(x.reshape(-1), 0, places).reshape(*places.shape)
-
-
 def select(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
     """Gathered, not blended by arithmetic, which would leak a NaN or infinity from either side."""
     yes, no = tensor(if_true), tensor(if_false)
-    places = positions((no.size + yes.size,))
+    if (count := no.size + yes.size) > EXACT:
+        raise Refused(f"Arm NN can't compute an index into {count} elements exactly")
+    places = np.arange(count, dtype=np.int32)
     of_no, of_yes = places[: no.size].reshape(no.shape), places[no.size :].reshape(yes.shape)
     chosen = condition * of_yes + (1 - condition) * of_no
-    return take(concatenate([no.reshape(-1), yes.reshape(-1)], 0), chosen)
+    both = concatenate([no.reshape(-1), yes.reshape(-1)], 0)
+    return gather(both, 0, chosen).reshape(*chosen.shape)

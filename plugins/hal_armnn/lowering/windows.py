@@ -38,8 +38,9 @@ class Window:
         return np.arange(self.count)[:, None] * self.stride + np.arange(self.kernel) * self.dilation
 
 
-def declared_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Window]:
-    """As the attributes give them, leaving `auto_pad` aside."""
+def sliding_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Window]:
+    if node.attribute("auto_pad") != "NOTSET" or node.attribute("output_shape"):
+        raise Refused("its padding couldn't be worked out")
     rank = len(sizes)
     strides, dilations = (node.attribute(name) or [1] * rank for name in ("strides", "dilations"))
     pads = node.attribute("pads") or [0] * 2 * rank
@@ -47,12 +48,6 @@ def declared_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) ->
         raise ValueError("a kernel, stride, dilation or pad is too small")
     columns = zip(sizes, kernel, strides, dilations, pads[:rank], pads[rank:], strict=True)
     return [Window(*column) for column in columns]
-
-
-def sliding_windows(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Window]:
-    if node.attribute("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
-        raise Refused("its auto_pad couldn't be worked out")
-    return declared_windows(node, sizes, kernel)
 
 
 def channels_last(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from hal_mindspore_lite.dialect.batches import batch_axes
 from hal_mindspore_lite.dialect.operands import dims, rank
 from hal_mindspore_lite.dialect.table import OPERATORS
 from hal_mindspore_lite.dialect.writer import COMPUTED_AS, INT32_RANGE, Writer, computed_as
-from hal_mindspore_lite.wiring import Wired, attach
+from hal_mindspore_lite.wiring import Wired
 
 __all__ = ["activations", "arithmetic", "layers", "layout", "reductions", "refusal", "translate"]
 
@@ -87,18 +87,19 @@ def translate(graph: ir.Graph, fp16: bool = False) -> Wired:
     # Each through nodes of its own: the converter drops those that change nothing, and with them
     # any output that is then an input or another output.
     outputs = [_declare_output(w, w.copy(value), computed_as(value)) for value in graph.outputs]
-    on_inputs = []
+    guards = []
     for watch in w.hazards.watches:
         if watch.value.is_graph_input():
             name = watch.value.name or ""
-            on_inputs.append(Guard(name, -watch.limit, watch.limit, watch.problem))
+            guards.append(Guard(name, -watch.limit, watch.limit, watch.problem))
         else:
             w.bound(watch.value, watch.limit, watch.problem)
-    on_results, added = attach(w.guards, {}, outputs)
-    outputs += [_declare_output(w, name, ir.DataType.FLOAT) for name in added]
+    for name, problem in w.alarms.items():
+        guards.append(Guard(len(outputs), 0, 0, problem))
+        outputs.append(_declare_output(w, name, ir.DataType.FLOAT))
     for value in graph.inputs:
         value.type = ir.TensorType(computed_as(value))
     if sum(len(tensor.raw_data) for tensor in w.model.graph.initializer) > _MAX_BYTES * 0.99:
         raise UnsupportedError("mindspore-lite can't run a model with 2 GB of weights or more")
     wiring = {"inputs": inputs, "outputs": outputs, "batch_axes": batch_axes(graph)}
-    return Wired(w.model.SerializeToString(), wiring, on_inputs + on_results)
+    return Wired(w.model.SerializeToString(), wiring, guards)

@@ -1,19 +1,69 @@
-"""Arithmetic, comparisons, logic and casts."""
+"""Arithmetic, comparisons, logic and casts.
+
+Every integer type is computed as int32: narrower ones must wrap, and wider ones must fit.
+"""
 
 import math
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from hal.plugin.graph import attribute, constant, static_shape
-from hal_mindspore_lite.dialect import integers
 from hal_mindspore_lite.dialect.operands import dims, fixed, is_float, listed, operand, rank
 from hal_mindspore_lite.dialect.table import ANY, FLOATS, NUMBERS, operator, unless
-from hal_mindspore_lite.dialect.writer import BOOL, FLOAT, INT32, Operand, Writer, computed_as
+from hal_mindspore_lite.dialect.writer import (
+    BOOL,
+    FLOAT,
+    INT32,
+    Operand,
+    Writer,
+    computed_as,
+    shape_arithmetic,
+)
 
+# Short of 2**31 by more than float32's rounding can hide.
+_SAFELY_INT32 = 2.0**31 - 2.0**12
 _EXACT_IN_FLOAT = 2.0**24
 _HALF_OVERFLOWS = 65520.0
 _ROUND_LOG_4 = 1.38671875  # With so few bits that its multiples are exact.
 _KERNELS_LOG_2 = 0.693147
+
+
+def _type_range(value: ir.Value) -> "np.iinfo[Any]":
+    assert value.dtype is not None
+    return np.iinfo(value.dtype.numpy())
+
+
+def _wrapped(w: Writer, x: str, result: ir.Value) -> str:
+    limits = _type_range(result)
+    if limits.bits >= 32:
+        return x
+    period = 2**limits.bits
+    shifted = w.op("Add", w.op("Mod", x, period, fmod=1), period - limits.min)
+    return w.op("Add", w.op("Mod", shifted, period, fmod=1), limits.min)
+
+
+def _needs_range_check(result: ir.Value) -> bool:
+    return result.dtype != INT32 and _type_range(result).bits >= 32 and not shape_arithmetic(result)
+
+
+def _check_range(w: Writer, estimate: Operand, node: ir.Node) -> None:
+    """`estimate` is the node's result, computed in float32."""
+    lowest = -_SAFELY_INT32 if _type_range(node.outputs[0]).min else -0.999
+    outside = w.op("Or", w.op("Less", estimate, lowest), w.op("Greater", estimate, _SAFELY_INT32))
+    w.integer_alarm(outside, f"node {node.name!r} overflows its 32-bit integers")
+
+
+def may_overflow(w: Writer, node: ir.Node, op: str, *operands: Operand, **attributes: Any) -> str:
+    """Write an operation whose integer result can leave its type. CumSum's axis isn't data."""
+    result = w.op(op, *operands, **attributes)
+    if is_float(node.outputs[0]):
+        return result
+    if _needs_range_check(node.outputs[0]):
+        floats = [x if isinstance(x, int) else w.cast(x, FLOAT) for x in operands]
+        _check_range(w, w.op(op, *floats, **attributes), node)
+    return _wrapped(w, result, node.outputs[0])
 
 
 @operator("And Not Or", ANY)
@@ -28,7 +78,7 @@ def _safe_to_fuse(w: Writer, value: ir.Value, node: ir.Node) -> Operand:
     array, producer = constant(value), value.producer()
     if array is not None and array.ndim and rank(node.outputs[0]) == 4:
         return array.reshape((1,) * (4 - array.ndim) + array.shape)  # Or a row goes by channel.
-    if producer is not None and producer.op_type in ("Gemm", "MatMul"):
+    if producer is not None and producer.op_type == "MatMul":
         columns = tuple(dims(value)[-1:])
         others = (other for other in map(constant, node.inputs) if other is not None)
         if any(other.shape not in (columns, (1, *columns)) for other in others):
@@ -39,7 +89,7 @@ def _safe_to_fuse(w: Writer, value: ir.Value, node: ir.Node) -> Operand:
 @operator("Abs Add Mul Neg Sub", NUMBERS)
 def _ring(w: Writer, node: ir.Node) -> str:
     operands = [_safe_to_fuse(w, value, node) for value in filter(None, node.inputs)]
-    return integers.may_overflow(w, node, node.op_type, *operands)
+    return may_overflow(w, node, node.op_type, *operands)
 
 
 @operator("Equal Xor", ANY)
@@ -80,7 +130,7 @@ def _div(w: Writer, node: ir.Node) -> str:
     inexact = w.op("LessOrEqual", _EXACT_IN_FLOAT, w.op("Abs", multiple))
     w.integer_alarm(inexact, f"node {node.name!r} divides an integer of over 24 bits")
     quotient = w.cast(w.op("Round", w.op("Div", multiple, w.cast(divisor, FLOAT))), INT32)
-    return integers.wrapped(w, quotient, node.outputs[0])
+    return _wrapped(w, quotient, node.outputs[0])
 
 
 def _mod_has_kernel(node: ir.Node) -> bool:
@@ -211,9 +261,9 @@ def _cast(w: Writer, node: ir.Node) -> str:
         return cast
     w.hazards.require(x, node)
     always_fits = source == INT32 and result.dtype == ir.DataType.INT64
-    if not always_fits and integers.needs_range_check(result):
-        integers.check_range(w, x if source == FLOAT else w.cast(x, FLOAT), node)
-    return integers.wrapped(w, cast, result)
+    if not always_fits and _needs_range_check(result):
+        _check_range(w, x if source == FLOAT else w.cast(x, FLOAT), node)
+    return _wrapped(w, cast, result)
 
 
 @operator("Where", ANY)

@@ -29,7 +29,7 @@ def _leaves_first_axis(node: ir.Node) -> bool:
     if op.startswith("Reduce") or op in ("Squeeze", "Unsqueeze"):
         axes = listed(node, 1)
         return bool(axes) and all(axis % count for axis in axes)
-    if op in ("Concat", "Gather", "Split"):
+    if op in ("Concat", "Gather"):
         return axis_of(node, 0) != 0
     if op == "Pad":
         return not listed(node, 3) and not any(listed(node, 1)[::count])

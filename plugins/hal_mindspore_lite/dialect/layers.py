@@ -1,28 +1,18 @@
 """Convolutions, pools, matrix products, normalisations and resizing."""
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
 from hal.plugin.graph import attribute, static_shape
 from hal.plugin.graph import operand as optional
 from hal_mindspore_lite.dialect.arithmetic import sqrt
-from hal_mindspore_lite.dialect.operands import (
-    axis_of,
-    dims,
-    fixed,
-    listed,
-    operand,
-    rank,
-)
+from hal_mindspore_lite.dialect.operands import axis_of, dims, fixed, listed, operand, rank
 from hal_mindspore_lite.dialect.table import FLOATS, constants, operator, unless
 from hal_mindspore_lite.dialect.writer import INT32_RANGE, Operand, Writer
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
-_ONE_OR_TWO_AXES = unless(
-    lambda node: rank(operand(node)) in (3, 4), "it has only 1-D and 2-D kernels"
-)
+_WINDOW = ("dilations", "group", "output_padding", "strides")
+_TWO_AXES = unless(lambda node: rank(operand(node)) == 4, "it has only 2-D kernels")
 _EXPLICIT_PADS = unless(
     lambda node: (
         attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
@@ -34,28 +24,6 @@ _EXPLICIT_PADS = unless(
 _ONE_OUTPUT = unless(lambda node: len(node.outputs) == 1, "it gives one output")
 
 
-def _in_2d(node: ir.Node, name: str, default: int) -> list[int]:
-    """An attribute with a value per spatial axis. A 1-D layer is written with a height of 1."""
-    return ([default] * 2 + list(attribute(node, name, None) or ()))[-2:]
-
-
-def _pads(node: ir.Node) -> list[int]:
-    pads = list(attribute(node, "pads", None) or [0] * 4)
-    return pads if len(pads) == 4 else [0, pads[0], 0, pads[1]]
-
-
-def _as_image(w: Writer, value: ir.Value) -> Operand:
-    return value if rank(value) == 4 else w.op("Unsqueeze", value, axes=[2])
-
-
-def _as_given(w: Writer, node: ir.Node, image: str) -> str:
-    return image if rank(operand(node)) == 4 else w.op("Squeeze", image, axes=[2])
-
-
-def _image_size(value: ir.Value) -> list[int | None]:
-    return [1, *dims(value)[2:]][-2:]
-
-
 def _padded(w: Writer, image: Operand, pads: list[int]) -> str:
     """The copy keeps the converter from handing the padding back to the next layer."""
     return w.copy(w.op("Pad", image, [0, 0, *pads[:2], 0, 0, *pads[2:]], 0.0, mode="constant"))
@@ -64,8 +32,8 @@ def _padded(w: Writer, image: Operand, pads: list[int]) -> str:
 def _kernel_can_pad(node: ir.Node, kernel: list[int]) -> bool:
     """The sliding-window kernels skip a window that holds only padding, and write out of bounds
     if the padding on one side spans more strides than the output has items."""
-    pads, strides, dilations = _pads(node), _in_2d(node, "strides", 1), _in_2d(node, "dilations", 1)
-    sizes, counts = _image_size(operand(node)), _image_size(node.outputs[0])
+    pads, strides, dilations = (attribute(node, name) for name in ("pads", "strides", "dilations"))
+    sizes, counts = dims(operand(node))[2:], dims(node.outputs[0])[2:]
     for axis, dilation in enumerate(dilations):
         widest = max(pads[axis::2])
         misses = widest > (kernel[axis] - 1) * dilation or (sizes[axis] or 1) < dilation
@@ -86,7 +54,7 @@ _FIXED_WEIGHTS = unless(
 @operator(
     "Conv",
     FLOATS,
-    _ONE_OR_TWO_AXES,
+    _TWO_AXES,
     _EXPLICIT_PADS,
     _FIXED_WEIGHTS,
     unless(
@@ -96,53 +64,42 @@ _FIXED_WEIGHTS = unless(
 @operator(
     "ConvTranspose",
     FLOATS,
-    _ONE_OR_TWO_AXES,
+    _TWO_AXES,
     _EXPLICIT_PADS,
     constants(1),
     unless(_ungrouped, "it has no kernel for groups"),
-    unless(lambda node: _in_2d(node, "dilations", 1) == [1, 1], "it has no kernel for dilations"),
+    unless(lambda node: attribute(node, "dilations") == [1, 1], "it has no kernel for dilations"),
 )
 def _convolution(w: Writer, node: ir.Node) -> str:
-    weights, bias = operand(node, 1), optional(node, 2)
-    kernel = [1, *(static_shape(weights) or ())[2:]][-2:]
-    array = fixed(node, 1)
-    operands, pads = [_as_image(w, operand(node))], _pads(node)
+    x, weights, bias = w.name(operand(node)), operand(node, 1), optional(node, 2)
+    kernel, pads = list(static_shape(weights) or ())[2:], attribute(node, "pads")
     if node.op_type == "Conv" and not _kernel_can_pad(node, kernel):
-        operands, pads = [_padded(w, operands[0], pads)], [0] * 4
-    operands += [
-        _as_image(w, weights) if array is None else array.reshape(*array.shape[:2], *kernel)
-    ]
-    if bias is not None and array is not None and fixed(node, 2) is not None:
+        x, pads = _padded(w, x, pads), [0] * 4
+    operands: list[Operand] = [x, weights]
+    if fixed(node, 1) is not None and fixed(node, 2) is not None:
         operands, bias = [*operands, bias], None
     cropped = None
     if node.op_type == "ConvTranspose" and dims(weights)[:2] == [1, 1] and any(pads):
         cropped, pads = pads, [0] * 4  # With one channel, it has such a kernel too.
-    attributes: dict[str, Any] = {name: _in_2d(node, name, 1) for name in ("strides", "dilations")}
-    if node.op_type == "ConvTranspose":
-        attributes["output_padding"] = _in_2d(node, "output_padding", 0)
-    group = attribute(node, "group", 1)
-    image = w.op(node.op_type, *operands, kernel_shape=kernel, pads=pads, group=group, **attributes)
+    window = {name: attribute(node, name) for name in _WINDOW if name in node.attributes}
+    image = w.op(node.op_type, *operands, kernel_shape=kernel, pads=pads, **window)
     if cropped:
         ends = [-pad or INT32_RANGE.max for pad in cropped[2:]]
         image = w.op("Slice", w.copy(image), cropped[:2], ends, [2, 3], [1, 1])
-    if bias is not None:
-        image = w.op("Add", image, w.op("Reshape", bias, [1, -1, 1, 1]))
-    return _as_given(w, node, image)
+    return image if bias is None else w.op("Add", image, w.op("Reshape", bias, [1, -1, 1, 1]))
 
 
 def _pool_pads(node: ir.Node) -> list[int] | None:
     """With `ceil_mode` turned into more padding, since the kernels round in a way of their own."""
-    pads = _pads(node)
+    pads: list[int] = attribute(node, "pads")
     if not attribute(node, "ceil_mode", 0):
         return pads
-    before, after = _image_size(operand(node)), _image_size(node.outputs[0])
-    windows = zip(
-        before, after, _in_2d(node, "kernel_shape", 1), _in_2d(node, "strides", 1), strict=True
-    )
-    for axis, (size, count, kernel, stride) in enumerate(windows):
+    kernel, strides = attribute(node, "kernel_shape"), attribute(node, "strides")
+    for axis in range(2):
+        size, count = dims(operand(node))[2 + axis], dims(node.outputs[0])[2 + axis]
         if size is None or count is None:
             return None
-        pads[2 + axis] = max(0, (count - 1) * stride + kernel - size - pads[axis])
+        pads[2 + axis] = max(0, (count - 1) * strides[axis] + kernel[axis] - size - pads[axis])
     return pads
 
 
@@ -154,38 +111,34 @@ def _pooled(w: Writer, node: ir.Node, image: str) -> str:
         w.bound(image, w.hazards.FINITE / 2, f"node {node.name!r} can't give an infinity")
     else:
         w.hazards.require(x, node, w.hazards.FINITE)
-    return _as_given(w, node, image)
+    return image
 
 
 def _pool_refusal(node: ir.Node) -> str | None:
     pads = _pool_pads(node)
     if pads is None:
         return "ceil_mode needs fixed sizes"
-    if _in_2d(node, "dilations", 1) != [1, 1]:
+    if attribute(node, "dilations") != [1, 1]:
         return "it has no dilated pooling"
-    if any(
-        pad >= size for pad, size in zip(pads, _in_2d(node, "kernel_shape", 1) * 2, strict=True)
-    ):
+    if np.greater_equal(pads, attribute(node, "kernel_shape") * 2).any():
         return "it has no windows that hold only padding"
     return None
 
 
-@operator(
-    "AveragePool MaxPool", FLOATS, _ONE_OR_TWO_AXES, _EXPLICIT_PADS, _ONE_OUTPUT, _pool_refusal
-)
+@operator("AveragePool MaxPool", FLOATS, _TWO_AXES, _EXPLICIT_PADS, _ONE_OUTPUT, _pool_refusal)
 def _pool(w: Writer, node: ir.Node) -> str:
-    image, pads = _as_image(w, operand(node)), _pool_pads(node) or []
-    if attribute(node, "count_include_pad", 0) and any(counted := _pads(node)):
+    image, pads = w.name(operand(node)), _pool_pads(node) or []
+    if attribute(node, "count_include_pad", 0) and any(counted := attribute(node, "pads")):
         # The converter ignores it, so those zeros become part of the image.
         image = _padded(w, image, counted)
         pads = [max(0, pad - done) for pad, done in zip(pads, counted, strict=True)]
-    window = {name: _in_2d(node, name, 1) for name in ("kernel_shape", "strides")}
+    window = {name: attribute(node, name) for name in ("kernel_shape", "strides")}
     return _pooled(w, node, w.op(node.op_type, image, pads=pads, **window))
 
 
-@operator("GlobalAveragePool GlobalMaxPool", FLOATS, _ONE_OR_TWO_AXES)
+@operator("GlobalAveragePool GlobalMaxPool", FLOATS, _TWO_AXES)
 def _global_pool(w: Writer, node: ir.Node) -> str:
-    return _pooled(w, node, w.op(node.op_type, _as_image(w, operand(node))))
+    return _pooled(w, node, w.op(node.op_type, operand(node)))
 
 
 @operator("MatMul", FLOATS)
@@ -200,35 +153,11 @@ def _matmul(w: Writer, node: ir.Node) -> str:
 
 
 @operator(
-    "Gemm",
-    FLOATS,
-    unless(
-        lambda node: rank(operand(node)) == rank(operand(node, 1)) == 2, "it takes only matrices"
-    ),
-)
-def _gemm(w: Writer, node: ir.Node) -> str:
-    """The kernel has no alpha or beta, and takes only a constant bias for each column."""
-    alpha, beta = float(attribute(node, "alpha", 1.0)), float(attribute(node, "beta", 1.0))
-    sides = {name: attribute(node, name, 0) for name in ("transA", "transB")}
-    bias, columns = optional(node, 2) if beta else None, dims(node.outputs[0])[1]
-    array = fixed(node, 2)
-    if alpha == 1 and array is not None and array.shape in ((columns,), (1, columns)):
-        return w.op("Gemm", *node.inputs[:2], array.ravel() * beta, **sides)
-    product = _scaled(w, w.op("Gemm", *node.inputs[:2], **sides), alpha)
-    # The copy keeps the converter from making a bias of it again.
-    return product if bias is None else w.op("Add", w.copy(product), _scaled(w, bias, beta))
-
-
-def _scaled(w: Writer, x: Operand, factor: float) -> str:
-    return w.name(x) if factor == 1 else w.op("Mul", x, factor)
-
-
-@operator(
     "BatchNormalization",
     FLOATS,
     constants(1, 2, 3, 4),
     unless(lambda node: not attribute(node, "training_mode", 0), "it ignores training_mode"),
-    unless(lambda node: rank(operand(node)) == 4, "it is fused only for images"),
+    _TWO_AXES,
 )
 def _batch_normalization(w: Writer, node: ir.Node) -> str:
     return w.op(node.op_type, *node.inputs, epsilon=float(attribute(node, "epsilon", 1e-5)))

@@ -1,8 +1,5 @@
 """Operators that move data, or make and read shapes."""
 
-import itertools
-import math
-
 import numpy as np
 import onnx_ir as ir
 
@@ -39,20 +36,6 @@ def _reshape(w: Writer, node: ir.Node) -> str:
     if shape == ():  # An empty shape hangs it.
         return w.op("Squeeze", w.reshape(x, [1]), axes=[0])
     return w.reshape(x, list(shape) if shape and static_shape(x) else operand(node, 1))
-
-
-def _flat_shape(node: ir.Node) -> list[int]:
-    shape, axis = dims(operand(node)), attribute(node, "axis", 1)
-    halves = shape[:axis], shape[axis:]
-    flat = [-1 if None in half else math.prod(filter(None, half)) for half in halves]
-    return [0, -1] if flat == [-1, -1] and len(halves[0]) == 1 else flat
-
-
-@operator(
-    "Flatten", ANY, unless(lambda node: _flat_shape(node) != [-1, -1], "it needs fixed sizes")
-)
-def _flatten(w: Writer, node: ir.Node) -> str:
-    return w.reshape(operand(node), _flat_shape(node))
 
 
 @operator("Squeeze Unsqueeze", ANY, constants(1))
@@ -112,34 +95,10 @@ def _slice(w: Writer, node: ir.Node) -> str:
     return w.like(x, w.op("Slice", w.number(x), *_slice_bounds(node, axes, steps), axes, steps))
 
 
-def _split_sizes(node: ir.Node) -> list[int]:
-    """Zero where one is unknown."""
-    axis = axis_of(node, 0)
-    return listed(node, 1) or [(dims(part) or [0] * (axis + 1))[axis] or 0 for part in node.outputs]
-
-
-@operator(
-    "Split", ANY, constants(1), unless(lambda node: all(_split_sizes(node)), "it needs fixed sizes")
-)
-def _split(w: Writer, node: ir.Node) -> list[str]:
-    """As slices, because the Split kernel is wrong for some sizes."""
-    x, axis = operand(node), axis_of(node, 0)
-    whole, cuts = w.number(x), [0, *itertools.accumulate(_split_sizes(node))]
-    return [
-        w.like(x, w.op("Slice", whole, [start], [end], [axis], [1]))
-        for start, end in itertools.pairwise(cuts)
-    ]
-
-
-def _pads(node: ir.Node) -> list[int]:
-    count, given = rank(operand(node)), listed(node, 1)
-    pads = np.zeros((2, count), int)
-    pads[:, listed(node, 3) or slice(None)] = np.reshape(given, (2, -1))
-    return list(pads.ravel().tolist())
-
-
 def _pad_refusal(node: ir.Node) -> str | None:
-    x, mode, pads = operand(node), attribute(node, "mode", "constant"), _pads(node)
+    x, mode, pads = operand(node), attribute(node, "mode", "constant"), listed(node, 1)
+    if optional(node, 3) is not None:
+        return "it needs pads for every axis"
     if min(pads, default=0) < 0 or not 0 < rank(x) <= _MAX_PAD_RANK:
         return f"it can't crop, or pad a tensor of more than {_MAX_PAD_RANK} axes"
     within = all(not pad or pad < (size or 0) for pad, size in zip(pads, dims(x) * 2, strict=True))
@@ -148,9 +107,9 @@ def _pad_refusal(node: ir.Node) -> str | None:
     return f"it gets this {mode} padding wrong"
 
 
-@operator("Pad", FLOATS, constants(1, 2, 3), _pad_refusal)
+@operator("Pad", FLOATS, constants(1, 2), _pad_refusal)
 def _pad(w: Writer, node: ir.Node) -> str:
-    x, pads, mode = operand(node), _pads(node), attribute(node, "mode", "constant")
+    x, pads, mode = operand(node), listed(node, 1), attribute(node, "mode", "constant")
     if not any(pads):
         return w.name(x)
     filling = [float(value) for value in listed(node, 2) or [0]] if mode == "constant" else []

@@ -3,8 +3,7 @@
 import onnx_ir as ir
 
 from hal.plugin.graph import attribute
-from hal_mindspore_lite.dialect import integers
-from hal_mindspore_lite.dialect.arithmetic import only_nan, sqrt
+from hal_mindspore_lite.dialect.arithmetic import may_overflow, only_nan
 from hal_mindspore_lite.dialect.layout import flipped
 from hal_mindspore_lite.dialect.operands import axis_of, dims, is_float, listed, operand, rank
 from hal_mindspore_lite.dialect.table import ANY, FLOATS, NUMBERS, constants, operator, unless
@@ -25,7 +24,7 @@ def _keepdims(node: ir.Node) -> int:
 
 def _reduced(w: Writer, node: ir.Node, op: str, x: Operand) -> str:
     if axes := _axes(node):
-        return integers.may_overflow(w, node, op, x, axes=axes, keepdims=_keepdims(node))
+        return may_overflow(w, node, op, x, axes=axes, keepdims=_keepdims(node))
     return w.name(x)
 
 
@@ -33,11 +32,6 @@ def _reduced(w: Writer, node: ir.Node, op: str, x: Operand) -> str:
 @operator("ReduceProd ReduceSum", NUMBERS, constants(1))
 def _accumulate(w: Writer, node: ir.Node) -> str:
     return _reduced(w, node, node.op_type, operand(node))
-
-
-@operator("ReduceL2", FLOATS, constants(1))
-def _norm(w: Writer, node: ir.Node) -> str:
-    return sqrt(w, _reduced(w, node, "ReduceSum", w.op("Mul", operand(node), operand(node))))
 
 
 def largest(w: Writer, x: Operand, axes: list[int], keepdims: int, sign: float = 1.0) -> str:
@@ -116,5 +110,5 @@ def _cumulative_sum(w: Writer, node: ir.Node) -> str:
     x, axis = w.name(operand(node)), listed(node, 1)[0] % rank(operand(node))
     reverse = attribute(node, "reverse", 0)
     x = flipped(w, x, axis) if reverse else x
-    sums = integers.may_overflow(w, node, "CumSum", x, axis)
+    sums = may_overflow(w, node, "CumSum", x, axis)
     return flipped(w, sums, axis) if reverse else sums

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from hal.plugin import Array, Guard, UnsupportedError
+from hal.plugin import Array, UnsupportedError
 from hal.plugin.graph import Hazards, constant
 
 FLOAT, INT32, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.BOOL
@@ -53,7 +53,8 @@ class Writer:
         self.input_types: dict[str, ir.DataType] = {}
         self.fp16 = fp16
         self.hazards = Hazards(graph, fp16)
-        self.guards: list[tuple[str, Guard]] = []
+        self.alarms: dict[str, str] = {}
+        """The message for each tensor that must be zero."""
         self._numbers = itertools.count()
 
     def fresh_name(self) -> str:
@@ -127,7 +128,7 @@ class Writer:
     def alarm(self, bad: str, message: str) -> None:
         """Have a run fail unless this float tensor is all zeros. It may hold no negative value."""
         total = self.op("ReduceSum", self.op("Reshape", bad, [-1]), axes=[0], keepdims=1)
-        self.guards.append((total, Guard("", 0, 0, message)))
+        self.alarms[total] = message
 
     def integer_alarm(self, bad: str, message: str) -> None:
         """`bad` is a bool tensor, from comparing integers as floats."""

@@ -5,10 +5,9 @@ import struct
 from google.protobuf.message import DecodeError
 
 from hal.plugin import Model, ModelError
-from hal_mindspore_lite.kernels import guards_of
 from hal_mindspore_lite.own_formats.mindir import MindIRGraph
 from hal_mindspore_lite.own_formats.ms import MsGraph
-from hal_mindspore_lite.wiring import Wired
+from hal_mindspore_lite.wiring import Wired, guards_of
 
 
 def with_checks(model: Model) -> Wired:

@@ -7,7 +7,6 @@ from hal_armnn.lowering.node import Lowering
 from hal_armnn.lowering.operators import (
     conversion,
     elementwise,
-    indexing,
     pooling,
     products,
     reduction,
@@ -17,7 +16,6 @@ from hal_armnn.lowering.operators import (
 LOWERINGS: dict[str, Lowering] = {
     **conversion.LOWERINGS,
     **elementwise.LOWERINGS,
-    **indexing.LOWERINGS,
     **pooling.LOWERINGS,
     **products.LOWERINGS,
     **reduction.LOWERINGS,

@@ -10,7 +10,7 @@ from hal_armnn.lowering import powers
 from hal_armnn.lowering.arithmetic import activation, elementary, greater, maximum, minimum
 from hal_armnn.lowering.movement import select
 from hal_armnn.lowering.node import Lowering, Node
-from hal_armnn.lowering.tensor import Refused, Tensor, binary
+from hal_armnn.lowering.tensor import Tensor, binary
 
 # The first two parts have few enough bits to be multiplied exactly by up to 2**18 turns.
 _TURN = (25 / 4, 17 / 512, math.tau - 25 / 4 - 17 / 512)
@@ -33,14 +33,6 @@ def _variadic(function: Callable[[Tensor, Tensor], Tensor]) -> Lowering:
 def _divide(node: Node) -> Tensor:
     quotient = node.input(0) / node.input(1)
     return node.exact(calc.truncate(quotient)) if node.integer else quotient
-
-
-def _mod(node: Node) -> Tensor:
-    if not node.integer:
-        raise Refused("Arm NN has no exact remainder of floats")
-    a, b = node.inputs()
-    multiple = (calc.truncate if node.attribute("fmod", 0) else calc.floor)(a / b) * b
-    return node.exact(a - multiple, multiple)
 
 
 def _power(node: Node) -> Tensor:
@@ -115,7 +107,6 @@ LOWERINGS: dict[str, Lowering] = {
     "Log": _plain(calc.log),
     "Max": _variadic(maximum),
     "Min": _variadic(minimum),
-    "Mod": _mod,
     "Mul": _growing(operator.mul),
     "Neg": _growing(operator.neg),
     "Not": _plain(lambda x: 1 - x),

@@ -15,7 +15,6 @@ from hal_armnn.lowering.windows import (
     at_least_two,
     channels_first,
     channels_last,
-    declared_windows,
     descriptor,
     sliding_windows,
 )
@@ -50,18 +49,6 @@ def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     left, right = a.with_rank(max(a.rank, 2)), b.reshape(-1, 1) if b.rank == 1 else b
     result = _exactly(node, lambda x, y: _matrices(node, x, y), left, right)
     return result.reshape(*result.shape[:-2], *a.shape[-2:-1], *b.shape[1:][-1:])
-
-
-def _gemm(node: Node) -> Tensor:
-    a, b = (
-        node.input(index).transpose((1, 0) if node.attribute(name, 0) else (0, 1))
-        for index, name in enumerate(("transA", "transB"))
-    )
-    alpha, beta = node.attribute("alpha", 1), node.attribute("beta", 1)
-    if node.integer and (alpha, beta) != (1, 1):
-        raise Refused("ONNX doesn't say how a scaled product of integers is rounded")
-    result = _matmul(node, a, b) if alpha == 1 else _matmul(node, a, b) * alpha
-    return node.exact(result + node.input(2) * beta) if node.given(2) and beta else result
 
 
 def _convolve(
@@ -127,17 +114,14 @@ def _spread_by_convolving(node: Node, x: Tensor, weights: Tensor, windows: list[
 
 
 def _transposed_convolution(node: Node) -> Tensor:
-    x, weights, mode = node.input(0), node.input(1), node.attribute("auto_pad", "NOTSET")
-    windows = declared_windows(node, x.shape[2:], weights.shape[2:])
+    x, weights = node.input(0), node.input(1)
+    windows = sliding_windows(node, x.shape[2:], weights.shape[2:])
     plain = node.attribute("group", 1) == 1 and all(window.dilation == 1 for window in windows)
     native = plain and len(windows) < 3 and weights.values is not None
     result = (_spread_natively if native else _spread_by_convolving)(node, x, weights, windows)
-    extras = node.attribute("output_padding") or [0] * len(windows)
-    for axis, (window, extra) in enumerate(zip(windows, extras, strict=True), 2):
-        before, excess = window.before, result.shape[axis] - node.shape[axis]
-        if node.attribute("output_shape") or mode.startswith("SAME"):
-            before = max(excess + extra + (mode != "SAME_UPPER"), 0) // 2
-        result = movement.pad(result, axis, -before, before - excess)
+    for axis, window in enumerate(windows, 2):
+        excess = result.shape[axis] - node.shape[axis]
+        result = movement.pad(result, axis, -window.before, window.before - excess)
     return result + node.input(2).reshape(-1, *[1] * len(windows)) if node.given(2) else result
 
 
@@ -157,7 +141,6 @@ LOWERINGS: dict[str, Lowering] = {
         node, _centred(node, 0, 1), _centred(node, 1, 0), None
     ),
     "ConvTranspose": _transposed_convolution,
-    "Gemm": _gemm,
     "MatMul": lambda node: _matmul(node, *node.inputs()),
     "MatMulInteger": lambda node: _matmul(node, _centred(node, 0, -2), _centred(node, 1, -1)),
 }

@@ -1,4 +1,7 @@
-"""Operators that combine the elements along axes."""
+"""Operators that combine the elements along axes.
+
+Arm NN's LogSoftmax goes unused: it rounds a sum just over 1, and with it a small loss, to nothing.
+"""
 
 import functools
 import math
@@ -55,17 +58,6 @@ def _arg(function: str, node: Node) -> Tensor:
     return _without(node, places, [axis])
 
 
-def _log_softmax(node: Node) -> Tensor:
-    """Arm NN's layer rounds a sum that is just over 1, and with it a small loss, to nothing."""
-    x, axes = node.input(), [node.axis(-1)]
-    shifted = x - calc.reduce("Max", x, axes)
-    terms = calc.exp(shifted)
-    ones = calc.floor(terms)
-    excess = calc.reduce("Sum", terms - ones, axes) + (calc.reduce("Sum", ones, axes) - 1)
-    rounded = excess + 1
-    return shifted - (calc.log(rounded) + (excess - (rounded - 1)) / rounded)
-
-
 def _softmax(node: Node) -> Tensor:
     x = node.input().move_axis(node.axis(-1), -1)
     rows = x.reshape(-1, x.shape[-1])
@@ -76,7 +68,6 @@ def _softmax(node: Node) -> Tensor:
 LOWERINGS: dict[str, Lowering] = {
     "ArgMax": functools.partial(_arg, "Max"),
     "ArgMin": functools.partial(_arg, "Min"),
-    "LogSoftmax": _log_softmax,
     "ReduceMax": _reducing(_max),
     "ReduceMean": _reducing(_mean),
     "ReduceMin": _reducing(lambda node, x, axes: -_max(node, -x, axes)),

@@ -1,11 +1,10 @@
-"""Operators that rearrange elements in a way that is known before the run."""
+"""Operators that rearrange elements, or pick them by indices."""
 
 import numpy as np
 
-from hal_armnn.lowering import movement
-from hal_armnn.lowering.movement import gather
+from hal_armnn.lowering import arithmetic, movement
 from hal_armnn.lowering.node import Lowering, Node
-from hal_armnn.lowering.tensor import Tensor
+from hal_armnn.lowering.tensor import Refused, Tensor
 
 
 def _reshape(node: Node) -> Tensor:
@@ -26,7 +25,7 @@ def _expand(node: Node) -> Tensor:
 def _tile(node: Node) -> Tensor:
     x = node.input()
     for axis, repeats in enumerate(node.constant(1, "repeats")):
-        x = gather(x, axis, np.tile(np.arange(x.shape[axis]), repeats))
+        x = movement.gather(x, axis, np.tile(np.arange(x.shape[axis]), repeats))
     return x
 
 
@@ -37,33 +36,42 @@ def _slice(node: Node) -> Tensor:
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         size = x.shape[axis]
         # Going backwards from before the first element, ONNX starts at it and Python gives none.
-        x = gather(x, axis, np.arange(size)[max(start, -size) : end : step])
+        x = movement.gather(x, axis, np.arange(size)[max(start, -size) : end : step])
     return x
 
 
 def _pad(node: Node) -> Tensor:
-    x, amounts, mode = node.input(), node.constant(1, "pads"), node.attribute("mode", "constant")
+    x, amounts, value = node.input(), node.constant(1, "pads"), node.input(2, default=0).values
+    if value is None or node.attribute("mode") != "constant":
+        raise Refused("Arm NN pads only with a constant")
     axes = node.constant(3, "axes", range(x.rank))
-    value = node.input(2, default=0)
     for axis, before, after in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
-        if mode == "constant" and value.values is not None:
-            x = movement.pad(x, axis, before, after, value.values.item())
-            continue
-        x = movement.pad(x, axis, min(before, 0), min(after, 0))
-        places, added = np.arange(x.shape[axis]), (max(before, 0), max(after, 0))
-        if mode != "constant":
-            x = gather(x, axis, np.pad(places, added, mode))
-        elif any(added):
-            filler = movement.broadcast(value.reshape(), movement.resized(x.shape, axis, 1))
-            x = movement.concatenate([x, filler], axis)
-            x = gather(x, axis, np.pad(places, added, constant_values=places.size))
+        x = movement.pad(x, axis, before, after, value.item())
     return x
+
+
+def _from_the_start(node: Node, indices: Tensor, size: int) -> Tensor:
+    """Indices into an axis, with the negative ones counted from its end."""
+    # Whatever comes in, the result is in range, so CpuAcc never reads out of bounds.
+    safe = arithmetic.clip(arithmetic.modulo(indices, size), 0, size - 1)
+    return node.require(safe, indices, -size, size - 1, f"has an index outside its {size} elements")
+
+
+def _gather(node: Node) -> Tensor:
+    x, axis = node.input(), node.axis()
+    size, indices = x.shape[axis], node.input(1)
+    if (known := node.known(1)) is not None:
+        picked = movement.gather(x, axis, np.where(known < 0, known + size, known))
+    else:
+        picked = movement.gather(x, axis, _from_the_start(node, indices, size))
+    return picked.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
 
 LOWERINGS: dict[str, Lowering] = {
     "Concat": lambda node: movement.concatenate(node.inputs(), node.axis()),
     "Expand": _expand,
     "Flatten": _reshape,
+    "Gather": _gather,
     "Identity": Node.input,
     "Pad": _pad,
     "Reshape": _reshape,
