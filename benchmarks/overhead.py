@@ -11,7 +11,7 @@ import onnx
 
 import hal
 from hal.config import registry
-from hal.runtime.locate import locate
+from hal.runtime.connect import locate
 from measuring import difference, interleaved, machine, print_table, ratio, timer
 
 HERE = Path(__file__).parent

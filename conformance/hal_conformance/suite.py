@@ -12,7 +12,7 @@ import hal
 from hal.config import registry
 from hal.progress import Progress, silent
 from hal.runtime.catalogue import examine
-from hal.runtime.locate import locate
+from hal.runtime.connect import locate
 from hal.system import cpu
 from hal_conformance.catalogue import select
 from hal_conformance.pool import Pool

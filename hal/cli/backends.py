@@ -5,10 +5,10 @@ import click
 import hal
 from hal.cli.flags import json_flag
 from hal.cli.terminal import progress_bar, show_json, show_table
-from hal.runtime.catalogue import BackendInfo
+from hal.runtime import catalogue
 
 
-def _devices(info: BackendInfo) -> str:
+def _devices(info: catalogue.BackendInfo) -> str:
     return ", ".join([*info.devices, *(f"{name} (emulated)" for name in info.emulated_devices)])
 
 
@@ -35,10 +35,8 @@ def install(name: str, force: bool, as_json: bool) -> None:
 
     It needs no root, and writes only under your data folder, or HAL_HOME if that is set.
     """
-    from hal.runtime.install import install
-
     with progress_bar() as progress:
-        info = install(name, force=force, progress=progress)
+        info = catalogue.install(name, force=force, progress=progress)
     if as_json:
         show_json(vars(info))
     else:

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 
-from hal.model.protos import pb
+from hal.model.protos import pb, remove_where
 from hal.model.source import Model, read_model
 from hal.storage import locking
 from hal.storage.cache import Cache
@@ -37,12 +37,8 @@ def with_inputs(model: Model, specs: Sequence[TensorSpec]) -> pb.ModelProto:
     """The model with these shapes for its inputs, and with no default for any of them."""
     proto = model.proto()
     graph, wanted = proto.graph, {spec.name: spec for spec in specs}
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name in wanted:
-            del graph.initializer[index]
-    for index in reversed(range(len(graph.sparse_initializer))):
-        if graph.sparse_initializer[index].values.name in wanted:
-            del graph.sparse_initializer[index]
+    remove_where(graph.initializer, lambda tensor: tensor.name in wanted)
+    remove_where(graph.sparse_initializer, lambda tensor: tensor.values.name in wanted)
     own = {*model.description.inputs, *model.description.overridable}
     changed = {spec.name: spec.shape or () for spec in specs if spec not in own}
     for value in (value for value in graph.input if value.name in changed):

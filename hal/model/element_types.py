@@ -5,7 +5,7 @@ ONNX's own inference knows more, but is slow to import. A first look at a model 
 
 from collections.abc import Iterator, Mapping
 
-from hal.model.protos import pb
+from hal.model.protos import bodies, pb
 
 UNKNOWN = pb.TensorProto.UNDEFINED
 _BOOL, _FLOAT, _INT64 = pb.TensorProto.BOOL, pb.TensorProto.FLOAT, pb.TensorProto.INT64
@@ -63,9 +63,8 @@ def typed_nodes(
     known = {**(outer or {}), **{x.name: x.type.tensor_type.elem_type for x in values}}
     known.update((tensor.name, tensor.data_type) for tensor in graph.initializer)
     for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from typed_nodes(attribute.g, known)
+        for body in bodies(node.attribute):
+            yield from typed_nodes(body, known)
         if result := _result_type(node, known):
             known.update(
                 dict.fromkeys(node.output[: None if node.op_type == "Split" else 1], result)

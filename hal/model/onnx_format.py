@@ -12,7 +12,7 @@ from hal.model.attributes import check_attributes
 from hal.model.description import Description
 from hal.model.element_types import UNKNOWN, typed_nodes
 from hal.model.extent import TOO_DEEP, checked_extent
-from hal.model.protos import dtype_of, pb
+from hal.model.protos import bodies, dtype_of, pb
 from hal.tensors import TensorSpec
 
 MAX_METADATA_VALUE = 4 << 20
@@ -54,17 +54,10 @@ def node_name(node: pb.NodeProto, index: int) -> str:
     return node.name or f"{node.op_type}_{index}"
 
 
-def _graphs(attributes: Iterable[pb.AttributeProto]) -> Iterator[pb.GraphProto]:
-    for attribute in attributes:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
-
-
 def nested(nodes: Iterable[pb.NodeProto]) -> Iterator[pb.NodeProto]:
     for node in nodes:
         yield node
-        for graph in _graphs(node.attribute):
+        for graph in bodies(node.attribute):
             yield from nested(graph.node)
 
 
@@ -73,7 +66,7 @@ def all_nodes(model: pb.ModelProto) -> Iterator[pb.NodeProto]:
     yield from nested(model.graph.node)
     for function in model.functions:
         yield from nested(function.node)
-        for default in _graphs(function.attribute_proto):
+        for default in bodies(function.attribute_proto):
             yield from nested(default.node)
 
 
@@ -82,7 +75,7 @@ def all_tensors(model: pb.ModelProto) -> Iterator[pb.TensorProto]:
     attributes = [attribute for node in all_nodes(model) for attribute in node.attribute]
     attributes += [default for function in model.functions for default in function.attribute_proto]
     sparse: list[pb.SparseTensorProto] = []
-    for graph in (model.graph, *_graphs(attributes)):
+    for graph in (model.graph, *bodies(attributes)):
         yield from graph.initializer
         sparse += graph.sparse_initializer
     for attribute in attributes:
@@ -179,7 +172,7 @@ def is_random(node: pb.NodeProto) -> bool:
 def _names(model: pb.ModelProto, nodes: list[pb.NodeProto]) -> Iterator[str | bytes]:
     for node in nodes:
         yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
-    for graph in (model.graph, *(graph for node in nodes for graph in _graphs(node.attribute))):
+    for graph in (model.graph, *(graph for node in nodes for graph in bodies(node.attribute))):
         values = (*graph.input, *graph.output, *graph.value_info)
         yield from (item.name for item in (graph, *values))
         yield from (size.dim_param for value in values for size in value.type.tensor_type.shape.dim)
@@ -207,7 +200,7 @@ def _declares_shapes(model: pb.ModelProto, nodes: list[pb.NodeProto]) -> bool:
     """All models declare their outputs'. Those count if a node reads one or is defined by one."""
     graph = model.graph
     if any(x.value_info for x in (graph, *model.functions)) or any(
-        any(_graphs(node.attribute)) for node in nodes
+        any(bodies(node.attribute)) for node in nodes
     ):
         return True
     used = {name for node in graph.node for name in node.input}

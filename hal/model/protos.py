@@ -7,6 +7,7 @@ Protobuf keeps one class for each message, so these are the very classes that `o
 import importlib.machinery
 import importlib.util
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 else:
     pb = _generated_module()
 
-__all__ = ["dtype_of", "pb"]
+__all__ = ["bodies", "dtype_of", "free_names", "pb", "remove_where"]
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
@@ -43,3 +44,28 @@ def dtype_of(data_type: int) -> np.dtype[Any]:
     import onnx
 
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(data_type))
+
+
+def bodies(attributes: Iterable[pb.AttributeProto]) -> Iterator[pb.GraphProto]:
+    """The subgraphs among these attributes."""
+    for attribute in attributes:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def free_names(node: pb.NodeProto) -> Iterator[str]:
+    """What the node reads, and what its subgraphs read from outside."""
+    yield from node.input
+    for graph in bodies(node.attribute):
+        own = {item.name for item in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [name for inner in graph.node for name in free_names(inner)]
+        yield from {*used, *(output.name for output in graph.output)} - own
+
+
+def remove_where(items: Any, is_unwanted: Callable[[Any], bool]) -> None:
+    """From a repeated field, without copying the items that stay."""
+    for index in reversed(range(len(items))):
+        if is_unwanted(items[index]):
+            del items[index]

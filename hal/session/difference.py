@@ -17,7 +17,7 @@ QUANTISED_TOLERANCE = 1e-1
 SMALLEST_SCALE = 1e-3
 # Rounding may tip a near tie in an ArgMax or a comparison, but only now and then.
 _TIPPED_SHARE = 1e-3
-_WIDENED_AT_ONCE = 1 << 18
+_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -52,20 +52,23 @@ class Difference:
         return self.flaw or f"differs by {self.relative or 0:.2g} of its scale"
 
 
-def _widened(actual: Array, expected: Array) -> Iterator[tuple[Array, Array]]:
+def widened(array: Array) -> Array:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def in_parts(*arrays: Array) -> Iterator[list[Array]]:
     """A part at a time, since float64 copies of a whole tensor would take many times its memory."""
-    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-    actual, expected = actual.reshape(-1), expected.reshape(-1)
-    for start in range(0, expected.size, _WIDENED_AT_ONCE):
-        part = slice(start, start + _WIDENED_AT_ONCE)
-        yield actual[part].astype(wide), expected[part].astype(wide)
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size, _AT_ONCE):
+        yield [array[start : start + _AT_ONCE] for array in flat]
 
 
 def _amounts(actual: Array, expected: Array) -> tuple[dict[str, Any], bool]:
     """The errors and counts, and whether NaNs and infinities are in the same places."""
     absolute, scale, same_places = 0.0, SMALLEST_SCALE, True
     products, counts = np.zeros(3), np.zeros((2, 2), int)
-    for a, e in _widened(actual, expected):
+    for part in in_parts(actual, expected):
+        a, e = map(widened, part)
         finite = np.isfinite(a) & np.isfinite(e)
         if not finite.all():
             counts += [[np.count_nonzero(is_(x)) for x in (e, a)] for is_ in (np.isnan, np.isinf)]

@@ -28,7 +28,6 @@ from hal.model.guards import Guard
 from hal.plugin.preparation import Preparation
 from hal.plugin.request import Request, Settings
 from hal.runtime.base import Call, Compute, Runtime, closed_error
-from hal.session.guards import enforce
 from hal.storage import files
 from hal.storage.cache import Build, Cache, CacheEntry
 from hal.storage.fingerprint import code_beside, own_code
@@ -306,3 +305,19 @@ class PerShape:
             if self.entry:
                 self.entry.release()
             self.entry = None
+
+
+def enforce(guards: Sequence[Guard], run: Compute, outputs: int) -> Compute:
+    """Check inputs before the run and results after it. Only the first `outputs` are handed on."""
+    before = [(guard.tensor, guard.check) for guard in guards if isinstance(guard.tensor, str)]
+    after = [(guard.tensor, guard.check) for guard in guards if isinstance(guard.tensor, int)]
+
+    def guarded(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+        for name, check in before:
+            check(feeds[name])
+        results = run(feeds, call)
+        for position, check in after:
+            check(results[position])
+        return results[:outputs]
+
+    return guarded if guards else run

@@ -7,11 +7,12 @@ work runs on a pruned copy of the model, which is opened, cached and verified li
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from hal.errors import Error
 from hal.model import Model
+from hal.model.protos import free_names, remove_where
 from hal.runtime.base import closed_error
 from hal.session.plan import Plan, cache_for
 from hal.session.relaxing import Answer, Open
@@ -25,21 +26,6 @@ _LARGEST_HELD_TWICE = 2 << 30
 _COSTLY = ("Attention", "Conv", "Einsum", "Gemm", "GRU", "Loop", "LSTM", "MatMul", "RNN", "Scan")
 # A copy pays if it leaves out this share of the costly nodes, their weights, or all nodes.
 _LEAST_SHARES = (0.1, 0.1, 0.25)
-
-
-def _reads(node: Any) -> Iterator[str]:
-    yield from node.input
-    for attribute in node.attribute:
-        for graph in (attribute.g, *attribute.graphs):
-            yield from (output.name for output in graph.output)
-            for inner in graph.node:
-                yield from _reads(inner)
-
-
-def _keep(items: Any, is_needed: Callable[[Any], bool]) -> None:
-    for index in reversed(range(len(items))):
-        if not is_needed(items[index]):
-            del items[index]
 
 
 def _work(graph: Any) -> tuple[int, int, int]:
@@ -58,13 +44,13 @@ def prune(model: Model, outputs: Iterable[str]) -> Any:
     while pending:
         if (name := pending.pop()) and name not in needed:
             needed.add(name)
-            pending.extend(_reads(producers[name]) if name in producers else ())
+            pending.extend(free_names(producers[name]) if name in producers else ())
     before = _work(graph)
     needed.update(value.name for value in graph.input)  # It takes the same requests.
-    _keep(graph.output, lambda value: value.name in wanted)
-    _keep(graph.node, lambda node: not needed.isdisjoint(node.output))
-    _keep(graph.initializer, lambda tensor: tensor.name in needed)
-    _keep(graph.value_info, lambda value: value.name in needed)
+    remove_where(graph.output, lambda value: value.name not in wanted)
+    remove_where(graph.node, lambda node: needed.isdisjoint(node.output))
+    remove_where(graph.initializer, lambda tensor: tensor.name not in needed)
+    remove_where(graph.value_info, lambda value: value.name not in needed)
     work = zip(before, _work(graph), _LEAST_SHARES, strict=True)
     return proto if any(whole - kept >= share * whole > 0 for whole, kept, share in work) else None
 

@@ -4,7 +4,7 @@ from hal.config.devices import kind_of
 from hal.config.fields import PRECISION_FIELDS
 from hal.config.report import Outcome, Status
 from hal.plugin.request import Request
-from hal.runtime.locate import Installation
+from hal.runtime.connect import Installation
 from hal.session.plan import Plan
 from hal.storage.cache import Cache
 

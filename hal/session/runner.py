@@ -17,12 +17,10 @@ from hal.model import Description
 from hal.model.guards import Guard
 from hal.plugin.request import Request, Settings
 from hal.runtime.base import Compute
-from hal.runtime.connect import connect
+from hal.runtime.connect import connect, probe
 from hal.runtime.local import LocalRuntime
-from hal.runtime.locate import probe
 from hal.session import reporting
-from hal.session.engine import Engine, EngineFactory, SingleNetwork
-from hal.session.guards import enforce
+from hal.session.engine import Engine, EngineFactory, SingleNetwork, enforce
 from hal.session.plan import Plan, cache_for
 from hal.session.verification import Verifier, start_verifying
 from hal.system import cpu

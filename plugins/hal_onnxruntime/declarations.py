@@ -7,7 +7,7 @@ edited, and those that are true it can mostly infer again.
 from collections.abc import Iterable
 
 from hal.plugin import Model
-from hal.plugin.protos import pb
+from hal.plugin.protos import bodies, pb, remove_where
 
 _LOOP_CONTROLS = 2  # The runtime shapes a body's counter and condition as they are declared.
 
@@ -26,16 +26,14 @@ def _forget(values: Iterable[pb.ValueInfoProto], keep_rank: bool = False) -> Non
 
 def _forget_in_graph(graph: pb.GraphProto) -> None:
     given = {value.name for value in (*graph.input, *graph.initializer)}
-    for index in reversed(range(len(graph.value_info))):
-        if graph.value_info[index].name in given:
-            del graph.value_info[index]
+    remove_where(graph.value_info, lambda value: value.name in given)
     _forget(graph.value_info)
     _forget_in_subgraphs(graph.node)
 
 
 def _forget_in_subgraphs(nodes: Iterable[pb.NodeProto]) -> None:
     for node in nodes:
-        for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        for body in bodies(node.attribute):
             inputs, outputs = body.input[:], body.output[:]
             if node.op_type == "Loop":
                 # After no iterations, only its declaration gives a scan output a shape.
@@ -67,9 +65,7 @@ def without_shapes(model: Model) -> pb.ModelProto:
         if value.name in inputs:
             value.type.CopyFrom(inputs[value.name].type)
     defaults = {spec.name for spec in model.description.overridable}
-    for index in reversed(range(len(proto.graph.input))):
-        if proto.graph.input[index].name in defaults:
-            del proto.graph.input[index]
+    remove_where(proto.graph.input, lambda value: value.name in defaults)
     _forget_in_graph(proto.graph)
     for function in proto.functions:
         _forget(function.value_info)

@@ -10,7 +10,7 @@ import pytest
 import hal
 from graphs import mlp, mlp_result, model, random
 from hal.config import registry
-from hal.runtime.locate import locate
+from hal.runtime.connect import locate
 
 APPLICATION = """
 import gc, os, random, signal, sys

@@ -12,7 +12,7 @@ import pytest
 
 import hal
 from hal.progress import silent
-from hal.runtime.install import install
+from hal.runtime.catalogue import install
 from hal_armnn import apt, installer
 
 NOBODY = 65534

@@ -6,7 +6,7 @@ import pytest
 
 import hal
 from hal.config import registry
-from hal.runtime.locate import locate
+from hal.runtime.connect import locate
 from hal.runtime.remote import reuse_workers
 
 CONVERT = """

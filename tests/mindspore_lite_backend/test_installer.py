@@ -11,7 +11,7 @@ import hal
 import hal_mindspore_lite
 from hal.config import registry
 from hal.progress import silent
-from hal.runtime.locate import locate
+from hal.runtime.connect import locate
 from hal_mindspore_lite import conda_forge, installer
 
 MIRROR = "https://mirror.invalid/conda"

@@ -23,8 +23,8 @@ import graphs
 import hal
 from hal.config import registry
 from hal.model import read_model
-from hal.runtime.install import install
-from hal.runtime.locate import private_copy
+from hal.runtime.catalogue import install
+from hal.runtime.connect import private_copy
 from hal.storage import files, npz
 from hal.storage.cache import Cache
 from hal.tuning import embedding, tuned_file

@@ -12,7 +12,7 @@ import pytest
 
 import graphs
 import hal
-from hal.runtime.install import install
+from hal.runtime.catalogue import install
 from hal.storage import files
 from production.serving import BACKENDS, apart, check, eventually, gone, load, on_each, saved
 

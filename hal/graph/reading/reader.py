@@ -9,7 +9,7 @@ of `simplify`.
 import collections
 import dataclasses
 import graphlib
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,19 +25,11 @@ from hal.graph.nodes import OPSET, static_shape, subgraphs
 from hal.graph.reading import control_flow
 from hal.graph.reading.upgrades import NodeSpec, upgrade
 from hal.graph.reading.weights import Weights
+from hal.model.protos import free_names
 
 Scope = MutableMapping[str, ir.Value]
 STANDARD = ("", "ai.onnx")
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_ints": np.int64}
-
-
-def free_names(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
-    for graph in (attr.g for attr in node.attribute if attr.HasField("g")):
-        own = {item.name for item in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        used = [name for inner in graph.node for name in free_names(inner)]
-        yield from {*used, *(output.name for output in graph.output)} - own
 
 
 def in_order(nodes: Sequence[onnx.NodeProto]) -> list[int]:

@@ -6,7 +6,6 @@ if `rounding` explains it, which it tells from the edited models of `probes`.
 """
 
 from hal.session.verification.checker import reference_context, reference_plan
-from hal.session.verification.tolerance import lowers_precision, tolerance_for
 from hal.session.verification.verifier import (
     Verifier,
     digest_inputs,
@@ -18,9 +17,7 @@ __all__ = [
     "Verifier",
     "digest_inputs",
     "is_constant",
-    "lowers_precision",
     "reference_context",
     "reference_plan",
     "start_verifying",
-    "tolerance_for",
 ]

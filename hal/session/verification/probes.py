@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import random
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from onnx import TensorProto, helper
 
 from hal.model import Model
 from hal.model.onnx_format import nested
+from hal.model.protos import bodies, free_names
 from hal.session.verification.tolerance import FP16
 
 STEPS = ("Cast", "Ceil", "Floor", "Round", "Sign")
@@ -61,10 +62,6 @@ def given(name: str) -> str:
     return f"hal:given:{name}"
 
 
-def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
-
-
 def _types(graph: onnx.GraphProto) -> dict[str, int]:
     values = (*graph.input, *graph.value_info, *graph.output)
     return {value.name: value.type.tensor_type.elem_type for value in values}
@@ -74,8 +71,7 @@ def _follow_data(graph: onnx.GraphProto, data: set[str]) -> set[str]:
     """With the values computed from these. Arithmetic on shapes and weights is left out."""
     data = set(data)
     for node in graph.node:
-        reads = (name for inner in nested([node]) for name in inner.input)
-        if node.op_type not in ("Shape", "Size") and not data.isdisjoint(reads):
+        if node.op_type not in ("Shape", "Size") and not data.isdisjoint(free_names(node)):
             data.update(filter(None, node.output))
     return data
 
@@ -142,7 +138,7 @@ class _Noise:
         data, types, nodes = _follow_data(graph, data), _types(graph), []
         noisy = {n for n, kind in types.items() if kind in (TensorProto.FLOAT, TensorProto.FLOAT16)}
         for node in graph.node:
-            for body in _bodies(node):
+            for body in bodies(node.attribute):
                 self.add_to(body, data | {value.name for value in body.input})
             # Not where both are computed: the product of two masks is exact.
             places = [i for i, name in enumerate(node.input) if name in data and name in noisy]
@@ -188,7 +184,7 @@ class Probes:
         self._types, data = _types(graph), _follow_data(graph, set(self._inputs))
         unrounded = {"", *self._inputs, *self._weights()}
         for node in graph.node:
-            moves = node.op_type in (*_EXACT, "Constant") and not any(_bodies(node))
+            moves = node.op_type in (*_EXACT, "Constant") and not any(bodies(node.attribute))
             if moves and unrounded.issuperset(node.input):
                 unrounded.update(node.output)
         self.decisions = [

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hal.errors import InputError
+from hal.session.difference import widened
 from hal.session.verification.probes import COMPARISONS, SELECTIONS, STEPS, Decision, given, own
 from hal.session.verification.tolerance import (
     FP32,
@@ -20,7 +21,6 @@ from hal.session.verification.tolerance import (
     beyond,
     distance,
     is_continuous,
-    widened,
 )
 from hal.tensors import Array, Feeds
 

@@ -1,7 +1,7 @@
 """How far each value of a result may be from the reference's."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +13,13 @@ from hal.session.difference import (
     FP32_TOLERANCE,
     QUANTISED_TOLERANCE,
     SMALLEST_SCALE,
+    in_parts,
+    widened,
 )
 from hal.tensors import Array, dtype_kind
 
 Tensors = Mapping[str, Array]
 
-_AT_ONCE = 1 << 18
 _LOWEST_OCTAVE, _OCTAVES = math.frexp(SMALLEST_SCALE)[1], 1040
 
 
@@ -47,11 +48,6 @@ def precision_of(request: Request) -> Precision:
     return FP16 if lowers_precision(request) else FP32
 
 
-def tolerance_for(request: Request) -> float:
-    """The share of an output's scale that rounding can explain."""
-    return precision_of(request).tolerance
-
-
 def tensors_of(values: Mapping[str, Any]) -> dict[str, Array]:
     """Sequences and maps come apart, under names such as `y[0]`."""
     tensors: dict[str, Array] = {}
@@ -70,10 +66,6 @@ def is_continuous(dtype: np.dtype[Any]) -> bool:
     return dtype_kind(dtype) in ("float", "complex")
 
 
-def widened(array: Array) -> Array:
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
-
-
 @np.errstate(all="ignore")
 def distance(a: Array, b: Array) -> Array:
     """NaN equals NaN, and is infinitely far from any number, as unequal text or flags are."""
@@ -84,13 +76,6 @@ def distance(a: Array, b: Array) -> Array:
     a, b = widened(a), widened(b)
     apart = np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf)
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, apart)
-
-
-def _parts(*arrays: Array) -> Iterator[list[Array]]:
-    """A part at a time, since float64 copies of a whole tensor would take many times its memory."""
-    flat = [array.reshape(-1) for array in arrays]
-    for start in range(0, flat[0].size, _AT_ONCE):
-        yield [array[start : start + _AT_ONCE] for array in flat]
 
 
 def _magnitudes(values: Array) -> Array:
@@ -120,7 +105,7 @@ class Tolerance:
         if not self.share:
             return
         counts, largest = np.zeros(_OCTAVES), np.zeros(_OCTAVES)
-        for (part,) in _parts(expected):
+        for (part,) in in_parts(expected):
             octaves = _octaves(sizes := _magnitudes(part))
             counts += np.bincount(octaves, sizes > SMALLEST_SCALE, _OCTAVES)
             np.maximum.at(largest, octaves, sizes)
@@ -147,7 +132,7 @@ def beyond(
     if np.array_equal(actual, expected):
         return 0, 0.0
     tolerance, count, worst = Tolerance(expected, precision), 0, 0.0
-    for a, e, *more in _parts(actual, expected, *([] if slack is None else [slack])):
+    for a, e, *more in in_parts(actual, expected, *([] if slack is None else [slack])):
         apart, allowed = distance(a, e), tolerance.at(e)
         outside = apart > allowed + sum(more)
         count += int(np.count_nonzero(outside))

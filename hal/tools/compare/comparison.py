@@ -16,10 +16,11 @@ from hal.progress import Progress, silent
 from hal.runtime.remote import reuse_workers
 from hal.session.inputs import InputChecker, RelaxedFeeds
 from hal.session.plan import read_for
+from hal.session.runner import open_runner
+from hal.session.verification.checker import Checker, NoReference
 from hal.tensors import Feeds
 from hal.tools.compare.results import Comparison, Tolerance, listed
 from hal.tools.compare.sides import Choice, Result, Side, choice_of
-from hal.tools.compare.verifying import is_verified
 
 SideSource = str | Context | tuple[str | None, Context] | None
 _CLOSE_CALL = (
@@ -127,7 +128,17 @@ def _tolerance(stated: float | None, feeds: Feeds, expected: Result, actual: Res
 
 
 def _is_verified(result: Result, feeds: Feeds) -> bool | None:
-    return is_verified(result.side.plan, result.precision, feeds, result.outputs)
+    """Whether verification accepts these outputs. None if it can't judge them."""
+    plan, model = result.side.plan, result.side.plan.model
+    if plan.runs is not model or model.format != "onnx" or model.description.random:
+        return None
+    checker = Checker(plan, result.precision, open_runner, plan.context)
+    try:
+        return not checker.check(feeds, list(result.outputs.values())).mismatch
+    except (Error, NoReference):
+        return None
+    finally:
+        checker.close()
 
 
 def _is_a_close_call(comparison: Comparison, feeds: Feeds, *results: Result) -> bool:

@@ -1,8 +1,8 @@
 """Cutting the graph, which leaves fusions as they are, down to the nodes that go wrong."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Self, TypeVar
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from hal.tensors import Feeds
 from hal.tools.compare.flow import Flow, Piece
 from hal.tools.compare.results import Tolerance
 from hal.tools.compare.sides import Side
-from hal.tools.compare.tensors import Tensors
+from hal.tools.compare.survey import Tensors
 
 OVERLAP = 16
 """Nodes already found sound that a cut still includes, since a fusion may reach back to them."""
@@ -71,9 +71,6 @@ class Cuts:
     """What the suspect side raised for the whole model. Then that is the fault to look for."""
     non_finite: bool = False
     """The fault is a NaN or an infinity, and rounding on the way there is no concern."""
-
-    def within(self, tolerance: Tolerance) -> Self:
-        return replace(self, tolerance=tolerance)
 
     def _is_wrong(self, found: Difference) -> bool:
         if self.error or self.non_finite:

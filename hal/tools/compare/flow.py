@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 
 from hal.graph.cutting import Cutter
-from hal.graph.reading.reader import free_names
 from hal.model import Model
+from hal.model.protos import free_names
 from hal.tensors import Feeds, TensorSpec
 
 WINDOW_BYTES = 192 << 20
@@ -50,6 +50,9 @@ class Flow:
         items = math.prod(size for size in spec.shape or () if isinstance(size, int))
         return items * (1 if spec.dtype is None else spec.dtype.itemsize)
 
+    def fits(self, names: Iterable[str]) -> bool:
+        return sum(map(self.size, names)) <= WINDOW_BYTES
+
     def can_feed(self, name: str) -> bool:
         return name in self.feeds or self._cutter.can_cross(name)
 
@@ -78,7 +81,9 @@ class Flow:
         }
         return [name for name in self.made_by(steps) if name in read or name in self._outputs]
 
-    def upstream(self, names: Iterable[str], stop: Callable[[str], bool]) -> list[int]:
+    def upstream(
+        self, names: Iterable[str], stop: Callable[[str], bool] = lambda _: False
+    ) -> list[int]:
         """The steps that lead to these tensors from those at which `stop` is true."""
         found, pending = set[int](), list(names)
         while pending:

@@ -1,18 +1,22 @@
-"""Choosing what to search for a mismatch, and saying what couldn't be searched."""
+"""Choosing what to search for a mismatch, and saving the cut that shows it."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hal.config.command_line import TUNING, command_line, flags
 from hal.errors import Error
-from hal.session.difference import Difference
+from hal.graph import cutting
+from hal.session.difference import Difference, difference
+from hal.storage import npz
 from hal.tensors import Feeds
-from hal.tools.compare import saving
-from hal.tools.compare.derived import where_the_loss_passes
+from hal.tools.compare import verdicts
 from hal.tools.compare.flow import Flow, Piece
 from hal.tools.compare.results import Divergence, Reproduction, Tolerance
 from hal.tools.compare.search import Search
 from hal.tools.compare.sides import Result, Side
+from hal.tools.compare.survey import Tensors, first_beyond
 
 _NOT_IN_A_CUT = (
     "No node can be named: no cut of the model shows the mismatch. It may need free dimensions, "
@@ -35,11 +39,8 @@ class Locator:
         """`wrong` has the outputs that differ. With none and no error, each node is checked."""
         if expected.error or (not actual.error and _has_more_non_finite(expected, actual)):
             expected, actual = actual, expected
-            wrong = {
-                k: v
-                for k, v in actual.differences(expected, self.tolerance.measure).items()
-                if k in wrong
-            }
+            swapped = actual.differences(expected, self.tolerance.measure)
+            wrong = {name: swapped[name] for name in wrong}
         if expected.side.plan.runs.digest == actual.side.plan.runs.digest:
             self._search(expected, actual, wrong)
         else:
@@ -76,7 +77,7 @@ class Locator:
         self, folder: Path, piece: Piece, sides: tuple[Side, Side], tolerance: Tolerance
     ) -> None:
         try:
-            self.saved = saving.save(folder, piece, *sides, tolerance)
+            self.saved = _save_cut(folder, piece, *sides, tolerance)
         except (Error, OSError) as error:  # The finding is worth having without it.
             self.notes.append(f"The failing cut can't be written to {folder}: {error}")
 
@@ -104,10 +105,87 @@ class Locator:
         sides = sorted((expected.side, actual.side), key=lambda s: s.plan.runs is not s.plan.model)
         first, second = (Flow(side.plan.runs, self.feeds) for side in sides)
         output = max(wrong, key=lambda name: wrong[name].needs)
-        self.divergence = where_the_loss_passes(
+        self.divergence = _where_the_loss_passes(
             (first, second), (sides[0], sides[1]), output, self.tolerance
         )
 
 
 def _has_more_non_finite(one: Result, other: Result) -> bool:
     return any(found.adds_non_finite for found in one.differences(other).values())
+
+
+def _save_cut(
+    folder: Path, piece: Piece, trusted: Side, suspect: Side, tolerance: Tolerance
+) -> Reproduction:
+    """As files for a bug report."""
+    folder.mkdir(exist_ok=True)
+    model, inputs, proto = folder / "model.onnx", folder / "inputs.npz", piece.proto()
+    nodes = [(node.name, node.op_type) for node in proto.graph.node]
+    cutting.save(proto, model)
+    npz.write_arrays(inputs, piece.feeds)
+    # Whatever isn't the reference is isolated without being asked.
+    first, second = (s.context_for(nodes).without(*TUNING, "isolate") for s in (trusted, suspect))
+    backends = [side.plan.backend for side in (trusted, suspect)]
+    arguments: list[object]
+    if trusted.is_reference:
+        arguments = ["-b", backends[1], *flags(second, backends[1])]
+    elif first == second:
+        arguments = ["-b", backends[0], "-b", backends[1], *flags(first, *backends)]
+    else:
+        versus = folder / "versus.json"
+        versus.write_text(second.to_json(), "utf-8")
+        arguments = ["-b", backends[0], "-b", backends[1], *flags(first, backends[0])]
+        arguments += ["--versus", versus]
+    if tolerance.stated:
+        arguments += ["--tolerance", tolerance.value]
+    command = command_line(model, inputs, *arguments)
+    (folder / "command.txt").write_text(f"{command}\n", "utf-8")
+    return Reproduction(model, inputs, len(nodes), command)
+
+
+def _counterparts(flow: Flow) -> dict[str, str]:
+    """Each tensor as its readers get it. Quantisers leave a Relu or a Clip to the rounding."""
+    readers = defaultdict(list)
+    for step in flow.steps:
+        for name in step.reads:
+            readers[name].append(step)
+
+    def as_read(name: str) -> str:
+        rounded = (s.writes[0] for s in readers[name] if s.op_type == "QuantizeLinear")
+        restored = (s for each in rounded for s in readers[each] if s.op_type == "DequantizeLinear")
+        return next((step.writes[0] for step in restored), name)
+
+    return {name: as_read(name) for name in flow.made_by(range(len(flow.steps)))}
+
+
+def _where_the_loss_passes(
+    flows: tuple[Flow, Flow], sides: tuple[Side, Side], output: str, tolerance: Tolerance
+) -> Divergence:
+    """For a model and one that tuning derived from it. The node is the first graph's.
+
+    Only tensors that have kept their names can be compared.
+    """
+    flow, (ours, theirs) = flows[0], map(Tensors, flows, sides)
+    own, other = map(_counterparts, flows)
+    errors: dict[str, Difference] = {}
+    for window in flow.windows(flow.upstream([output])):
+        names = [name for name in flow.made_by(window) if name in other]
+        expected, actual = ours.get(own[n] for n in names), theirs.get(other[n] for n in names)
+        errors |= {name: difference(actual[other[name]], expected[own[name]]) for name in names}
+    comparable = {name: found for name, found in errors.items() if _is_alike(flow, name, found)}
+    crossing = first_beyond(flow, comparable, output, tolerance)
+    why = "No backend is at fault: the loss is in the model that tuning derived, with other nodes."
+    if tolerance.passes(errors[crossing]):
+        why += " It vanishes when every tensor is exposed, so it comes from the fused int8 kernels."
+    else:
+        why += (
+            f" Among the {len(comparable)} tensors that both models have, it passes the tolerance "
+            f"at {crossing!r}, which {errors[crossing]}."
+        )
+    return verdicts.at(flow, crossing, "tuning", why)
+
+
+def _is_alike(flow: Flow, name: str, found: Difference) -> bool:
+    """Tuning may change a tensor's layout, or move a scale into the normalisation that makes it."""
+    normalised = flow.steps[flow.makers[name]].op_type.endswith("Normalization")
+    return found.relative is not None and not normalised

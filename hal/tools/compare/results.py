@@ -1,4 +1,4 @@
-"""What a comparison found."""
+"""What a comparison found, and the tolerance that it is judged by."""
 
 import dataclasses
 import math
@@ -7,12 +7,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from hal.errors import printable
-from hal.session.difference import FP16_TOLERANCE, Difference, difference
-from hal.session.verification.tolerance import Precision
-from hal.tools.compare.verifying import sharp_difference
+from hal.session.difference import Difference, difference
+from hal.session.verification.tolerance import Precision, distance, tensors_of
+from hal.session.verification.tolerance import Tolerance as ValueTolerance
 
 Cause = Literal["node", "fusion", "nodes", "overflow", "failure", "rounding", "tuning"]
+
+
+def sharp_difference(actual: Any, expected: Any, precision: Precision) -> Difference:
+    """Each value is judged by its own scale, which a mask of -1e4 leaves as it was."""
+    found = difference(actual, expected)
+    if not (found.unequal or found.needs) or found.needs == math.inf:
+        return found
+    needs = found.needs
+    for a, e in zip(*(tensors_of({"": v}).values() for v in (actual, expected)), strict=True):
+        tolerance, apart = ValueTolerance(e, precision), distance(a, e)
+        if tolerance.share:
+            needs = float(np.max(apart / tolerance.at(e) * tolerance.share, initial=needs))
+        elif apart.any():
+            return dataclasses.replace(found, needs=math.inf)
+    return dataclasses.replace(found, needs=needs, relative=needs)
 
 
 @dataclass(frozen=True)
@@ -26,19 +43,12 @@ class Tolerance:
     """With this, a tensor's huge values don't set the scale of the rest, as in verification."""
 
     def measure(self, actual: Any, expected: Any) -> Difference:
-        return (
-            sharp_difference(actual, expected, self.sharp)
-            if self.sharp
-            else difference(actual, expected)
-        )
-
-    def allowed(self, difference: Difference) -> float:
-        return (
-            max(self.value, FP16_TOLERANCE) if difference.half and not self.stated else self.value
-        )
+        if self.sharp:
+            return sharp_difference(actual, expected, self.sharp)
+        return difference(actual, expected)
 
     def passes(self, difference: Difference) -> bool:
-        return difference.needs <= self.allowed(difference)
+        return difference.needs <= self.value if self.stated else not difference.beyond(self.value)
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,10 @@ from hal.session.verification.tolerance import FP16, FP32, QUANTISED
 from hal.tools.compare import verdicts
 from hal.tools.compare.cuts import OVERLAP, Attempt, Cuts, largest_magnitude
 from hal.tools.compare.flow import Flow
-from hal.tools.compare.results import Divergence, Tolerance
+from hal.tools.compare.results import Divergence, Tolerance, sharp_difference
 from hal.tools.compare.sides import Result
 from hal.tools.compare.splicing import Splice, Splicer
-from hal.tools.compare.survey import Survey, first_beyond
-from hal.tools.compare.tensors import Tensors
-from hal.tools.compare.verifying import sharp_difference
+from hal.tools.compare.survey import Survey, Tensors, first_beyond
 
 # The most that rounding adds in one node, as a share of its output's scale.
 _ONE_NODE = {FP32: 5e-5, FP16: 1e-2, QUANTISED: 2e-2}
@@ -68,7 +66,7 @@ class Search:
         """With `shrink`, a failing cut is looked for even where the verdict needs none."""
         if self._error:
             return self._likely_overflow() or self._by_cutting()
-        steps = self._flow.upstream(self._wrong or self._flow.makers, stop=lambda _: False)
+        steps = self._flow.upstream(self._wrong or self._flow.makers)
         try:
             if found := self._faulty_node(steps):
                 return found
@@ -172,7 +170,7 @@ class Search:
     def _built_up(self, output: str, shrink: bool) -> Found:
         flow, survey = self._flow, self._survey
         crossing = first_beyond(flow, survey.carried, output, self._tolerance)
-        leading = flow.made_by(flow.upstream([crossing], stop=lambda _: False))
+        leading = flow.made_by(flow.upstream([crossing]))
         own = {name: survey.own[name].needs for name in leading if name in survey.own}
         verdict = verdicts.of_rounding(flow, crossing, own, self._lowered)
         return Found(verdict, self._cuts.smallest(crossing) if shrink else None)

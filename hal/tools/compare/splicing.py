@@ -6,7 +6,7 @@ is then off by is that span's effect. Nodes that only amplify an error have none
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from hal.session.difference import Difference
 from hal.tensors import Array, Feeds
 from hal.tools.compare.cuts import OVERLAP, Attempt, Cuts, fewest
 from hal.tools.compare.results import Tolerance
-from hal.tools.compare.tensors import Tensors
+from hal.tools.compare.survey import Tensors
 
 # A little under a half, which one of two parts must have.
 _TELLING_SHARE = 0.4
@@ -42,7 +42,7 @@ def _nudged(value: Array, sign: int) -> Array:
 
 class Splicer:
     def __init__(self, cuts: Cuts, output: str) -> None:
-        self._cuts = cuts.within(Tolerance(0, True, cuts.tolerance.sharp))
+        self._cuts = replace(cuts, tolerance=Tolerance(0, True, cuts.tolerance.sharp))
         self._measure = cuts.tolerance.measure
         self._flow, self._ours, self._output = cuts.flow, cuts.inputs, output
         # Not only those that lead to the output: a fusion with a reader can spoil what it reads.

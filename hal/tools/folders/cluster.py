@@ -1,12 +1,14 @@
 """A job's runs as tasks on a Dask cluster. Dask places them, and repeats those that it loses."""
 
+import asyncio
+import concurrent.futures
 import contextlib
 import threading
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Self
 
 from hal.config.context import Context
 from hal.config.report import Status
@@ -14,19 +16,21 @@ from hal.config.run_options import RunOptions
 from hal.errors import BackendUnavailableError, ContextError, Error, OptionWarning, WorkerError
 from hal.model import ModelSource
 from hal.progress import Progress
-from hal.tools.folders.executor import Deliver, Executor, Setup, Task, Write
+from hal.tools.folders.executor import Deliver, Executor, Setup, Task
+from hal.tools.folders.outputs import Write
 from hal.tools.folders.upload import Upload
 
 try:
+    import dask.config
     import distributed
+    from distributed.client import ClosedClientError
 except ModuleNotFoundError:
     raise BackendUnavailableError(
         "running on a cluster needs Dask: pip install 'inference-hal[dask]'"
     ) from None
 
 from hal.tools.folders import dask_worker
-from hal.tools.folders.dask_worker import Chunk, Reply
-from hal.tools.folders.pending import PendingChunks, scheduler_errors
+from hal.tools.folders.dask_worker import Chunk, Reply, run_chunk
 
 CHUNKS_PER_WORKER = 3
 MAX_CHUNK_FILES = 256
@@ -75,6 +79,81 @@ def _writing(content: bytes) -> Write:
     return lambda file: file.write(content)
 
 
+@contextlib.contextmanager
+def _scheduler_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, concurrent.futures.CancelledError, ClosedClientError, RuntimeError) as error:
+        raise WorkerError(
+            f"the Dask scheduler was lost ({error!r:.200}): run the job again to resume it"
+        ) from None
+
+
+async def _fetch(future: Any) -> Reply | None:
+    # Off the job's thread, since it waits again if the worker dies with the result.
+    try:
+        await future.exception()  # Only a wait, but one that can be cancelled without a log line.
+        reply: Reply = await future
+        return reply
+    except distributed.KilledWorker:
+        return None
+    except Exception as error:
+        if future.status == "error":
+            raise WorkerError(f"a task failed on the cluster: {error!r}") from error
+        raise
+    finally:
+        future.release()
+
+
+class PendingChunks:
+    """The chunks that have been submitted, and not yet collected."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._chunks: dict[concurrent.futures.Future[Reply | None], Chunk] = {}
+
+    def __len__(self) -> int:
+        return len(self._chunks)
+
+    def submit(self, chunk: Chunk) -> None:
+        # The inputs are part of the task, not scattered, so that Dask can repeat it after a death.
+        quiet = dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"})
+        with quiet, _scheduler_errors():
+            future = self._client.submit(
+                run_chunk,
+                chunk,
+                key=f"hal-run-{uuid.uuid4().hex}",
+                workers=chunk.worker and [chunk.worker],
+                allow_other_workers=bool(chunk.worker),
+            )
+            loop = self._client.loop.asyncio_loop
+            self._chunks[asyncio.run_coroutine_threadsafe(_fetch(future), loop)] = chunk
+
+    def resubmit_orphans(self, workers: Collection[str]) -> None:
+        """Once it has had no workers at all, Dask never moves a task that named a dead one."""
+        for fetched, chunk in list(self._chunks.items()):
+            if chunk.worker and chunk.worker not in workers and fetched.cancel():
+                del self._chunks[fetched]
+                chunk.worker = None
+                self.submit(chunk)
+
+    def next(self, seconds: float) -> tuple[Chunk, Reply | None] | None:
+        """A finished chunk and its reply, which is None if too many workers died running it."""
+        done, _ = concurrent.futures.wait(self._chunks, seconds, "FIRST_COMPLETED")
+        for fetched in self._chunks:
+            if fetched in done or fetched.cancelled():
+                with _scheduler_errors():
+                    return self._chunks.pop(fetched), fetched.result()
+        return None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for fetched in self._chunks:
+            fetched.cancel()
+
+
 class ClusterExecutor:
     def __init__(self, client: Any, upload: Upload, progress: Progress) -> None:
         self.job = f"hal-run-{uuid.uuid4().hex}"
@@ -94,7 +173,7 @@ class ClusterExecutor:
 
     def load_everywhere(self) -> None:
         """An empty chunk for each worker, to learn what it loads before any output is judged."""
-        with scheduler_errors():
+        with _scheduler_errors():
             self._client.subscribe_topic(self.job, lambda _: self._model_wanted.set())
         self._send_model()
         with PendingChunks(self._client) as pending:
@@ -106,7 +185,7 @@ class ClusterExecutor:
                 self._collect(pending, lambda task, outcome: None)
 
     def release(self) -> None:
-        with contextlib.suppress(WorkerError), scheduler_errors():
+        with contextlib.suppress(WorkerError), _scheduler_errors():
             if self._client.status == "running":
                 self._client.unsubscribe_topic(self.job)
                 self._client.run(dask_worker.release, self.job, on_error="ignore")
@@ -122,7 +201,7 @@ class ClusterExecutor:
 
     def _addresses(self) -> Sequence[str]:
         if time.monotonic() - self._workers[0] >= _POLL_SECONDS:
-            with scheduler_errors():
+            with _scheduler_errors():
                 self._workers = (time.monotonic(), list(self._client.nthreads()))
         return self._workers[1]
 
@@ -209,7 +288,7 @@ class ClusterExecutor:
         """The answers of those that are still alive."""
         if workers == []:
             return {}
-        with scheduler_errors():
+        with _scheduler_errors():
             answers = self._client.run(
                 function, self.job, *arguments, workers=workers, on_error="return"
             )

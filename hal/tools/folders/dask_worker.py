@@ -15,7 +15,8 @@ from hal.config.run_options import RunOptions
 from hal.errors import Error, InputError
 from hal.loading import load
 from hal.session.session import Session
-from hal.tools.folders.executor import SessionExecutor, Setup, Task, Write
+from hal.tools.folders.executor import SessionExecutor, Setup, Task
+from hal.tools.folders.outputs import Write
 from hal.tools.folders.upload import LoadSpec
 
 IDLE_SECONDS = 600.0

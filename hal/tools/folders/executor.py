@@ -4,7 +4,7 @@ import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from hal.config.report import Outcome, Placement
 from hal.config.run_options import RunOptions
@@ -13,7 +13,7 @@ from hal.session.inputs import select_inputs
 from hal.session.session import Session
 from hal.storage import files, npz
 from hal.tensors import Feeds
-from hal.tools.folders.provenance import Provenance
+from hal.tools.folders.outputs import Provenance, Write
 
 # A job may be resumed with these changed. Any other field, a future one too, makes it start again.
 _SAME_RESULTS = {
@@ -33,8 +33,6 @@ class Task(NamedTuple):
     name_digest: str
 
 
-Write = Callable[[IO[bytes]], object]
-"""Puts an output into a file."""
 Deliver = Callable[[Task, Write | Error], None]
 
 

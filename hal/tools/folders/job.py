@@ -18,9 +18,9 @@ from hal.loading import load
 from hal.model import ModelSource
 from hal.progress import Progress, silent
 from hal.storage import files
-from hal.tools.folders.executor import Executor, SessionExecutor, Task, Write
+from hal.tools.folders.executor import Executor, SessionExecutor, Task
 from hal.tools.folders.listing import InputFolder
-from hal.tools.folders.outputs import OutputFolder, name_digest
+from hal.tools.folders.outputs import OutputFolder, Write, name_digest
 from hal.tools.folders.tally import PATIENCE, Failure, FolderRun, Tally
 
 if TYPE_CHECKING:
