@@ -18,7 +18,7 @@ import provider_lanes
 from arm64_lane import arm64_python
 from hal.config import registry
 from hal.runtime.remote import reuse_workers
-from hal_conformance.groups.padding import attention
+from hal_conformance.groups.scheduling import attention
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "options.md"

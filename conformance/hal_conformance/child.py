@@ -14,8 +14,7 @@ from typing import Any
 import hal
 from hal.config import registry
 from hal.runtime.remote import reuse_workers
-from hal_conformance.case import Case, Permitted, Target, Wrong
-from hal_conformance.catalogue import cases_of
+from hal_conformance.case import Case, Permitted, Target, Wrong, cases_of
 
 _until_exit = contextlib.ExitStack()
 

@@ -10,14 +10,30 @@ from typing import Any
 import click
 
 import hal
-from hal.cli.terminal import progress_bar
+from hal.cli.terminal import progress_bar, show_table
 from hal.errors import printable
-from hal_conformance.reports.terminal import print_summary
-from hal_conformance.results import DEFAULT_TIMEOUT, GROUPS, Run, read_runs, runs_to_json
+from hal_conformance.results import DEFAULT_TIMEOUT, GROUPS, OUTCOMES, Run, read_runs, runs_to_json
 
+_FEW = 10
 _IN = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _RENDERERS = {"junit": "junit", "html": "scoreboard", "markdown": "markdown"}
+
+
+def _print_summary(run: Run) -> None:
+    for result in run.results:
+        if result.failed or (result.reason and len(run.results) <= _FEW):
+            click.echo(str(result))
+    verification = "off and on" if run.verify else "off"
+    click.echo(printable(f"\n{run.backend} {run.version}, verification {verification}"))
+    show_table(["", *OUTCOMES], [(label, *row.values()) for label, row in run.breakdown().items()])
+    if any(result.form for result in run.results):
+        click.echo(f"Node cases that pass in at least one form: {run.pass_in_either_form}")
+    if failures := run.failures:
+        rerun = printable(f"hal conformance {run.backend} -k {failures[0].id}")
+        click.secho(f"{len(failures)} failed. To rerun one: {rerun}", fg="red")
+    else:
+        click.secho(f"No failures, in {run.seconds:.0f} s.", fg="green")
 
 
 def _as_json(runs: list[Run]) -> str:
@@ -132,5 +148,5 @@ def command(names: Sequence[str], saved: Sequence[Path], as_json: bool, **option
         click.echo(_as_json(runs), nl=False)
     else:
         for run in runs:
-            print_summary(run)
+            _print_summary(run)
     raise SystemExit(int(any(run.failures for run in runs)))

@@ -1,9 +1,9 @@
 """What a run of the suite found, and its JSON form."""
 
 import json
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -92,6 +92,12 @@ class Run:
     def pass_in_either_form(self) -> int:
         return len({r.name for r in self.results if r.form and r.outcome == "pass"})
 
+    @property
+    def caveats(self) -> str:
+        """What makes it less than a whole run."""
+        notes = {"some cases only": not self.whole, "verification off": not self.verify}
+        return ", ".join(note for note, holds in notes.items() if holds)
+
     def to_json(self) -> dict[str, Any]:
         return {
             **count(self.results),
@@ -118,3 +124,46 @@ def read_runs(path: Path) -> list[Run]:
     saved = json.loads(path.read_bytes())
     runs = (isinstance(saved, dict) and saved.get("runs")) or [saved]
     return TypeAdapter(list[Run]).validate_python(runs)
+
+
+@dataclass
+class Support:
+    """One operator on one backend. Each number counts node cases, whatever their form."""
+
+    results: list[Result] = field(default_factory=list)
+
+    def _names(self, *outcomes: str) -> set[str]:
+        return {result.name for result in self.results if result.outcome in outcomes}
+
+    @property
+    def total(self) -> int:
+        return len({result.name for result in self.results})
+
+    @property
+    def failing(self) -> int:
+        return len({result.name for result in self.results if result.failed})
+
+    @property
+    def passing(self) -> int:
+        """In at least one form, and failing in neither."""
+        return len(self._names("pass") - {r.name for r in self.results if r.failed})
+
+    @property
+    def permitted(self) -> int:
+        return len(self._names("permitted") - self._names("pass"))
+
+    @property
+    def needs_constants(self) -> bool:
+        """Some case passes only once its later inputs are constants."""
+        shipped = {r.name for r in self.results if r.form == "shipped" and r.outcome == "refused"}
+        return bool(shipped & self._names("pass"))
+
+
+def by_operator(runs: Sequence[Run]) -> dict[str, list[Support]]:
+    """For each operator in alphabetical order, its support in each run."""
+    table: dict[str, list[Support]] = defaultdict(lambda: [Support() for _ in runs])
+    for column, run in enumerate(runs):
+        for result in run.results:
+            if result.form:
+                table[result.operator][column].results.append(result)
+    return {operator: table[operator] for operator in sorted(table, key=str.lower)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fnmatch
 import functools
 import time
 from collections.abc import Sequence
@@ -10,13 +11,34 @@ import onnx
 
 import hal
 from hal.config import registry
+from hal.config.backend import Backend
 from hal.progress import Progress, silent
 from hal.runtime.catalogue import examine
 from hal.runtime.connect import locate
 from hal.system import cpu
-from hal_conformance.catalogue import select
+from hal_conformance.case import Case, cases_of
 from hal_conformance.pool import Pool
 from hal_conformance.results import DEFAULT_TIMEOUT, GROUPS, Result, Run
+
+
+def _matching(cases: Sequence[Case], pattern: str) -> list[Case]:
+    if exact := [case for case in cases if pattern in (case.name, case.id)]:
+        return exact
+    wildcard = pattern.lower() if "*" in pattern else f"*{pattern.lower()}*"
+    return [case for case in cases if fnmatch.fnmatchcase(case.id.lower(), wildcard)]
+
+
+def select(
+    backend: Backend, groups: Sequence[str], patterns: Sequence[str], quick: bool
+) -> list[Case]:
+    """A pattern is a case's whole name, else any part of one, or a name with `*` in it."""
+    if unknown := set(groups) - set(GROUPS):
+        raise ValueError(f"unknown groups {sorted(unknown)}: choose from {GROUPS}")
+    cases = [case for group in GROUPS if group in groups for case in cases_of(group, backend)]
+    cases = [case for case in cases if case.quick or not quick]
+    if not patterns:
+        return cases
+    return list({c.id: c for pattern in patterns for c in _matching(cases, pattern)}.values())
 
 
 class Suite:

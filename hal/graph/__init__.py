@@ -10,24 +10,12 @@ import logging
 from hal.errors import printable
 from hal.graph import _onnx_ir  # noqa: F401 - before any other module imports onnx_ir
 from hal.graph.building.builder import Rewrite
-from hal.graph.building.draft import Draft, assemble
-from hal.graph.guards.indices import add_limits
+from hal.graph.building.draft import assemble
 from hal.graph.legalize import legalize
-from hal.graph.lowering import Lowered, lower
+from hal.graph.lowering import Lowered, check_ahead, lower
 from hal.graph.reading.simplify import simplify
-from hal.graph.trials import check_ahead
 
-__all__ = [
-    "Draft",
-    "Lowered",
-    "Rewrite",
-    "add_limits",
-    "assemble",
-    "check_ahead",
-    "legalize",
-    "lower",
-    "simplify",
-]
+__all__ = ["Lowered", "Rewrite", "assemble", "check_ahead", "legalize", "lower", "simplify"]
 
 
 class _Quietly(logging.Handler):

@@ -9,9 +9,8 @@ import onnx_ir as ir
 
 from hal.graph.building.inference import type_proto
 from hal.graph.nodes import constant, dimensions, is_tensor, origin
-from hal.graph.reading.reader import in_order
+from hal.graph.reading.reader import Weights, in_order
 from hal.graph.reading.simplify import read
-from hal.graph.reading.weights import Weights
 from hal.model import Model, embedded
 from hal.model.onnx_format import all_tensors, is_random, nested, node_name
 from hal.model.protos import free_names

@@ -3,8 +3,7 @@
 Importing this imports onnx, so do it inside the hooks that need it.
 """
 
-from hal.graph.analysis.fp16 import overflow_witnesses
-from hal.graph.analysis.hazards import Hazards
+from hal.graph.analysis.hazards import Hazards, overflow_witnesses
 from hal.graph.analysis.masking import Marks
 from hal.graph.building.builder import Builder, Rewrite
 from hal.graph.building.editing import Editor, Splicer, all_nodes, take_over

@@ -140,8 +140,7 @@ def _open_engine(
     request, context = factory.request, plan.context
     if not (context.fallback or context.force_unsupported):
         return factory.engine(), [factory]
-    from hal.session.fallback.forcing import forced_nodes, refuse_forced
-    from hal.session.fallback.splitter import Splitter
+    from hal.session.fallback.splitter import Splitter, forced_nodes, refuse_forced
 
     forced = forced_nodes(request)
     other = context.fallback and registry.plugin(context.fallback)

@@ -4,11 +4,11 @@ from typing import Any
 
 from hal.plugin import ContextError, Request, Settings, UnsupportedError
 from hal_onnxruntime.devices.settings import configure_device
-from hal_onnxruntime.integers import may_round_activations, may_saturate
 from hal_onnxruntime.options import OnnxRuntimeOptions
 from hal_onnxruntime.providers import Choice, choose
 from hal_onnxruntime.run_settings import SHRINK, pass_through
 from hal_onnxruntime.source import real_locations
+from hal_onnxruntime.suspects import may_round_activations, may_saturate
 
 _ALWAYS_APPLIED = ("threads", "spinning", "fuse_norms")
 _APPLIED_IF_SET = ("graph_optimization_level", "execution_mode", "read_model_config")

@@ -13,17 +13,21 @@ import hal
 from graphs import model
 from hal.config import registry
 from hal.storage import files
-from hal_conformance import node_cases, whole_networks
+from hal_conformance import node_cases
 from hal_conformance.builder import NumpyNet
-from hal_conformance.catalogue import select
-from hal_conformance.comparison import Tolerance, difference, outputs_difference, rounding_of
+from hal_conformance.case import OPTION_CASES
+from hal_conformance.comparison import (
+    Tolerance,
+    difference,
+    is_permitted,
+    outputs_difference,
+    rounding_of,
+)
 from hal_conformance.groups import operators
-from hal_conformance.groups.graphs import RANDOM_GRAPHS
-from hal_conformance.option_test import OPTION_CASES
-from hal_conformance.permitted import is_permitted
+from hal_conformance.groups.graphs import NETWORKS, RANDOM_GRAPHS
 from hal_conformance.random_networks import random_network
 from hal_conformance.results import GROUPS
-from hal_conformance.suite import Suite
+from hal_conformance.suite import Suite, select
 
 
 def ids(*patterns, groups=GROUPS, quick=False):
@@ -92,7 +96,7 @@ def test_a_run_leaves_nothing_in_the_cache_or_the_temporary_folder(tmp_path, mon
 
 
 def test_the_numpy_reference_agrees_with_onnx_runtime_on_valid_models():
-    builds = [(build, 0) for build in whole_networks.ALL]
+    builds = [(build, 0) for build in NETWORKS]
     for build, seed in [*builds, *((random_network, seed) for seed in range(0, RANDOM_GRAPHS, 3))]:
         first, second = (build(NumpyNet(seed, batch=n, dynamic=True)) for n in (1, 3))
         assert first.model == second.model, "the batch must not change the model"

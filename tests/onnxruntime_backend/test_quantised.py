@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 import graphs
 import hal
-from hal_onnxruntime import integers
+from hal_onnxruntime import suspects
 
 ONE = np.float32(1)
 
@@ -29,7 +29,7 @@ def assert_gives(model, expected=None, **feeds):
 @pytest.fixture(autouse=True)
 def without_vnni(monkeypatch):
     """So that the changed models are tried on every CPU."""
-    monkeypatch.setattr(integers, "int8_sums_saturate", lambda: True)
+    monkeypatch.setattr(suspects, "int8_sums_saturate", lambda: True)
 
 
 def large(*shape, dtype=np.int8):

@@ -1,1 +1,1 @@
-"""The cases. Each group is a module with a function `cases(backend)`."""
+"""The cases."""

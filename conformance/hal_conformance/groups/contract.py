@@ -3,8 +3,6 @@
 from hal.config.backend import Backend
 from hal_conformance.case import CONTRACT, Case
 from hal_conformance.groups import (  # noqa: F401 - each adds its cases
-    arithmetic,
-    empty,
     lifecycle,
     models,
     nan,

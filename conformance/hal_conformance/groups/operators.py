@@ -11,9 +11,8 @@ import hal
 from hal.config import registry
 from hal.config.backend import REFERENCE, Backend
 from hal_conformance.case import CLEAN_ERRORS, Case, Permitted, Target, Wrong, expect
-from hal_conformance.comparison import Tolerance, outputs_difference, rounding_of
+from hal_conformance.comparison import Tolerance, is_permitted, outputs_difference, rounding_of
 from hal_conformance.node_cases import NodeCase, node_cases
-from hal_conformance.permitted import is_permitted
 from hal_conformance.results import FORMS
 
 _DRAWS = 5

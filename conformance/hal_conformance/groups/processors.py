@@ -6,9 +6,8 @@ import os
 import hal
 from hal.system import cpu
 from hal_conformance import plain
-from hal_conformance.case import Wrong, expect, raises
+from hal_conformance.case import OptionTest, Wrong, expect, option, raises
 from hal_conformance.observe import BusyThread, busy_threads, suspended, workers
-from hal_conformance.option_test import OptionTest, option
 from hal_conformance.plain import expect_right
 
 _ABSENT = "npu:9999"

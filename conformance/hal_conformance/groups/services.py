@@ -7,8 +7,7 @@ from hal.config.backend import REFERENCE
 from hal.storage import npz
 from hal_conformance import layers, plain
 from hal_conformance.builder import NumpyNet, from_text
-from hal_conformance.case import expect, raises
-from hal_conformance.option_test import OptionTest, option
+from hal_conformance.case import OptionTest, expect, option, raises
 from hal_conformance.plain import expect_outputs, expect_right
 
 

@@ -13,9 +13,8 @@ from hal.tuning.entry import Hardware, TunedEntry, serialise
 from hal.tuning.tuned_file import read_entries
 from hal_conformance import plain
 from hal_conformance.builder import Sample
-from hal_conformance.case import expect
+from hal_conformance.case import OptionTest, expect, option
 from hal_conformance.groups.processors import expect_threads_as_reported, require_the_cpu
-from hal_conformance.option_test import OptionTest, option
 from hal_conformance.plain import expect_right
 
 

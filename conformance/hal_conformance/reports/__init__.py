@@ -1,1 +1,1 @@
-"""The forms that results take: on a terminal, as JUnit XML, as HTML and as Markdown."""
+"""The forms that results take: JUnit XML, HTML and Markdown."""

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from hal.errors import printable
-from hal_conformance.reports.support import Support, by_operator, caveats
-from hal_conformance.results import Run, count
+from hal_conformance.results import Run, Support, by_operator, count
 
 _INTRODUCTION = """\
 # Operator support
@@ -65,7 +64,7 @@ def _totals(run: Run) -> dict[str, object]:
     )
     return {
         "Version": run.version,
-        "Run": caveats(run) or "the whole suite",
+        "Run": run.caveats or "the whole suite",
         "Pass as shipped": f"{shipped['pass']} of {sum(shipped.values())}",
         "Pass with constant inputs": f"{constant['pass']} of {sum(constant.values())}",
         "Pass in at least one form": run.pass_in_either_form,

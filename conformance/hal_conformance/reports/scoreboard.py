@@ -8,8 +8,7 @@ from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
 from hal.errors import printable
-from hal_conformance.reports.support import Support, by_operator, caveats
-from hal_conformance.results import OUTCOMES, Result, Run
+from hal_conformance.results import OUTCOMES, Result, Run, Support, by_operator
 
 _REFUSAL_SHOWN = 300
 
@@ -40,7 +39,7 @@ def _card(run: Run) -> Element:
     failed = len(run.failures)
     verdict = _tag("span", f"{failed} failed" if failed else "no failures")
     verdict.set("class", "badge wrong" if failed else "badge pass")
-    facts = [run.version, f"onnx {run.onnx}", caveats(run)]
+    facts = [run.version, f"onnx {run.onnx}", run.caveats]
     return _tag(
         "article",
         _tag("h3", run.backend, verdict),

@@ -10,7 +10,7 @@ The assumption ends where `growth` finds that weights could make such numbers ov
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +32,12 @@ _KEEPING_OVERFLOW |= {"Split", "Sub", "Transpose", *RESHAPES}
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 _Step = tuple[ir.Value, float, bool]
 """A value, the limit that it is to stay within, and whether it is itself checked for that."""
+_GROWING = {*PRODUCTS, "Add", "AveragePool", "Div", "GlobalAveragePool", "LayerNormalization"}
+_GROWING |= {"Mul", "PRelu", "Sub"}
+# NaN or infinity in an operand leaves one of them in the result. A divisor is the exception.
+_SHOWING = {*_GROWING, *RESHAPES, "Abs", "BatchNormalization", "Concat", "Expand", "Gelu", "Log"}
+_SHOWING |= {"HardSwish", "Identity", "InstanceNormalization", "LeakyRelu", "Neg", "Pad", "Sqrt"}
+_SHOWING |= {"Cast", "ReduceMean", "ReduceSum", "Tile", "Transpose"}
 
 
 @dataclass(frozen=True)
@@ -220,3 +226,31 @@ def _require_fp16_weights(graph: ir.Graph) -> None:
         if (largest := sizes.max(initial=0, where=np.isfinite(sizes))) > _LARGEST_HALF:
             problem = f"{value.name!r} holds {largest:g}, which fp16 can't: run the model in fp32"
             raise UnsupportedError(printable(problem))
+
+
+def overflow_witnesses(
+    graph: ir.Graph, hazards: Hazards, halved: Collection[ir.Node], also: Collection[ir.Node]
+) -> Iterator[ir.Value]:
+    """Few values, which are all finite unless one of the `halved` nodes overflowed.
+
+    It is for a device on which the infinity travels as IEEE says.
+    `also` are further nodes that show an overflow in their operand. `hazards` has noted all nodes.
+    """
+
+    def shows(node: ir.Node, place: int) -> bool:
+        usual = not node.domain and node.op_type in _SHOWING and (node.op_type, place) != ("Div", 1)
+        return (usual or node in also) and is_float(node.outputs[0])
+
+    carrying: dict[ir.Value | None, bool] = {}
+    for node in graph:
+        grows = node in halved and node.op_type in _GROWING
+        if grows or any(x in carrying and shows(node, n) for n, x in enumerate(node.inputs)):
+            carrying[node.outputs[0]] = node in halved or not hazards.doubtful(node.outputs[0])
+    seen = set()
+    for value, is_finite in reversed(carrying.items()):
+        uses = value.uses() if value else ()
+        if any(shows(node, place) and node.outputs[0] in seen for node, place in uses):
+            seen.add(value)
+        elif value and is_finite:
+            seen.add(value)
+            yield value

@@ -9,8 +9,10 @@ of `simplify`.
 import collections
 import dataclasses
 import graphlib
+import math
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,12 +26,54 @@ from hal.graph.building.defaults import decoded
 from hal.graph.nodes import OPSET, static_shape, subgraphs
 from hal.graph.reading import control_flow
 from hal.graph.reading.upgrades import NodeSpec, upgrade
-from hal.graph.reading.weights import Weights
 from hal.model.protos import free_names
+from hal.tensors import Array
 
 Scope = MutableMapping[str, ir.Value]
 STANDARD = ("", "ai.onnx")
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_ints": np.int64}
+
+
+class Weights:
+    """Stored tensors as arrays. External data is mapped rather than read."""
+
+    def __init__(self, external_files: Mapping[str, Path]) -> None:
+        self._files = external_files
+        self._mapped: dict[str, Array] = {}
+
+    def dense(self, tensor: onnx.TensorProto) -> Array:
+        try:
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                return self._external(tensor)
+            return onnx.numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError, OSError) as error:
+            raise ModelError(f"tensor {tensor.name!r} is damaged ({error})") from None
+
+    def sparse(self, tensor: onnx.SparseTensorProto) -> Array:
+        values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        array = np.zeros(tuple(tensor.dims), values.dtype)
+        if indices.ndim == 1:
+            array.flat[indices] = values
+        else:
+            array[tuple(indices.T)] = values
+        return array
+
+    def _external(self, tensor: onnx.TensorProto) -> Array:
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        dtype, shape = ir.DataType(tensor.data_type), tuple(tensor.dims)
+        size = math.ceil(math.prod(shape) * dtype.bitwidth / 8)
+        if not size:
+            return np.empty(shape, dtype.numpy())
+        location, start = fields["location"], int(fields.get("offset", 0))
+        if start < 0 or int(fields.get("length", size)) < size:
+            raise ValueError("its place in the external data doesn't fit its shape")
+        if location not in self._mapped:
+            self._mapped[location] = np.asarray(np.memmap(self._files[location], mode="r"))
+        raw = self._mapped[location][start : start + size]
+        if dtype.bitwidth >= 8:
+            return raw.view(dtype.numpy()).reshape(shape)
+        packed = onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=raw.tobytes())
+        return onnx.numpy_helper.to_array(packed)
 
 
 def in_order(nodes: Sequence[onnx.NodeProto]) -> list[int]:

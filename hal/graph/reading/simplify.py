@@ -13,8 +13,7 @@ from hal.graph.building.builder import MALFORMED, Builder
 from hal.graph.building.draft import Draft, prune
 from hal.graph.building.inference import read_type
 from hal.graph.nodes import Origin, dimensions, is_tensor
-from hal.graph.reading.reader import Reader, Scope, in_order, look_up, opset_of
-from hal.graph.reading.weights import Weights
+from hal.graph.reading.reader import Reader, Scope, Weights, in_order, look_up, opset_of
 from hal.model import Model
 from hal.model.onnx_format import node_name
 from hal.tensors import Shapes, TensorSpec

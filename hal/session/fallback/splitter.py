@@ -1,5 +1,6 @@
 """Opening a model on two backends."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -10,8 +11,9 @@ from typing import Any
 
 from hal.config.backend import DEFAULT_BACKEND
 from hal.config.report import Placement
-from hal.errors import ModelError, UnsupportedError
+from hal.errors import ContextError, ModelError, Refusal, UnsupportedError, printable, suggest
 from hal.model import Model, read_model
+from hal.plugin.request import Request
 from hal.session.engine import Engine, EngineFactory, PerShape
 from hal.session.fallback.chain import Chain, Link
 from hal.session.fallback.deferring import Deferred, RecurringOnly
@@ -19,6 +21,7 @@ from hal.session.fallback.layout import Layout, Part
 from hal.storage.cache import CacheEntry
 from hal.tensors import Shapes
 
+FORCED = "force_unsupported lists it"
 _NOTE = "refused"
 # After this many, a piece that is refused falls back whole, rather than node by node.
 _PATIENT_ATTEMPTS = 3
@@ -27,6 +30,55 @@ _SLOW_TO_COMPILE = 100
 _FOLDED = "it is folded away when the model loads"
 _NEEDS_FIXED_SHAPES = "its piece would have to be prepared again for each new shape"
 _ALONGSIDE = "it only serves nodes that fall back"
+
+
+def _is_an_operator(name: str) -> bool:
+    import onnx
+
+    return bool(onnx.defs.has(name) or onnx.defs.has(name, "ai.onnx.ml"))
+
+
+def forced_nodes(request: Request) -> dict[int, str]:
+    """The indices of the listed nodes, each with the reason. The option is reported as well."""
+    wanted, model = request.context.force_unsupported, request.model
+    if wanted is None:
+        return {}
+    nodes = model.description.nodes
+    called: dict[str, list[int]] = collections.defaultdict(list)
+    for index, (name, op_type) in enumerate(nodes):
+        called[name].append(index)
+        called[op_type].append(index)
+    forced, absent = set(), []
+    for item in wanted:
+        if item in called:  # A name first, since some exporters number their nodes.
+            forced.update(called[str(item)])
+        elif str(item).removeprefix("-").isdecimal():
+            if len(str(item)) > len(str(len(nodes))) or not 0 <= int(item) < len(nodes):
+                raise ContextError(
+                    f"force_unsupported lists node {item}, and {model.name} has only "
+                    f"{len(nodes)} nodes, counted from 0"
+                )
+            forced.add(int(item))
+        elif _is_an_operator(str(item)):
+            absent.append(str(item))  # One Context may serve several models.
+        else:
+            raise ContextError(
+                printable(
+                    f"force_unsupported lists {item!r}, which is no node or operator of "
+                    f"{model.name}: {suggest(str(item), called):.500}"
+                )
+            )
+    lacks = f"; it has no top-level {' or '.join(absent)}" if absent else ""
+    request.emulated("force_unsupported", f"it matches {len(forced)} of the model's nodes{lacks}")
+    return dict.fromkeys(sorted(forced), FORCED)
+
+
+def refuse_forced(request: Request, forced: dict[int, str]) -> UnsupportedError:
+    """For a session that has no fallback to send them to."""
+    from hal.graph.lowering import unsupported
+
+    nodes = request.model.description.nodes
+    return unsupported(request.backend, [Refusal(*nodes[i], why) for i, why in forced.items()])
 
 
 class _Refused(Exception):

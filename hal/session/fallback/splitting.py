@@ -9,13 +9,23 @@ import onnx_ir as ir
 from hal.config.registry import Plugin
 from hal.errors import ModelError
 from hal.graph.cutting import Cutter, save
+from hal.graph.lowering import refused_in, trial_shapes
+from hal.graph.nodes import origin
 from hal.graph.saving import save_model
-from hal.graph.trials import trial_shapes
 from hal.model import Model
 from hal.session.fallback.layout import Layout, Part
 from hal.session.fallback.partition import partition
-from hal.session.fallback.survey import survey
 from hal.tensors import Shapes
+
+
+def _survey(cutter: Cutter, plugin: Plugin, known: Mapping[int, str]) -> dict[int, str]:
+    """The reason for each step that has to fall back, by its index, including those `known`."""
+    reasons: dict[int, str] = {}
+    if plugin.implements("hal_check_node"):
+        for node, reason in refused_in(cutter.draft, plugin, cutter.model.name)[1].items():
+            reasons.setdefault(origin(node).index, reason)
+    reasons |= known
+    return {step.index: reasons[step.index] for step in cutter.steps if step.index in reasons}
 
 
 class _Split:
@@ -23,7 +33,7 @@ class _Split:
         self, model: Model, plugin: Plugin, shapes: Shapes | None, known: Mapping[int, str]
     ) -> None:
         self._cutter = cutter = Cutter(model, shapes)
-        refused = survey(cutter, plugin, known)
+        refused = _survey(cutter, plugin, known)
         inputs = {spec.name for spec in model.description.inputs}
         outputs = [spec.name for spec in model.description.outputs if spec.name not in inputs]
         free = shapes is None and model.description.has_free_shapes

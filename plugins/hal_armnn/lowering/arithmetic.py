@@ -3,14 +3,17 @@
 Arm NN's ReLu, BoundedReLu, Maximum, Minimum and their reductions drop a NaN, and no layer turns
 the result of its Comparison back into numbers. These are built from the layers that are sound,
 and from the same ones on CpuRef and CpuAcc, since either may be given any layer.
+Powers are too, since Arm NN's own layer aborts the process when a result overflows.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from hal_armnn.lowering.movement import broadcast, fold, pad, resized
+from hal_armnn.lowering.movement import broadcast, fold, pad, resized, select
 from hal_armnn.lowering.tensor import (
     Operand,
     Tensor,
@@ -23,6 +26,8 @@ from hal_armnn.lowering.tensor import (
 )
 
 _LONGEST_SUM = 4096  # CpuRef adds in sequence, so its error grows with the length.
+_MOST_MULTIPLICATIONS = 8
+_EXPONENT_BITS = 5  # Any integer but -1, 0 and 1 is too large long before its 30th power.
 
 
 def activation(function: str, x: Tensor, a: float = 0, b: float = 0) -> Tensor:
@@ -178,3 +183,43 @@ def repaired_maximum(result: Tensor, x: Tensor, add_up: Callable[[Tensor], Tenso
 def reduce_max(x: Tensor, axes: Iterable[int]) -> Tensor:
     chosen = list(axes)
     return repaired_maximum(reduce("Max", x, chosen), x, lambda y: reduce("Sum", y, chosen))
+
+
+def constant_power(x: Tensor, exponent: float) -> Tensor | None:
+    """The common powers that take only a few layers."""
+    if abs(exponent) == 0.5:
+        result = square_root(x)
+    elif abs(exponent) in range(1, _MOST_MULTIPLICATIONS + 1):
+        result = functools.reduce(operator.mul, [x] * int(abs(exponent)))
+    else:
+        return None
+    return result if exponent > 0 else 1 / result
+
+
+def positive_power(x: Tensor, exponent: float) -> Tensor:
+    """Of a base that isn't negative."""
+    return constant_power(x, exponent) or exp(log(x) * exponent)
+
+
+def _either(a: Tensor, b: Operand) -> Tensor:
+    return minimum(a + b, 1)
+
+
+def real_power(x: Tensor, y: Tensor) -> Tensor:
+    magnitude = absolute(x)
+    is_one = _either(equal(y, 0), equal(magnitude, 1))
+    size = select(is_one, 1, exp(log(magnitude) * y))
+    flipped = greater(0, x + 1 / x) * equal(modulo(y, 2), 1)  # -0 counts too.
+    fraction = 1 - equal(floor(y), y)
+    undefined = greater(0, x) * greater(x, -float("inf")) * fraction
+    return size * (1 - 2 * flipped) + 0 / (1 - undefined)
+
+
+def whole_power(x: Tensor, y: Tensor) -> Tensor:
+    """By squaring, which is exact. The exponent must be whole and not negative."""
+    y = minimum(y, 2**_EXPONENT_BITS - 2 + modulo(y, 2))
+    factors = []
+    for _ in range(_EXPONENT_BITS):
+        factors.append(select(modulo(y, 2), x, 1))
+        x, y = x * x, floor(y / 2)
+    return functools.reduce(operator.mul, factors)

@@ -6,7 +6,7 @@ import numpy as np
 
 from hal.plugin.tflite import TFLiteGraph
 from hal_armnn.tflite_models.refusals import PARAMETERS
-from hal_armnn.tflite_models.replacement import Replacement, Rewrite, apply
+from hal_armnn.tflite_models.rewrites import Replacement, Rewrite, apply
 
 
 def _reshape(new: Replacement, x: int, *_: int) -> None:

@@ -1,22 +1,143 @@
-"""Preparing a model for a device. It keeps its opset, as providers lag behind the newest."""
+"""Preparing a model for a device, with guards against a bad index, NaN and an overflow of fp16.
+
+It keeps its opset, as providers lag behind the newest.
+"""
 
 import json
+import math
+from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import xxhash
 
-from hal.plugin import Preparation, UnsupportedError
+from hal.plugin import Guard, Preparation, UnsupportedError
+from hal.plugin.graph import (
+    RESHAPES,
+    SHAPES,
+    Hazards,
+    is_float,
+    named,
+    overflow_witnesses,
+    upstream,
+)
 from hal_onnxruntime.devices import half
-from hal_onnxruntime.devices.guards import add_guards
 from hal_onnxruntime.devices.opening import GRAPH
 from hal_onnxruntime.edits.checks import Checks
-from hal_onnxruntime.edits.loading import annotate, editing
-from hal_onnxruntime.edits.naming import name_nodes
+from hal_onnxruntime.edits.loading import annotate, editing, name_nodes, stored
 from hal_onnxruntime.edits.nan import NanFlow
 
+_SOFTMAXES = {"LogSoftmax", "Softmax"}
+_HIDING_NAN = {"Celu", "Clip", "Elu", "Erf", "HardSigmoid", "Max", "Min", "Relu", "Selu", "Sigmoid"}
+_HIDING_NAN |= {"Softplus", "Tanh"}
+_INDEXERS = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
+_MOVES = {*RESHAPES, "Expand", "Identity", "Tile", "Transpose"}
+_TOO_WIDE = "a number beyond the 32 bits that this device has"
+_OVERFLOW = "a value overflowed fp16, whose largest is 65504, or is NaN: run the model in fp32"
 # What these do, or the shape that they give, depends on values, and a replay repeats both.
 _UNREPEATABLE = {"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Scan", "Unique"}
+
+
+def _indexed_axes(node: Any) -> list[int]:
+    if not node.op_type.endswith("ND"):
+        return [node.attributes.get_int("axis", 0)]
+    first, shape = node.attributes.get_int("batch_dims", 0), node.inputs[1].shape
+    depth = shape[-1] if shape else None
+    return list(range(first, first + depth)) if isinstance(depth, int) else []
+
+
+def _against_bad_indices(flow: NanFlow, node: Any, axes: list[int], confined: bool) -> None:
+    """`confined`: a bad one becomes 0, for a device that would fail before the guard is read."""
+    data, indices = node.inputs[:2]
+    if (maker := data.producer()) and maker.op_type in SHAPES:
+        return  # The runtime keeps arithmetic on shapes on the CPU, which checks for itself.
+    problem = f"an index is out of range for {named(node)}"
+    known = data.shape is not None and all(-len(data.shape) <= x < len(data.shape) for x in axes)
+    sizes: list[Any] = [data.shape[axis] for axis in axes] if known else [None]
+    fixed = all(isinstance(size, int) for size in sizes)
+    if (array := stored(indices)) is not None:
+        bounds = np.array(sizes if fixed else 1)  # Only an empty axis lacks both of its ends.
+        if ((-bounds <= array) & (array < bounds)).all():
+            return
+    elif fixed and len(set(sizes)) == 1 and (source := upstream(indices, _MOVES)).is_graph_input():
+        problem = f"{source.name!r} is wrong: {problem}, {-sizes[0]} to {sizes[0] - 1}"
+        flow.checks.guards.append(Guard(source.name, -sizes[0], sizes[0] - 1, problem))
+        return
+    b = flow.checks.at(node)
+    if fixed:
+        limits: Any = np.array(sizes, np.float32)
+    else:
+        limits = b.floats(b.Gather(b.Shape(data), axes))
+    # From -size to size - 1 is within the size of minus a half.
+    distance = b.Abs(b.Add(b.floats(indices), np.float32(0.5)))
+    flow.checks.guard_sum(b.Relu(b.Sub(distance, limits)), 0, 0, problem)
+    if confined:
+        inside = b.Cast(b.Less(distance, limits), to=indices.dtype)
+        node.replace_input_with(1, b.Mul(indices, inside))
+
+
+def _against_bad_operands(flow: NanFlow, graph: ir.Graph, nodes: list[Any]) -> None:
+    """For a device that makes no NaN at all, but some number."""
+    checks, hazards = flow.checks, flow.hazards
+    for value in filter(is_float, graph.inputs):
+        checks.bound_size(
+            value, math.inf, f"{value.name!r} holds NaN, which this device would hide"
+        )
+    for node in nodes:
+        if not (node.inputs and is_float(operand := node.inputs[-1])):
+            continue
+        b, bounds = checks.at(node), hazards.range_of(operand)
+        problem = f"{named(node)} has {{}}, for which this device makes up a result"
+        if node.op_type == "Div" and bounds.has_zero:
+            least = b.ReduceMin(b.Abs(b.floats(operand)))
+            checks.guard_sum(least, math.ulp(0), math.inf, problem.format("a zero divisor"))
+        elif node.op_type in ("Log", "Sqrt") and bounds.low < 0:
+            below = b.Relu(b.Neg(b.floats(operand)))
+            checks.guard_sum(below, 0, 0, problem.format("a negative number"))
+        elif node.op_type == "Mul" and all(x.is_graph_input() for x in node.inputs):
+            for value in node.inputs:
+                hazards.require(value, node, Hazards.SAFE_MAGNITUDE)
+
+
+def _against_wide_results(flow: NanFlow, nodes: list[Any]) -> None:
+    """For a device that computes int64 in 32 bits. The node is done again in floats."""
+    for node in nodes:
+        if node.op_type in ("Add", "Mul", "Sub") and node.outputs[0].dtype == ir.DataType.INT64:
+            b = flow.checks.at(node)
+            sizes = b.Abs(*b.again(node, *map(b.floats, node.inputs)))
+            excess = b.Relu(b.Sub(sizes, np.float32(2**31 - 512)))
+            flow.checks.guard_sum(excess, 0, 0, f"{named(node)} gave {_TOO_WIDE}")
+
+
+def _add_guards(flow: NanFlow, device: dict[str, Any], halved: Collection[ir.Node]) -> None:
+    """Add the checks to the graph. `halved` are the nodes that hal will put into fp16."""
+    provider, checks, hazards = device["provider"], flow.checks, flow.hazards
+    graph = checks.graph
+    nodes = [node for node in flow.nodes if node.graph is graph]
+    outputs = list(filter(is_float, graph.outputs))
+    for node in nodes:
+        if node.op_type in _INDEXERS and not node.domain and (axes := _indexed_axes(node)):
+            _against_bad_indices(flow, node, axes, confined=provider == "qnn")
+    for value in graph.inputs if provider in ("qnn", "webgpu") else ():
+        if value.dtype in (ir.DataType.INT64, ir.DataType.UINT64):
+            problem = f"{value.name!r} holds {_TOO_WIDE}"
+            checks.guards.append(Guard(value.name or "", -(2**31), 2**31 - 1, problem))
+    # CUDA's keep NaN, and QNN has none to give.
+    sound = _SOFTMAXES if provider in ("cuda", "qnn") else set()
+    flow.protect(also=(_HIDING_NAN | _SOFTMAXES) - sound)
+    if provider == "qnn":
+        _against_bad_operands(flow, graph, nodes)
+        _against_wide_results(flow, nodes)
+    # In fp16, a Relu is replaced by a form that shows an overflow.
+    showing = {x for x in nodes if x.op_type in sound or (x.op_type == "Relu" and x in halved)}
+    for value in list(overflow_witnesses(graph, hazards, halved, showing)):
+        checks.bound_size(value, Hazards.FINITE, _OVERFLOW)
+    for value in outputs if device["fp16"] == "provider" else ():
+        # QNN's fp16 has no infinity, and gives a number beyond the range instead.
+        limit = math.inf if hazards.doubtful(value) else Hazards.FINITE
+        checks.bound_size(value, half.LARGEST_HALF if provider == "qnn" else limit, _OVERFLOW)
+    flow.finish()
 
 
 def _successors(graph: ir.Graph, names: dict[str, str]) -> list[tuple[str, str | None]]:
@@ -58,7 +179,7 @@ def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
         beyond = _beyond_fp16(graph) if fp16 == "provider" else None
         halved = half.choose_nodes(graph) if fp16 == "graph" else []
         checks = Checks(graph, on_cpu=False)
-        add_guards(NanFlow(checks), job.settings["device"], set(halved))
+        _add_guards(NanFlow(checks), job.settings["device"], set(halved))
         half.halve(checks, halved)
         graph.sort()
         (job.folder / GRAPH).write_bytes(serialise())

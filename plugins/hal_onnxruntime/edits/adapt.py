@@ -1,13 +1,15 @@
 """Replacing the nodes that ONNX Runtime refuses or would miscompute."""
 
+from collections.abc import Callable
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from hal.plugin import Derivation, ModelError, Preparation, Refusal, UnsupportedError
-from hal.plugin.graph import Editor, definition, subgraphs, unsupported
+from hal.plugin.graph import Editor, attribute, definition, dimensions, subgraphs, unsupported
 from hal_onnxruntime.edits.loading import OLDEST_OPSET, RESULTS, editing, infer_types, origin_index
-from hal_onnxruntime.edits.opsets import same_in
 from hal_onnxruntime.edits.repairs import Repair, faults_of
 
 _OLDEST_LOWERED_TO = 21
@@ -16,6 +18,75 @@ DEFINED, _REPAIRED = "hal.defined", "hal.repaired"
 
 Problems = dict[ir.Node, tuple[str, Repair | None]]
 """Why each node has to go, and its repair. Without one, its function body takes its place."""
+
+
+def _without_mean(node: ir.Node) -> bool:
+    return bool(attribute(node, "reduction") != "mean")
+
+
+# ONNX mostly gives an operator a new version to add types, and leaves its text as it was. These
+# versions changed the text. Each has the test for a node that the change doesn't touch.
+_REWORDED: dict[tuple[str, int], Callable[[Any], bool]] = {
+    ("AveragePool", 22): lambda node: not attribute(node, "ceil_mode"),
+    ("MaxPool", 22): lambda node: not attribute(node, "ceil_mode"),
+    ("DequantizeLinear", 23): lambda node: True,
+    ("QuantizeLinear", 23): lambda node: True,
+    ("QuantizeLinear", 25): lambda node: True,
+    ("Cast", 24): lambda node: True,
+    ("CastLike", 24): lambda node: True,
+    ("Range", 27): lambda node: True,
+    ("Mod", 28): lambda node: bool(node.inputs[0].dtype and node.inputs[0].dtype.is_integer()),
+    ("SpaceToDepth", 28): lambda node: True,
+    ("GatherND", 29): lambda node: True,
+    # The runtime rejects any other rank when it meets it.
+    ("Gemm", 29): lambda node: len(dimensions(node.inputs[0]) or (None, None)) == 2,
+    ("ScatterElements", 29): _without_mean,
+    ("ScatterND", 29): _without_mean,
+}
+
+
+def _defaults(schema: Any) -> dict[str, Any]:
+    return {name: declared.default_value for name, declared in schema.attributes.items()}
+
+
+def _takes_types(schema: Any, node: Any) -> bool:
+    for formals, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs)):
+        for formal, value in zip(formals, values, strict=False):
+            typed = value is not None and isinstance(value.type, ir.TensorType)
+            if typed and f"tensor({value.dtype.name.lower()})" not in formal.types:
+                return False
+    return bool(len(node.inputs) <= schema.max_input and len(node.outputs) <= schema.max_output)
+
+
+def _same_in(older: int, node: ir.Node, opset: int) -> bool:
+    """Whether the node means the same in the older opset.
+
+    If so, the attributes that only spell out a newer opset's defaults are removed.
+    """
+    if node.domain or not onnx.defs.has(node.op_type, opset):
+        return True
+    if not onnx.defs.has(node.op_type, older):
+        return False
+    newest = schema = onnx.defs.get_schema(node.op_type, opset)
+    while schema.since_version > older:
+        before = onnx.defs.get_schema(node.op_type, schema.since_version - 1)
+        if schema.doc != before.doc or _defaults(schema) != _defaults(before):
+            untouched = _REWORDED.get((node.op_type, schema.since_version))
+            if not (untouched and untouched(node)):
+                return False
+        schema = before
+    if schema is newest:
+        return True
+    added = [name for name in node.attributes if name not in schema.attributes]
+    defaults = _defaults(newest)
+    for name in added:
+        if ir.serde.serialize_attribute(node.attributes[name]) != defaults.get(name):
+            return False
+    if not _takes_types(schema, node):
+        return False
+    for name in added:
+        del node.attributes[name]
+    return True
 
 
 class _Trials:
@@ -117,7 +188,7 @@ def _miscomputed(model: ir.Model) -> Problems:
 def _refused(model: ir.Model, target: int, trials: _Trials) -> Problems:
     problems = _miscomputed(model)
     for node in model.graph.all_nodes():
-        if not same_in(target, node, model.opset_imports.get("", target)):
+        if not _same_in(target, node, model.opset_imports.get("", target)):
             reason = f"it knows opsets up to {target}, which lack this form of {node.op_type}"
         else:
             opsets = {node.domain: model.opset_imports.get(node.domain, 1), "": target}

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from hal.plugin import Array
 from hal.plugin.graph import Splicer, attribute, constant, named
 from hal_onnxruntime.edits.checks import FLOAT, Checks
-from hal_onnxruntime.integers import THROUGH_DOUBLE
+from hal_onnxruntime.suspects import THROUGH_DOUBLE
 
 _INT64 = ir.DataType.INT64
 _LARGEST_EXACT = np.nextafter(np.float32(2**53), np.float32(0))

@@ -1,8 +1,8 @@
-"""Reading a model into onnx_ir for editing, and writing it back."""
+"""Reading a model into onnx_ir for editing, tracing its nodes back, and writing it again."""
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ OLDEST_OPSET = 7  # The runtime has few kernels for earlier ones.
 RESULTS = "tuning_results"
 """hal loads these itself. The runtime would fail on malformed ones, and switch operators on."""
 _ORIGIN = "hal.origin"
+_FUSED_INTO_CONV = {"Add", "BatchNormalization", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu"}
+_FUSED_INTO_CONV |= {"Mul", "Relu", "Sigmoid", "Tanh"}
 
 
 def _read(proto: onnx.ModelProto, nodes: list[tuple[str, str]], refused: bool) -> ir.Model:
@@ -133,3 +135,30 @@ def relocate(content: bytes, locations: Mapping[str, str]) -> bytes:
         if entry.key == "location":
             entry.value = locations.get(entry.value, entry.value)
     return bytes(model.SerializeToString())
+
+
+def name_nodes(graph: ir.Graph, nodes: Sequence[tuple[str, str]]) -> dict[str, str]:
+    """Gives the model's name for each name that the runtime may start from.
+
+    `nodes` are those of the model's description, and the graph is from `editing`.
+    """
+    names: dict[str, str] = {}
+    for number, node in enumerate(graph):
+        own = nodes[origin_index(node)][0]
+        node.name = f"{own}/{node.op_type}_{number}" if own in names else own
+        names[node.name] = own
+    return names
+
+
+def value_names(graph: ir.Graph, names: dict[str, str]) -> dict[str, str]:
+    """The CPU's blocked layout names a convolution after the last value that it was fused up to."""
+    heads: dict[ir.Value | None, str] = {}
+    found = {}
+    for node in graph:
+        own = names[node.name or ""]
+        head = heads.get(node.inputs[0]) if node.op_type in _FUSED_INTO_CONV else None
+        for value in node.outputs:
+            if (node.op_type == "Conv" or head) and len(value.uses()) == 1:
+                heads[value] = head or own
+            found[f"{value.name}_nchwc"] = head or own
+    return found

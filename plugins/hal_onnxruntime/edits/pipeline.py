@@ -11,13 +11,16 @@ from hal_onnxruntime.edits.adapt import adapt_model
 from hal_onnxruntime.edits.checks import Checks
 from hal_onnxruntime.edits.crashes import avoid_crashes
 from hal_onnxruntime.edits.doubles import keep_integers_exact
-from hal_onnxruntime.edits.loading import annotate, editing, stored
-from hal_onnxruntime.edits.naming import name_nodes, value_names
+from hal_onnxruntime.edits.loading import annotate, editing, name_nodes, stored, value_names
 from hal_onnxruntime.edits.nan import NanFlow
-from hal_onnxruntime.edits.qdq import FUSER, quantises_only_weights, unfaithful_passes
-from hal_onnxruntime.edits.saturation import keep_sums_exact
-from hal_onnxruntime.integers import may_round_activations, may_saturate
+from hal_onnxruntime.edits.qdq import (
+    FUSER,
+    keep_sums_exact,
+    quantises_only_weights,
+    unfaithful_passes,
+)
 from hal_onnxruntime.source import LARGEST_COPIED
+from hal_onnxruntime.suspects import may_round_activations, may_saturate
 
 _SMALL_WEIGHT = 1 << 16
 

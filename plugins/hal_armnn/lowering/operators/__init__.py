@@ -4,17 +4,9 @@ An operator belongs here if it takes fewer layers that way, or if Arm NN needs s
 """
 
 from hal_armnn.lowering.node import Lowering
-from hal_armnn.lowering.operators import (
-    conversion,
-    elementwise,
-    pooling,
-    products,
-    reduction,
-    shaping,
-)
+from hal_armnn.lowering.operators import elementwise, pooling, products, reduction, shaping
 
 LOWERINGS: dict[str, Lowering] = {
-    **conversion.LOWERINGS,
     **elementwise.LOWERINGS,
     **pooling.LOWERINGS,
     **products.LOWERINGS,

@@ -1,20 +1,22 @@
-"""Operators that act on each element alone."""
+"""Operators that act on each element alone. Every type is held as float32, so casts only round."""
 
 import functools
 import math
 import operator
 from collections.abc import Callable
 
+import numpy as np
+
 from hal_armnn.lowering import arithmetic as calc
-from hal_armnn.lowering import powers
 from hal_armnn.lowering.arithmetic import activation, elementary, greater, maximum, minimum
-from hal_armnn.lowering.movement import select
+from hal_armnn.lowering.movement import gather, resized, select
 from hal_armnn.lowering.node import Lowering, Node
-from hal_armnn.lowering.tensor import Tensor, binary
+from hal_armnn.lowering.tensor import Refused, Tensor, binary, cast, tensor
 
 # The first two parts have few enough bits to be multiplied exactly by up to 2**18 turns.
 _TURN = (25 / 4, 17 / 512, math.tau - 25 / 4 - 17 / 512)
 _LARGEST_ANGLE = 1_600_000
+_LAST_FLOAT16 = float(np.nextafter(np.float32(65520), 0))  # Anything larger rounds to infinity.
 
 
 def _plain(function: Callable[..., Tensor]) -> Lowering:
@@ -38,15 +40,11 @@ def _divide(node: Node) -> Tensor:
 def _power(node: Node) -> Tensor:
     x, y = node.inputs()
     if node.integer:
-        result, improper = powers.whole_power(x, y), calc.absolute(y) - calc.floor(y)
+        result, improper = calc.whole_power(x, y), calc.absolute(y) - calc.floor(y)
         return node.exact(node.require(result, improper, 0, 0, "needs a whole exponent, 0 or more"))
-    if (
-        y.values is not None
-        and y.size == 1
-        and (quick := powers.constant_power(x, y.values.item()))
-    ):
+    if y.values is not None and y.size == 1 and (quick := calc.constant_power(x, y.values.item())):
         return quick.with_rank(max(x.rank, y.rank))
-    return powers.real_power(x, y)
+    return calc.real_power(x, y)
 
 
 def _clip(node: Node) -> Tensor:
@@ -85,12 +83,59 @@ def _hard_sigmoid(node: Node) -> Tensor:
     return calc.clip(line, 0, 1)
 
 
+def _to_float16(x: Tensor) -> Tensor:
+    # Arm NN clamps what overflows. Dividing that by zero gives the infinity that ONNX asks for.
+    fits = 1 - calc.greater(calc.absolute(x), _LAST_FLOAT16)
+    return cast(cast(x, "float16"), "float32") / fits
+
+
+def _cast(node: Node) -> Tensor:
+    x, source, target = node.input(), node.input_dtype(), node.dtype
+    if source == target or source.kind == "b":
+        return x
+    if target.kind == "b":
+        return 1 - calc.equal(x, 0)
+    if source.kind == "f":
+        x = node.exact(calc.truncate(x)) if node.integer else x
+    else:
+        x = node.exact(x) if node.integer else x + 0  # An integer has no negative zero.
+    return _to_float16(x) if target == np.float16 else x
+
+
+def _parameter(node: Node, index: int) -> Tensor:
+    """A scale or zero point, spread so that it broadcasts over the first input."""
+    shape, parameter = node.input().shape, node.input(index, default=0)
+    if parameter.size == 1:
+        return parameter.reshape()
+    axis = node.axis(1)
+    if block := node.attribute("block_size", 0):
+        return gather(parameter, axis, np.arange(shape[axis]) // block)
+    return parameter.reshape(*resized((1,) * len(shape), axis, shape[axis]))
+
+
+def _quantize(node: Node) -> Tensor:
+    if node.input_dtype(1) != np.float32 or node.attribute("precision", 0) > 1:
+        raise Refused("Arm NN divides by the scale only in float32")
+    limits = np.iinfo(node.dtype)
+    steps = calc.round_half_even(node.input() / _parameter(node, 1)) + _parameter(node, 2)
+    result = calc.clip(steps, limits.min, limits.max)
+    return node.require(result, calc.total(result * 0), 0, 0, "was given a NaN")
+
+
+def _dequantize(node: Node) -> Tensor:
+    # ONNX rounds a large int32, such as a bias, to float32 here too.
+    x = node.input() if (known := node.known(0)) is None else tensor(known)
+    return (x - _parameter(node, 2)) * _parameter(node, 1)
+
+
 LOWERINGS: dict[str, Lowering] = {
     "Abs": _growing(calc.absolute),
     "Add": _growing(operator.add),
     "And": _plain(operator.mul),
+    "Cast": _cast,
     "Clip": _clip,
     "Cos": _cosine,
+    "DequantizeLinear": _dequantize,
     "Div": _divide,
     "Elu": lambda node: activation("Elu", node.input(), node.attribute("alpha")),
     "Equal": _plain(calc.equal),
@@ -113,6 +158,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Or": _plain(lambda a, b: binary("Maximum", a, b)),
     "PRelu": _growing(lambda x, slope: maximum(x, 0) + minimum(x, 0) * slope),
     "Pow": _power,
+    "QuantizeLinear": _quantize,
     "Relu": _plain(lambda x: maximum(x, 0)),
     "Round": _plain(calc.round_half_even),
     "Sigmoid": _plain(functools.partial(activation, "Sigmoid")),

@@ -9,8 +9,8 @@ import numpy as np
 
 from hal.plugin import Array
 from hal_armnn.lowering import arithmetic, movement
+from hal_armnn.lowering.arithmetic import positive_power
 from hal_armnn.lowering.node import Lowering, Node
-from hal_armnn.lowering.powers import positive_power
 from hal_armnn.lowering.tensor import Refused, Tensor, apply
 from hal_armnn.lowering.windows import (
     Window,
