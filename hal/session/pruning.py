@@ -12,7 +12,6 @@ from typing import Any
 
 from hal.errors import Error
 from hal.model import Model
-from hal.model.protos import free_names, remove_where
 from hal.runtime.base import closed_error
 from hal.session.plan import Plan, cache_for
 from hal.session.relaxing import Answer, Open
@@ -37,6 +36,8 @@ def _work(graph: Any) -> tuple[int, int, int]:
 
 def prune(model: Model, outputs: Iterable[str]) -> Any:
     """The model's proto with only these outputs, or None if that would save too little."""
+    from hal.model.protos import free_names, remove_where
+
     proto, wanted = model.proto(), set(outputs)
     graph = proto.graph
     producers = {name: node for node in graph.node for name in node.output if name}
