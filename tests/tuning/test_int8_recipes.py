@@ -208,3 +208,12 @@ def test_tokens_are_not_merged_when_all_are_read(tmp_path):
 def test_a_decoder_in_blocks_is_verified_as_quantised(tmp_path):
     decoder(tmp_path, rows=1).error("block int8")
     assert read_model(tmp_path / "derived.onnx", Cache(None)).description.quantises
+
+
+def test_equal_constants_of_ir_version_3_do_not_become_inputs(tmp_path):
+    text = """(float[n, 32] x, float[32, 32] w, float[1] a, float[1] b) => (float[n, 32] y) {
+        h = MatMul(x, w) \n r = Relu(h) \n s = Add(r, a) \n y = Mul(s, b) }"""
+    two = np.float32([2])
+    model = graphs.model(text, opset=9, w=weights(32, 32, seed=0), a=two, b=two)
+    model.ir_version = 3
+    assert Recipes(model, list(graphs.random(32, 8, 32)), tmp_path).error("static int8") < 0.1

@@ -36,6 +36,9 @@ def _simplified(job: Derivation) -> ir.Model:
     for domain in model.opset_imports.keys() - {"", *(n.domain for n in model.graph.all_nodes())}:
         del model.opset_imports[domain]
     model.ir_version = max(model.ir_version, 9)
+    # In IR version 3, constants are inputs too, and stay so when the runtime has merged them away.
+    names = {spec.name for spec in job.model.description.inputs}
+    model.graph.inputs[:] = [value for value in model.graph.inputs if value.name in names]
     return passes.RemoveInitializersFromInputsPass()(model).model
 
 
