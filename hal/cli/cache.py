@@ -37,7 +37,7 @@ def cache(action: str, cache_dir: Path | None, as_json: bool) -> None:
                 (
                     (
                         entry.model,
-                        entry.backend or "(description)",
+                        entry.backend or "(any)",
                         megabytes(entry.bytes),
                         time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used)),
                     )
