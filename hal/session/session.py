@@ -9,11 +9,11 @@ import os
 import pickle
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 from hal.config.context import Context
 from hal.config.report import Placement, Report
-from hal.errors import ContextError, InputError, RunError, suggest
+from hal.errors import ContextError, Error, InputError, RunError, suggest
 from hal.model import Description
 from hal.plugin.request import Request
 from hal.runtime.base import Call, Compute, closed_error
@@ -343,8 +343,28 @@ def _unpickle(sender: int, session_id: bytes, reload: bytes) -> Session:
     shared = multiprocessing.parent_process() and sender != os.getpid()
     kept = _unpickled(session_id) if shared else []
     if not kept or kept[0]._compute is closed:
-        kept[:] = [pickle.loads(reload)()]
+        try:
+            kept[:] = [pickle.loads(reload)()]
+        except Error as error:
+            if not shared:
+                raise
+            return cast(Session, _FailedSession(error))
     return kept[0]
+
+
+class _FailedSession:
+    """Raises when it is used: a pool waits forever for a task that couldn't be unpickled."""
+
+    def __init__(self, error: Error) -> None:
+        self._error = error
+
+    def _fail(self, *arguments: object, **named: object) -> NoReturn:
+        raise self._error
+
+    __enter__ = __exit__ = __reduce__ = _fail
+
+    def __getattr__(self, name: str) -> object:
+        return self._fail if callable(getattr(Session, name, None)) else self._fail()
 
 
 def _stream_plans(plan: Plan, request: Request) -> list[Plan]:

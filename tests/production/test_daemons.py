@@ -1,16 +1,24 @@
 """What servers do to their own process: native threads beside greenlets, signals, descriptors."""
 
+import multiprocessing
+import operator
 import os
+import pickle
 import signal
 import sys
 from pathlib import Path
 
+import pytest
+
 import graphs
+import hal
 from hal.storage import snapshot
 from production.serving import (
     BACKENDS,
+    PATIENCE,
     apart,
     check,
+    expect,
     load,
     on_each,
     saved,
@@ -76,3 +84,29 @@ def daemonising(model, setup):
 @on_each("setup", [*BACKENDS, "isolated"], always=["isolated"])
 def test_a_daemon_may_close_every_descriptor_and_reuse_the_numbers(setup, tmp_path):
     apart(daemonising, saved(graphs.mlp(), tmp_path), setup)
+
+
+def pool_that_cannot_load(model):
+    session = hal.load(model)
+    pickled = pickle.dumps(session)
+    os.unlink(model)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        stale = Unpickled(pickled)
+        for use in (operator.methodcaller("run", [[0.0] * 8]), operator.attrgetter("inputs")):
+            with pytest.raises(hal.ModelError, match="has changed since it was loaded"):
+                pool.apply_async(use, [stale]).get(PATIENCE / 2)
+        expect(pool.apply(session.run, [x := graphs.random(1, 8)]), x)
+
+
+class Unpickled:
+    """Arrives as what these bytes hold."""
+
+    def __init__(self, pickled):
+        self.pickled = pickled
+
+    def __reduce__(self):
+        return pickle.loads, (self.pickled,)
+
+
+def test_a_load_that_fails_in_a_pool_is_the_tasks_error(tmp_path):
+    apart(pool_that_cannot_load, saved(graphs.mlp(), tmp_path))
