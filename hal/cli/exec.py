@@ -36,6 +36,7 @@ def _environment(backend: str | None, context: Context | None, quiet: bool) -> d
         "context": context and context.to_json(),
         "quiet": quiet,
         # For a program in another environment. The first folder is only that of this script.
+        "python": sys.executable,
         "abi": sys.implementation.cache_tag,
         "path": sys.path[0 if sys.flags.safe_path else 1 :],
     }
@@ -81,5 +82,8 @@ def exec_(
     try:
         _become(command, environment)
     except OSError as error:
-        click.echo(printable(f"Error: can't run {command[0]}: {error.strerror}"), err=True)
+        problem = f"can't run {command[0]}: {error.strerror}"
+        if command[0].endswith(".py") and os.path.isfile(command[0]):
+            problem += f". Name its interpreter: hal exec -- python {command[0]}"
+        click.echo(printable(f"Error: {problem}"), err=True)
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # As a shell does.

@@ -52,8 +52,10 @@ class Arguments:
     def open_plain(self) -> Any:
         available = ort.get_available_providers()  # It has warned of the others already.
         providers = [pair for pair in self.providers.items() if pair[0] in available]
-        keywords = {**self.keywords, "plain": True}
-        return ort.InferenceSession(self.model, self.options, providers or None, **keywords)
+        kind = ort.InferenceSession
+        session, construct = kind.__new__(kind), getattr(kind, "_unpatched_init", kind.__init__)
+        construct(session, self.model, self.options, providers or None, **self.keywords)
+        return session
 
     def read_plain(self) -> Any:
         """The runtime's native session, with its shapes inferred, but not prepared for running."""

@@ -9,6 +9,7 @@ import importlib
 import os
 import weakref
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from hal.system import forking
@@ -48,8 +49,14 @@ def _logging(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
 def import_runtime() -> Any:
     """By name, because the rest of hal must work where the runtime is only in a worker."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The runtime reads it as it loads.
-    ort = importlib.import_module("onnxruntime")
-    ort.disable_telemetry_events()
+    package = importlib.import_module("onnxruntime")
+    package.disable_telemetry_events()
+    # Applications rebind the classes' names to force options, so this view has the real ones.
+    ort: Any = ModuleType(package.__name__)
+    ort.__getattr__ = functools.partial(getattr, package)
+    native = package.capi.onnxruntime_pybind11_state
+    ort.InferenceSession = package.capi.onnxruntime_inference_collection.InferenceSession
+    ort.SessionOptions, ort.RunOptions = native.SessionOptions, native.RunOptions
     with _lock:
         for kind in {ort.SessionOptions, ort.RunOptions} - _wrapped:
             _wrapped.add(kind)

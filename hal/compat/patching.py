@@ -24,9 +24,6 @@ _lock = forking.Lock()
 
 
 def _new_session(original: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
-    if keywords.get("plain"):  # One of hal's own.
-        original(self, *arguments, **keywords)
-        return
     from hal.compat.session import InferenceSession, on_hal
 
     self.__class__ = on_hal(self.__class__)
@@ -55,7 +52,9 @@ def _run(original: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _divert(kind: type, name: str, diversion: Callable[..., Any]) -> None:
-    original = _originals.setdefault((kind, name), getattr(kind, name))
+    if (kind, name) in _originals:
+        return
+    original = _originals[kind, name] = getattr(kind, name)
 
     @functools.wraps(original)
     def diverted(*arguments: Any, **keywords: Any) -> Any:
@@ -76,6 +75,8 @@ def apply(chosen: defaults.Defaults) -> contextlib.ExitStack[None]:
     ort = import_runtime()
     with _lock:
         defaults.active.append(chosen)
+        if not _originals:  # hal's own sessions use it, and so pass by any later wrapper too.
+            ort.InferenceSession._unpatched_init = ort.InferenceSession.__init__
         _divert(ort.InferenceSession, "__init__", _new_session)
         _divert(ort.IOBinding, "__init__", _new_binding)
     undoing: contextlib.ExitStack[None] = contextlib.ExitStack()

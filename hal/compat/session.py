@@ -32,6 +32,7 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "_overridable_initializers": lambda self: self._hal.overridable,
     "_model_meta": lambda self: InferenceSession.get_modelmeta(self),
     "_providers": lambda self: list(InferenceSession.get_provider_options(self)),
+    "_provider_options": lambda self: InferenceSession.get_provider_options(self),
     "_enable_fallback": lambda self: False,
     "_from_model_package": lambda self: False,
 }

@@ -5,10 +5,13 @@ import signal
 import subprocess
 import sys
 import venv
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
 import hal
+from hal.compat.startup.sitecustomize import OLDEST_RUNTIME
 
 PYTHON = sys.executable
 APPLICATION = """
@@ -72,6 +75,65 @@ def test_a_program_in_an_environment_without_hal_borrows_it(hal_exec, mlp, tmp_p
     program = f"import onnxruntime; print(onnxruntime.InferenceSession({mlp!r}).session.backend)"
     done = hal_exec("-q", tmp_path / "other/bin/python", "-c", program, PYTHONPATH=packages)
     assert (done.stdout, done.stderr) == ("onnxruntime\n", "")
+
+
+def test_an_older_runtime_leaves_the_work_to_hals_own(hal_exec, mlp, tmp_path):
+    import onnxruntime
+
+    venv.create(tmp_path / "other", symlinks=True)
+    (site,) = tmp_path.glob("other/lib/*/site-packages")
+    (site / "onnxruntime").mkdir()
+    (real,) = onnxruntime.__path__
+    source = Path(onnxruntime.__file__).read_text()
+    older = f"__path__ = [{real!r}]\n{source}\n__version__ = '1.20.1'\ndel get_ep_devices"
+    (site / "onnxruntime/__init__.py").write_text(older)
+    (site / "rest.pth").write_text(os.path.dirname(real))
+    program = f"import onnxruntime; print(onnxruntime.InferenceSession({mlp!r}).session.backend)"
+    done = hal_exec("-q", tmp_path / "other/bin/python", "-c", program)
+    assert (done.stdout, done.stderr) == ("onnxruntime\n", "")
+
+
+def test_the_oldest_runtime_is_the_one_that_hal_requires():
+    assert "onnxruntime>={}.{}".format(*OLDEST_RUNTIME) in metadata.requires("inference-hal")
+
+
+WRAPPERS = {
+    "function": "ort.InferenceSession = lambda path: Session(path, one_thread())",
+    "subclass": """
+class Forced(Session):
+    def __init__(self, path):
+        super().__init__(path, one_thread())
+ort.InferenceSession = Forced
+""",
+    "constructor": """
+construct = Session.__init__
+Session.__init__ = lambda self, path: construct(self, path, one_thread())
+""",
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_program_may_wrap_the_runtimes_classes_itself(hal_exec, mlp, wrapper):
+    program = f"""
+import numpy as np, onnxruntime as ort
+Session, Options = ort.InferenceSession, ort.SessionOptions
+def one_thread():
+    options = Options()
+    options.intra_op_num_threads = 1
+    return options
+ort.SessionOptions = one_thread
+{WRAPPERS[wrapper]}
+session = ort.InferenceSession({mlp!r})
+session.run(None, dict(x=np.ones((1, 8), "f")))
+print(session.session.report["threads"].source, type(session._sess).__name__)
+"""
+    done = hal_exec("-q", PYTHON, "-c", program)
+    assert (done.stdout, done.stderr) == ("application InferenceSession\n", "")
+
+
+def test_a_script_without_its_interpreter_gets_a_hint(hal_exec, tmp_path):
+    (tmp_path / "app.py").touch()
+    assert "hal exec -- python app.py" in hal_exec("app.py").stderr
 
 
 def test_signals_act_as_without_hal(hal_exec):

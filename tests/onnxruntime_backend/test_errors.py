@@ -45,6 +45,6 @@ def test_in_a_run(monkeypatch, said, kind):
 
 @pytest.mark.parametrize("cause", MACHINES)
 def test_at_load(monkeypatch, cause):
-    monkeypatch.setattr(onnxruntime, "InferenceSession", failing(cause))
+    monkeypatch.setattr(onnxruntime.InferenceSession, "_create_inference_session", failing(cause))
     with pytest.raises(hal.BackendUnavailableError):
         hal.load(graphs.mlp())

@@ -140,7 +140,8 @@ def forking_amid_a_hung_load(model):
     load(model, "onnxruntime").close()
     import onnxruntime
 
-    make, entered, turn = onnxruntime.InferenceSession, threading.Event(), threading.Lock()
+    make = onnxruntime.InferenceSession.__init__
+    entered, turn = threading.Event(), threading.Lock()
 
     def stuck(*arguments, **options):
         entered.set()
@@ -148,7 +149,7 @@ def forking_amid_a_hung_load(model):
             return make(*arguments, **options)
 
     session = load(model, "onnxruntime")
-    onnxruntime.InferenceSession = stuck
+    onnxruntime.InferenceSession.__init__ = stuck
     with turn:
         (loader := threading.Thread(target=load, args=(model, "onnxruntime"))).start()
         entered.wait()

@@ -10,8 +10,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+OLDEST_RUNTIME = (1, 32)
+"""The oldest ONNX Runtime that hal's backend supports."""
 
-def _patch() -> None:
+
+def _patch(version: str) -> None:
     import importlib.util
     import json
 
@@ -21,6 +24,9 @@ def _patch() -> None:
             problem = f"{sys.executable} has no hal: install inference-hal for it"
             raise SystemExit(f"hal exec: {problem}")
         sys.path += [folder for folder in chosen["path"] if folder not in sys.path]
+    too_old = tuple(map(int, version.split(".")[:2])) < OLDEST_RUNTIME
+    if too_old and chosen["python"] != sys.executable:  # Then a worker runs hal's own.
+        os.environ.setdefault("HAL_ONNXRUNTIME_PYTHON", chosen["python"])
 
     from hal.compat import defaults, patching
 
@@ -41,7 +47,7 @@ class _PatchOnImport:
             def execute_and_patch(module: "Any") -> None:
                 execute(module)
                 if module.__name__ == name:
-                    _patch()
+                    _patch(module.__version__)
 
             spec.loader.exec_module = execute_and_patch
         return spec

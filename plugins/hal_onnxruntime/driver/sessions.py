@@ -9,6 +9,10 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+# From where they are defined, since applications rebind the package's names to force options.
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+from onnxruntime.capi.onnxruntime_pybind11_state import SessionOptions
+
 from .causes import cause_of, load_error
 
 Source = dict[str, Any]
@@ -62,7 +66,7 @@ def _ignoring_model_config() -> Iterator[None]:
 def session_options(
     entries: Mapping[str, str], level: str = "all", threads: int = 1, verbose: bool = False
 ) -> Any:
-    options = ort.SessionOptions()
+    options = SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _VERBOSE if verbose else _FATAL
     name = "ORT_DISABLE_ALL" if level == "disable" else f"ORT_ENABLE_{level.upper()}"
@@ -95,19 +99,23 @@ def new_session(source: Source, options: Any, providers: Sequence[Any] | None = 
     avoided = source.get("avoided", [])
     with contextlib.suppress(RuntimeError):  # Ours would replace those that an entry names.
         avoided = [*avoided, *options.get_session_config_entry(_AVOIDED).split(";")]
+    session = InferenceSession.__new__(InferenceSession)
+    # `hal.patch` keeps the constructor that it replaces under this name.
+    construct = getattr(InferenceSession, "_unpatched_init", InferenceSession.__init__)
     try:
         with _ignoring_model_config():
-            return ort.InferenceSession(
+            construct(
+                session,
                 model if isinstance(model, bytes) else _RawPath(model),
                 options,
                 providers,
                 enable_fallback=0,
                 read_config_from_model=0,
                 disabled_optimizers=avoided,
-                plain=True,  # The runtime ignores it, and `hal.patch` leaves the call alone.
             )
     except Exception as error:
         raise load_error(error) from None
+    return session
 
 
 def try_loading(source: Source) -> None:
