@@ -268,3 +268,12 @@ def test_shared_rewrites_keep_one_network_for_all_shapes(agrees, monkeypatch, bo
     used = {name: array for name, array in weights.items() if name in body}
     made = model(f"(float[n, 4, t] x) => (float[{sizes}] y) {{ {nodes} }}", **used)
     agrees(made, random(2, 4, 9), random(3, 4, 9))
+
+
+@pytest.mark.parametrize("rows", [(), (3,), (2, 2, 3)])
+@pytest.mark.parametrize("right", ["w", "t"])
+def test_a_deep_product_whose_rows_are_no_whole_vectors(agrees, rows, right):
+    x, sizes = random(*rows, 1100), [*rows, 5]
+    body = f"s = ReduceMean<keepdims=0>(x) t = Add(w, s) p = MatMul(x, {right}) y = Add(p, b)"
+    text = f"(float{list(x.shape)} x) => (float{sizes} y) {{ {body} }}"
+    agrees(model(text, w=random(1100, 5) / 30, b=random(5)), x, atol=1e-4)

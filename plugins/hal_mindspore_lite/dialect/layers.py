@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from hal.plugin.graph import attribute, static_shape
+from hal.plugin.graph import attribute, constant, static_shape
 from hal.plugin.graph import operand as optional
 from hal_mindspore_lite.dialect.arithmetic import sqrt
 from hal_mindspore_lite.dialect.operands import axis_of, dims, fixed, listed, operand, rank
@@ -11,6 +11,7 @@ from hal_mindspore_lite.dialect.table import FLOATS, constants, operator, unless
 from hal_mindspore_lite.dialect.writer import INT32_RANGE, Operand, Writer
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
+_DEPTH_OF_A_BLOCK, _VECTOR = 1024, 16
 _WINDOW = ("dilations", "group", "output_padding", "strides")
 _TWO_AXES = unless(lambda node: rank(operand(node)) == 4, "it has only 2-D kernels")
 _EXPLICIT_PADS = unless(
@@ -141,13 +142,31 @@ def _global_pool(w: Writer, node: ir.Node) -> str:
     return _pooled(w, node, w.op(node.op_type, operand(node)))
 
 
+def _in_whole_vectors(w: Writer, left: Operand, right: ir.Value, last: int) -> str:
+    """With AVX-512, the kernel sums a deep product in blocks, and reloads the partial sums without
+    a mask. That reads past the end of the result unless its rows are whole vectors."""
+    depth, columns = (size or 1 for size in dims(right)[-2:])
+    if depth <= _DEPTH_OF_A_BLOCK or columns == 1 or not (extra := -columns % _VECTOR):
+        return w.op("MatMul", left, right)
+    pads = [0] * (2 * rank(right) - 1) + [extra]
+    padded: Operand
+    if (array := constant(right)) is None:
+        padded = w.op("Pad", right, pads, 0.0, mode="constant")
+    else:
+        padded = np.pad(array, np.reshape(pads, (2, -1)).T)
+    return w.op("Slice", w.op("MatMul", left, padded), [0], [columns], [last], [1])
+
+
 @operator("MatMul", FLOATS)
 def _matmul(w: Writer, node: ir.Node) -> str:
     """The kernel gives zeros for a vector, so one is made a matrix."""
     a, b = operand(node), operand(node, 1)
     left = a if rank(a) > 1 else w.op("Unsqueeze", a, axes=[0])
-    right = b if rank(b) > 1 else w.op("Unsqueeze", b, axes=[1])
-    product, last = w.op("MatMul", left, right), max(2, rank(a), rank(b)) - 1
+    last = max(2, rank(a), rank(b)) - 1
+    if rank(b) > 1:
+        product = _in_whole_vectors(w, left, b, last)
+    else:
+        product = w.op("MatMul", left, w.op("Unsqueeze", b, axes=[1]))
     added = [axis for axis, side in ((last - 1, a), (last, b)) if rank(side) == 1]
     return w.op("Squeeze", product, axes=added) if added else product
 
