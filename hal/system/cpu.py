@@ -121,17 +121,23 @@ def _topology_here() -> Topology:
     return Topology(tuple(Core(core, 0, str(core % physical)) for core in allowed))
 
 
-def _ranked(cores: Sequence[Core], mode: BindMode) -> list[Core]:
-    """Best first for this mode, with SMT siblings only after every physical core has a thread."""
-    if mode is not BindMode.NO_BIND:
-        cores = sorted(cores, key=lambda core: -core.speed)
+def _tiers(cores: Sequence[Core], mode: BindMode) -> list[list[Core]]:
+    """Cores of about one speed, with the tier that this mode asks for first."""
+    tiers: list[list[Core]] = []
+    for core in sorted(cores, key=lambda core: -core.speed):
+        if not tiers or core.speed < _SAME_TIER * tiers[-1][0].speed:
+            tiers.append([])
+        tiers[-1].append(core)
     if mode is BindMode.MID_CPU:
-        top = [core for core in cores if core.speed >= _SAME_TIER * cores[0].speed]
-        rest = cores[len(top) :]
-        middle = [core for core in rest if core.speed >= _SAME_TIER * rest[0].speed]
-        cores = [*middle, *top, *rest[len(middle) :]]
+        tiers[:2] = reversed(tiers[:2])
+    return [list(cores)] if mode is BindMode.NO_BIND else tiers
+
+
+def _ranked(tiers: Sequence[Sequence[Core]]) -> list[int]:
+    """SMT siblings come only after every physical core has a thread."""
+    cores = [core for tier in tiers for core in tier]
     first = {core.siblings: core for core in reversed(cores)}
-    return sorted(cores, key=lambda core: first[core.siblings] is not core)
+    return [core.id for core in sorted(cores, key=lambda core: first[core.siblings] is not core)]
 
 
 def plan(context: ThreadOptions, topology: Topology | None = None) -> CpuPlan:
@@ -140,12 +146,13 @@ def plan(context: ThreadOptions, topology: Topology | None = None) -> CpuPlan:
     known = {core.id: core for core in topology.cores}
     if outside := [core for core in context.cores or () if core not in known]:
         raise ContextError(f"cores {outside} can't be used: this process may run on {list(known)}")
-    pool = [known[core] for core in context.cores or known]
-    usable = len(pool) if context.cores else len({core.siblings for core in pool})
-    threads = context.threads or max(1, int(min(usable, topology.quota)))
+    tiers = _tiers([known[core] for core in context.cores or known], context.bind_mode)
+    usable = len(tiers[0]) if context.cores else len({core.siblings for core in tiers[0]})
+    # To the nearest whole core, and a half goes down: threads beyond the quota are throttled.
+    threads = context.threads or max(1, math.ceil(min(usable, topology.quota) - 0.5))
     if context.bind_mode is BindMode.NO_BIND:
         return CpuPlan(threads, context.cores)
-    return CpuPlan(threads, tuple(core.id for core in _ranked(pool, context.bind_mode)[:threads]))
+    return CpuPlan(threads, tuple(_ranked(tiers)[:threads]))
 
 
 @contextlib.contextmanager

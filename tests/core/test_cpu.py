@@ -21,6 +21,7 @@ def machine(root, capacity=(), frequency=(), siblings=(), files=None):
 
 
 ARM = {"capacity": [325] * 4 + [820] * 3 + [1024]}
+BIG_LITTLE = {"capacity": [446] * 4 + [1024] * 4}
 HYBRID = {
     "capacity": [1024] * 8,
     "frequency": [4900000] * 2 + [5000000] * 2 + [3800000] * 4,
@@ -34,6 +35,7 @@ QUOTA_V2 = {
         "sys/fs/cgroup/pod/app/cpu.max": "max 100000",
     }
 }
+NEARLY_TWO = {"files": {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "190000 100000"}}
 QUOTA_V1 = {
     "files": {
         "proc/self/cgroup": "5:memory:/docker/x\n4:cpu,cpuacct:/docker/x",
@@ -51,7 +53,14 @@ QUOTA_V1 = {
         (ARM, {"bind_mode": "mid_cpu", "threads": 2}, 2, (4, 5)),
         (ARM, {"bind_mode": "mid_cpu", "threads": 5}, 5, (4, 5, 6, 7, 0)),
         (ARM, {"bind_mode": "higher_cpu", "threads": 1, "cores": [0, 5]}, 1, (5,)),
+        (ARM, {"bind_mode": "mid_cpu"}, 3, (4, 5, 6)),
+        (BIG_LITTLE, {"bind_mode": "higher_cpu"}, 4, (4, 5, 6, 7)),
+        (BIG_LITTLE, {"bind_mode": "mid_cpu"}, 4, (0, 1, 2, 3)),
+        (BIG_LITTLE, {"bind_mode": "higher_cpu", "cores": [2, 3, 4, 5]}, 2, (4, 5)),
+        (BIG_LITTLE | NEARLY_TWO, {"bind_mode": "higher_cpu"}, 2, (4, 5)),
+        (NEARLY_TWO, {}, 2, None),
         (HYBRID, {}, 6, None),
+        (HYBRID, {"bind_mode": "higher_cpu"}, 2, (2, 0)),
         (HYBRID, {"bind_mode": "higher_cpu", "threads": 3}, 3, (2, 0, 4)),
         (HYBRID, {"bind_mode": "mid_cpu", "threads": 2}, 2, (4, 5)),
         (SMT, {"bind_mode": "higher_cpu"}, 4, (0, 1, 2, 3)),
