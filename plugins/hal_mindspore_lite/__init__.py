@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _NEVER_RUN = {
     "devices": "Only the CPU has run. No build with a working GPU or Ascend NPU has been at hand.",
-    "cpu_fp16": "It needs a build for Arm, and has never run on one.",
+    "cpu_fp16": "It needs the aarch64 wheel, on which no model has run.",
     "gpu_fp16": "It has never run on a GPU.",
     **dict.fromkeys(ASCEND_OPTIONS, "It has never run on an Ascend NPU."),
 }

@@ -8,15 +8,33 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from typing import NamedTuple
 
 from hal.plugin import BackendUnavailableError, Interpreter, Progress
 
+
+class _Wheels(NamedTuple):
+    """Their SHA-256 sums and their size in all."""
+
+    mindspore_lite: str
+    numpy: str
+    size: int
+
+
 _CONDA_PACKAGES = ("python ==3.7.12 *_cpython", "pip ==24.0")
 _WHEELS = {
-    "mindspore-lite==2.0.0": "199cd0605cc985b88eddb273db9dfe9000a585ba10ca2292b6b36ebfff07b3ec",
-    "numpy==1.21.6": "a6be4cb0ef3b8c9250c19cc122267263093eee7edd4e3fa75395dfda8c17a8e2",
+    "x86_64": _Wheels(
+        "199cd0605cc985b88eddb273db9dfe9000a585ba10ca2292b6b36ebfff07b3ec",
+        "a6be4cb0ef3b8c9250c19cc122267263093eee7edd4e3fa75395dfda8c17a8e2",
+        184352312,
+    ),
+    # This wheel is tagged for any platform, so pip picks it wherever the other doesn't fit.
+    "aarch64": _Wheels(
+        "9006b56a0285833802b4880f34cbce5f94111ef5ca4071d5df5c61e8c2a3a6f7",
+        "7c4068a8c44014b2d55f3c3f574c376b2494ca9cc73d2f1bd692382b6dffe3db",
+        68931851,
+    ),
 }
-_WHEEL_BYTES = 184352312
 _OWN_COPY = "or name a Python that has MindSpore Lite in HAL_MINDSPORE_LITE_PYTHON"
 
 
@@ -36,9 +54,11 @@ def install(folder: Path, progress: Progress) -> None:
 
 
 def _check_machine() -> None:
-    if (sys.platform, platform.machine(), platform.libc_ver()[0]) != ("linux", "x86_64", "glibc"):
+    if (sys.platform, platform.libc_ver()[0]) != ("linux", "glibc") or (
+        platform.machine() not in _WHEELS
+    ):
         raise BackendUnavailableError(
-            "MindSpore Lite's only package on PyPI is for x86-64 Linux with glibc, and this is "
+            "PyPI has MindSpore Lite only for x86-64 and aarch64 Linux with glibc, and this is "
             f"{platform.platform()}: use another backend, {_OWN_COPY}"
         )
 
@@ -68,9 +88,14 @@ def _download_wheels(python: Interpreter, scratch: Path, progress: Progress) -> 
     """pip only downloads, so no `user` or `target` in its configuration can send files away."""
     wheels, wanted, log = scratch / "wheels", scratch / "requirements.txt", scratch / "pip.log"
     wheels.mkdir()
-    wanted.write_text("".join(f"{pin} --hash=sha256:{sha}\n" for pin, sha in _WHEELS.items()))
+    pinned = _WHEELS[machine := platform.machine()]
+    wanted.write_text(
+        f"mindspore-lite==2.0.0 --hash=sha256:{pinned.mindspore_lite}\n"
+        f"numpy==1.21.6 --hash=sha256:{pinned.numpy}\n"
+    )
     command = [*python.command, "-m", "pip", "download", "--quiet", "--no-input", "--no-deps"]
     command += ["--no-cache-dir", "--disable-pip-version-check", "--only-binary=:all:"]
+    command += [f"--platform=manylinux{year}_{machine}" for year in (2010, 2014, 1)]
     command += ["--require-hashes", "--requirement", str(wanted), "--dest", str(wheels)]
     environment = python.full_environment() | {"TMPDIR": str(wheels), "PIP_REQUIRE_VIRTUALENV": "0"}
     with (
@@ -81,8 +106,8 @@ def _download_wheels(python: Interpreter, scratch: Path, progress: Progress) -> 
     ):
         try:
             while pip.poll() is None:
-                done = min(_bytes_under(wheels), _WHEEL_BYTES)
-                progress("Downloading MindSpore Lite", done, _WHEEL_BYTES)
+                done = min(_bytes_under(wheels), pinned.size)
+                progress("Downloading MindSpore Lite", done, pinned.size)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     pip.wait(0.2)
         finally:

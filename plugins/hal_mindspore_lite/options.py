@@ -18,7 +18,8 @@ from hal.plugin import (
 
 ASCEND_OPTIONS = ("ascend_precision_mode", "provider", "rank_id")
 _VENDORS = {"gpu": "nvidia", "npu": "huawei"}
-_EXACT = ("enforce_fp32", "enforce_origin")
+# On Ascend, enforce_fp32 still gives convolutions and matrix products fp16 inputs.
+_EXACT = {"cpu": "enforce_fp32", "gpu": "enforce_fp32", "npu": "enforce_origin"}
 _Precision = Literal[
     "enforce_fp32", "preferred_fp32", "enforce_fp16", "enforce_origin", "preferred_optimal"
 ]
@@ -26,7 +27,7 @@ _Precision = Literal[
 
 class MindSporeLiteOptions(BackendOptions):
     ascend_precision_mode: _Precision | None = None
-    """The Ascend NPU's precision. Unset, it is enforce_fp32, or preferred_optimal by fast_math."""
+    """Ascend's precision. Unset, it is enforce_origin, or preferred_optimal with fast_math."""
 
     provider: Literal["ge"] | None = None
     """With ge, an Ascend NPU runs the model through the Graph Engine instead of ACL."""
@@ -63,9 +64,9 @@ def _fp16(request: Request, switch: str) -> dict[str, Any]:
 
 def _ascend(request: Request) -> dict[str, Any]:
     fast, named = request.context.fast_math, request.options.ascend_precision_mode
-    settings = {"precision_mode": named or ("preferred_optimal" if fast else "enforce_fp32")}
+    settings = {"precision_mode": named or ("preferred_optimal" if fast else _EXACT["npu"])}
     request.applied("ascend_precision_mode", value=settings["precision_mode"])
-    reduced = settings["precision_mode"] not in _EXACT
+    reduced = settings["precision_mode"] != _EXACT["npu"]
     if fast or reduced:
         say = request.applied if reduced else request.unsupported
         say("fast_math", f"the precision mode is {settings['precision_mode']}", reduced)
@@ -112,7 +113,7 @@ def configure(request: Request) -> Settings:
     pinned = list(request.cores or ())[:threads]
     device = _device(request)
     _report_shared_options(request)
-    fp16 = device["settings"]["precision_mode"] not in _EXACT
+    fp16 = device["settings"]["precision_mode"] != _EXACT[device["kind"]]
     return Settings(
         {"device": device, "fp16": fp16},
         {

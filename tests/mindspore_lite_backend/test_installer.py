@@ -61,8 +61,20 @@ def test_a_wheel_with_other_content_is_rejected(tmp_path, monkeypatch):
         installer._download_wheels(python, tmp_path, silent)
 
 
-def test_another_platform(tmp_path, monkeypatch):
+@pytest.mark.full
+def test_the_wheels_for_aarch64(tmp_path, monkeypatch):
+    python = locate(registry.plugin("mindspore-lite")).interpreter
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    installer._check_machine()
+    wheels = installer._download_wheels(python, tmp_path, silent)
+    installer._unpack(wheels, tmp_path / "site", silent)
+    headers = {path.name: path.read_bytes()[:20] for path in tmp_path.glob("site/**/*.so")}
+    assert "_c_lite_wrapper.cpython-37m-aarch64-linux-gnu.so" in headers
+    assert {header[18] for header in headers.values()} == {183}  # ELF's number for AArch64.
+
+
+def test_another_platform(tmp_path, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "riscv64")
     with pytest.raises(hal.BackendUnavailableError, match=r"x86-64.*HAL_MINDSPORE_LITE_PYTHON"):
         installer.install(tmp_path, silent)
 

@@ -103,6 +103,12 @@ def test_the_trial_of_a_device_goes_by_what_it_computes():
     ("fields", "own", "expected"),
     [
         ({"cpu_fp16": True}, {}, {"precision_mode": "preferred_fp16"}),
+        ({"devices": "npu"}, {}, {"precision_mode": "enforce_origin", "device_id": 0}),
+        (
+            {"devices": "npu"},
+            {"ascend_precision_mode": "enforce_fp32", "rank_id": 0},
+            {"precision_mode": "enforce_fp32", "device_id": 0},
+        ),
         ({"devices": "gpu:1"}, {}, {"precision_mode": "enforce_fp32", "device_id": 1}),
         (
             {"devices": "gpu", "gpu_fp16": True},
@@ -123,7 +129,10 @@ def test_the_settings_for_a_build_that_has_devices(fields, own, expected):
     context, source = hal.Context(**fields), types.SimpleNamespace(format="onnx")
     device, options = device_for(context, facts), MindSporeLiteOptions(**own)
     request = Request("mindspore-lite", source, context, options, facts, device, 1, None, True, {})
-    assert configure(request).open["device"]["settings"] == expected
+    settings = configure(request)
+    assert settings.open["device"]["settings"] == expected
+    exact = "enforce_origin" if device == "npu:0" else "enforce_fp32"
+    assert settings.prepare["fp16"] == (expected["precision_mode"] != exact)
     assert not own or request.outcomes["mindspore-lite.rank_id"].status == "unsupported"
 
 
