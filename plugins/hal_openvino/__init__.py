@@ -25,6 +25,8 @@ _TIES = ("test_dynamicquantizelinear", "test_dynamicquantizelinear_expanded")
 _RANDOM = "double double_expanded seed seed_expanded"
 _NEVER_RUN = {
     "devices": "Only the CPU has run. No GPU or NPU has.",
+    "cache": "Compiled models are kept for GPUs and NPUs only, and that was tried on the CPU.",
+    "npu_frequency": "It has never run on an NPU.",
     "gpu_fp16": "It has never run on a GPU.",
     "cpu_fp16": "It has never run on a CPU with fp16 arithmetic.",
 }
@@ -96,12 +98,14 @@ def hal_prepare(job: Preparation) -> dict[str, Any]:
     wiring = {"nodes": origins(model.graph), "outputs": len(model.graph.outputs)}
     job.guard(*adapt(model.graph, job.settings["fp16"], job.settings["avoid_saturation"]))
     save_model(model, job.folder / "model.onnx")
-    return {"inputs": [value.name for value in inputs], **wiring}
+    return {"inputs": [value.name for value in inputs], "kept": job.kept, **wiring}
 
 
 @hookimpl
 def hal_open(folder: Path, prepared: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    return {"path": str(folder / "model.onnx"), "wiring": prepared, **settings}
+    cached = settings["cache"] and prepared["kept"] and str(folder).isprintable()  # UTF-8 only.
+    cache = str(folder / "compiled") if cached else None
+    return {**settings, "path": str(folder / "model.onnx"), "wiring": prepared, "cache": cache}
 
 
 @hookimpl

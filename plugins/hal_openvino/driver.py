@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,7 @@ def probe() -> dict[str, Any]:
                 "native": native,
                 "name": _CORE.get_property(native, "FULL_DEVICE_NAME"),
                 "types": _CORE.get_property(native, "OPTIMIZATION_CAPABILITIES"),
+                "properties": list(_CORE.get_property(native, "SUPPORTED_PROPERTIES")),
             }
     return {"version": ov.__version__, "devices": list(hardware), "hardware": hardware}
 
@@ -138,18 +141,47 @@ class _Profiler:
         return events
 
 
+def _checksum_file(blob: Path) -> Path:
+    digest = hashlib.sha256()
+    with blob.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return blob.with_suffix(f".{digest.hexdigest()}")
+
+
+@contextlib.contextmanager
+def _checked_cache(folder: Path) -> Iterator[dict[str, str]]:
+    """OpenVINO runs a damaged compiled model, so each gets an empty file named for its checksum."""
+    whole = set()
+    for blob in folder.glob("*.blob"):
+        with contextlib.suppress(FileNotFoundError):  # Another process has removed it.
+            if _checksum_file(blob).exists():
+                whole.add(blob)
+            else:
+                blob.unlink()
+    usable = os.access(folder if folder.exists() else folder.parent, os.W_OK)
+    yield {"CACHE_DIR": str(folder)} if whole or usable else {}
+    for blob in set(folder.glob("*.blob")) - whole:
+        with contextlib.suppress(OSError):
+            _checksum_file(blob).touch()
+
+
 class _Compiled:
     """A compiled model, with all that must be let go together with it."""
 
-    def __init__(self, model: Any, device: str, config: Any, nodes: Any) -> None:
-        self.model = _CORE.compile_model(model, device, config)
+    def __init__(self, model: Any, device: str, config: Any, nodes: Any, cache: str | None) -> None:
+        with contextlib.ExitStack() as stack:
+            caching = stack.enter_context(_checked_cache(Path(cache))) if cache else {}
+            self.model = _CORE.compile_model(model, device, config | caching)
         self.idle: list[Any] = []
         self.profiler = _Profiler(self.model, nodes) if config["PERF_COUNT"] else None
 
 
 class Network:
-    def __init__(self, model: Any, device: str, config: Any, release: bool, wiring: Any) -> None:
-        self._compile = functools.partial(_Compiled, model, device, config, wiring["nodes"])
+    def __init__(
+        self, model: Any, device: str, config: Any, release: bool, wiring: Any, cache: str | None
+    ) -> None:
+        self._compile = functools.partial(_Compiled, model, device, config, wiring["nodes"], cache)
         self.compiled: Any = self._compile()
         self._releases, self._wiring = release, wiring
         self._busy: dict[Any, bool] = {}  # Each request under way, and whether it is interrupted.

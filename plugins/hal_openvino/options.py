@@ -1,16 +1,49 @@
 """From a Context to OpenVINO's properties."""
 
 import os
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
 from hal.plugin import BackendOptions, Request, Settings, allowed_cores, int8_sums_saturate, kind_of
 
 _QUANTISING = {"QLinearConv", "QLinearMatMul", "QuantizeLinear"}
+# Properties that would make the report untrue, each with the option to use instead.
+_SET_BY_HAL = {
+    "INFERENCE_PRECISION_HINT": "fast_math, cpu_fp16 or gpu_fp16",
+    "INFERENCE_NUM_THREADS": "threads",
+    "ENABLE_HYPER_THREADING": "threads",
+    "ENABLE_CPU_PINNING": "bind_mode or cores",
+    "NUM_STREAMS": "streams",
+    "PERF_COUNT": "profiling",
+    "DEVICE_ID": "devices",
+    "NPU_TURBO": "npu_frequency",
+    "CACHE_DIR": "cache_dir",
+}
+
+
+def _table(value: object) -> object:
+    """A command line gives it as JSON."""
+    return TypeAdapter(dict[str, Any]).validate_json(value) if isinstance(value, str) else value
+
+
+def _as_text(properties: dict[str, bool | int | float | str]) -> dict[str, str]:
+    for name in sorted(properties.keys() & _SET_BY_HAL):
+        raise ValueError(f"{name} is hal's to set: use {_SET_BY_HAL[name]}")
+    return {
+        name: ("NO", "YES")[value] if isinstance(value, bool) else str(value)
+        for name, value in properties.items()
+    }
 
 
 class OpenVinoOptions(BackendOptions):
     static_shapes: bool = False
     """Compile for each set of input shapes, keeping a few. Quicker, if the same ones recur."""
+
+    properties: Annotated[
+        dict[str, bool | int | float | str], BeforeValidator(_table), AfterValidator(_as_text)
+    ] = Field(default_factory=dict)
+    """Further properties to compile the model with, by native name, such as PERFORMANCE_HINT."""
 
 
 def _saturates(kind: str) -> bool:
@@ -61,8 +94,15 @@ def _accelerator(request: Request, kind: str) -> dict[str, Any]:
     request.if_set(request.emulated, vendor="it chooses among the devices by their names")
     if kind == "gpu":
         return {"NUM_STREAMS": 1, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-    request.if_set(request.unsupported, npu_frequency="OpenVINO has no levels for the NPU's clock")
-    return {"LOG_LEVEL": "LOG_INFO"} if request.context.verbose else {}
+    config: dict[str, Any] = {"LOG_LEVEL": "LOG_INFO"} if request.context.verbose else {}
+    if request.context.npu_frequency != 4:
+        request.if_set(request.unsupported, npu_frequency="its only level is 4, the turbo mode")
+    elif "NPU_TURBO" in request.runtime["hardware"][request.device]["properties"]:
+        request.applied("npu_frequency", "the NPU is in turbo mode")
+        config["NPU_TURBO"] = "YES"
+    else:
+        request.unsupported("npu_frequency", "this NPU's driver has no turbo mode")
+    return config
 
 
 def configure(request: Request) -> Settings:
@@ -70,6 +110,8 @@ def configure(request: Request) -> Settings:
     precision = _precision(request, kind)
     config = _cpu(request) if kind == "cpu" else _accelerator(request, kind)
     config |= {"INFERENCE_PRECISION_HINT": precision, "PERF_COUNT": context.profiling}
+    config |= request.options.properties
+    request.if_set(request.applied, properties="OpenVINO checks them as it compiles")
     static = request.options.static_shapes or kind == "npu"  # Its compiler needs fixed shapes.
     request.emulated("static_shapes", "if set, a network is prepared for each shape", static)
     request.if_set(request.applied, profiling="nodes that it fuses are timed as one")
@@ -89,6 +131,8 @@ def configure(request: Request) -> Settings:
             "config": config,
             "release": context.allocator == "system",
             "verbose": context.verbose,
+            # A CPU compiles quickly. What is read from the cache lacks the names of the nodes.
+            "cache": kind != "cpu" and not (context.profiling or context.verbose),
         },
         compiles_at_run=True,
     )

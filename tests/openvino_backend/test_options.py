@@ -1,5 +1,6 @@
 """Each option by its effect, and the translation for devices that can't be run here."""
 
+import dataclasses
 import time
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import graphs
 import hal
+import hal_openvino
 from hal.plugin.request import Request
 from hal_openvino import hal_choose_device
 from hal_openvino.options import OpenVinoOptions, configure
@@ -15,7 +17,13 @@ HARDWARE = {
     "cpu": {"native": "CPU", "name": "Some CPU", "types": ["FP32", "FP16"]},
     "gpu:0": {"native": "GPU.0", "name": "Intel(R) Graphics", "types": ["FP32", "FP16"]},
     "gpu:1": {"native": "GPU.1", "name": "NVIDIA GeForce", "types": ["FP32"]},
-    "npu:0": {"native": "NPU", "name": "Intel(R) AI Boost", "types": ["FP16"]},
+    "npu:0": {
+        "native": "NPU",
+        "name": "Intel(R) AI Boost",
+        "types": ["FP16"],
+        "properties": ["NPU_TURBO"],
+    },
+    "npu:1": {"native": "NPU.1", "name": "An older one", "types": ["FP16"], "properties": []},
 }
 
 
@@ -50,6 +58,59 @@ def test_devices_and_precision(options, native, precision):
     reduced = [outcomes[x].value for x in ("cpu_fp16", "gpu_fp16", "fast_math") if x in outcomes]
     assert any(reduced) == settings.prepare["fp16"] == (precision == "f16")
     assert settings.prepare["static_shapes"] == (native == "NPU")
+
+
+@pytest.mark.parametrize(
+    ("device", "level", "turbo"), [("npu:0", 4, "YES"), ("npu:0", 3, None), ("npu:1", 4, None)]
+)
+def test_the_highest_npu_frequency_is_turbo(device, level, turbo):
+    settings, outcomes = translated(devices=[device], npu_frequency=level)
+    assert settings.open["config"].get("NPU_TURBO") == turbo
+    assert outcomes["npu_frequency"].status == ("applied" if turbo else "unsupported")
+
+
+def test_properties_reach_the_runtime(monkeypatch):
+    monkeypatch.setenv("OPENVINO_TELEMETRY_OPTOUT", "1")
+    import openvino
+
+    def with_properties(properties):
+        return load(graphs.mlp(), isolate=False, options={"openvino": {"properties": properties}})
+
+    compiled, compile_model = [], openvino.Core.compile_model
+    monkeypatch.setattr(
+        openvino.Core,
+        "compile_model",
+        lambda *a: compiled.append(compile_model(*a)) or compiled[-1],
+    )
+    with_properties('{"CPU_DENORMALS_OPTIMIZATION": true}').close()
+    assert compiled[0].get_property("CPU_DENORMALS_OPTIMIZATION")
+    with pytest.raises(hal.UnsupportedError, match="NO_SUCH_HINT"):
+        with_properties({"NO_SUCH_HINT": True})
+    with pytest.raises(hal.ContextError, match="use threads"):
+        with_properties({"INFERENCE_NUM_THREADS": 1})
+
+
+def test_compiled_models_are_cached_and_a_damaged_one_is_compiled_again(tmp_path, monkeypatch):
+    assert [translated(devices=[x])[0].open["cache"] for x in ("cpu", "gpu", "npu")] == [0, 1, 1]
+
+    def as_for_a_gpu(request):
+        settings = configure(request)
+        return dataclasses.replace(settings, open=settings.open | {"cache": True})
+
+    def stamp_after_a_run():
+        x = graphs.random(2, 64)
+        with load(graphs.mlp(64), cache_dir=tmp_path, isolate=False) as session:
+            np.testing.assert_allclose(session.run(x)["y"], graphs.mlp_result(x), atol=1e-3)
+        (blob,) = tmp_path.rglob("*.blob")
+        return blob, blob.stat().st_mtime_ns
+
+    monkeypatch.setattr(hal_openvino, "configure", as_for_a_gpu)
+    blob, written = stamp_after_a_run()
+    assert stamp_after_a_run() == (blob, written)
+    content, middle = blob.read_bytes(), blob.stat().st_size // 2
+    blob.chmod(0o600)
+    blob.write_bytes(content[:middle] + b"\x7f" * 64 + content[middle + 64 :])
+    stamp_after_a_run()
 
 
 def test_an_absent_device_is_an_error():
