@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,9 @@ from hal.plugin import BackendUnavailableError, Progress
 
 SUITE = "trixie"
 KEYRING = Path(f"/usr/share/keyrings/debian-archive-{SUITE}-automatic.gpg")
+FINGERPRINT = "04B54C3CDCA79751B16BC6B5225629DF75B188BD"
+"""Of the key that signs the suite. A copy of the key from a mirror counts only if it has this."""
+DEFAULT_MIRROR = "http://deb.debian.org/debian"
 
 _CODENAMES = {"bullseye", "bookworm", "trixie", "forky", "duke", "sid"}
 # How to reach a mirror carries over. Hooks don't, nor does anything that weakens a signature.
@@ -59,7 +63,7 @@ def _sources(*flags: str) -> list[dict[str, str]]:
 
 
 def mirrors() -> list[str]:
-    """The Debian mirror that the user names, or else those among the machine's sources."""
+    """The Debian mirror that the user names, or those among the machine's sources, or Debian's."""
     if named := os.environ.get("HAL_DEBIAN_MIRROR"):
         return [named]
     labels = {source.get("Repo-URI"): source.get("Label") for source in _sources()}
@@ -76,11 +80,21 @@ def mirrors() -> list[str]:
         for source in _sources("--no-release-info")
         if source.get("Component") == "main" and is_debian(source)
     ]
-    if not found:
-        raise BackendUnavailableError(
-            "apt's sources name no Debian mirror: set HAL_DEBIAN_MIRROR to the address of one"
-        )
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(found)) or [DEFAULT_MIRROR]
+
+
+def read_member(archive: Path, pattern: str) -> bytes:
+    """The first plain file in a package whose path matches. Nothing is unpacked."""
+    unpack = ["dpkg-deb", "--fsys-tarfile", str(archive)]
+    with (
+        subprocess.Popen(unpack, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as dpkg,
+        contextlib.suppress(tarfile.TarError),
+        tarfile.open(fileobj=dpkg.stdout, mode="r|") as members,
+    ):
+        for member in members:
+            if member.isfile() and re.fullmatch(pattern, member.name):
+                return file.read() if (file := members.extractfile(member)) else b""
+    raise BackendUnavailableError(f"{archive.name} is damaged, or has no {pattern}")
 
 
 def _configuration(state: Path, architecture: str) -> str:
@@ -123,15 +137,11 @@ def _download(
 ) -> list[Path]:
     if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
         raise BackendUnavailableError("this machine has no apt and dpkg to fetch Debian's packages")
-    if not KEYRING.exists():
-        raise BackendUnavailableError(
-            f"the key that signs Debian 13 is missing ({KEYRING}): "
-            "install or update the package debian-archive-keyring"
-        )
     archives = state / "var/cache/apt/archives"
-    for folder in ("etc/apt/apt.conf.d", "etc/apt/preferences.d", "var/lib/apt/lists", "tmp"):
-        (state / folder).mkdir(parents=True)
-    archives.mkdir(parents=True)
+    for folder in ("apt.conf.d", "preferences.d", "trusted.gpg.d"):
+        (state / "etc/apt" / folder).mkdir(parents=True)
+    for folder in ("var", "tmp"):
+        (state / folder).mkdir()
     (state / "status").touch()
     (state / "apt.conf").write_bytes(os.fsencode(_configuration(state, architecture)))
     environment = {"APT_CONFIG": str(state / "apt.conf"), "TMPDIR": str(state / "tmp")}
@@ -140,17 +150,34 @@ def _download(
         progress(step, 0, 100)
         run_tool(["apt-get", "-qy", *arguments], environment, lambda n: progress(step, n, 100))
 
+    def fetch(mirror: str, trust: str, *names: str) -> list[Path]:
+        shutil.rmtree(state / "var")  # So that nothing fetched on other terms is believed.
+        for folder in (archives, state / "var/lib/apt/lists"):
+            folder.mkdir(parents=True)
+        (state / "etc/apt/sources.list").write_text(f"deb [{trust}] {mirror} {SUITE} main\n")
+        apt_get("Reading Debian 13's package list", "update")
+        apt_get(f"Downloading {names[0]}", "install", "--download-only", *names)
+        return sorted(archives.glob("*.deb"))
+
+    def signer(mirror: str) -> str:
+        """Ubuntu has no key for the suite, in any package."""
+        if KEYRING.exists():
+            return str(KEYRING)
+        name, copy = "debian-archive-keyring", state / "etc/apt/trusted.gpg.d/debian.gpg"
+        copy.unlink(missing_ok=True)
+        for archive in fetch(mirror, "trusted=yes", name):
+            if archive.name.startswith(name):
+                copy.write_bytes(read_member(archive, rf".*/{KEYRING.stem}\.(gpg|pgp)"))
+        return FINGERPRINT
+
     failures = []
     for mirror in mirrors():
-        source = f"deb [signed-by={KEYRING}] {mirror} {SUITE} main\n"
-        (state / "etc/apt/sources.list").write_text(source)
         try:
-            apt_get("Reading Debian 13's package list", "update")
-            apt_get(f"Downloading {packages[0]}", "install", "--download-only", *packages)
+            return fetch(mirror, f"signed-by={signer(mirror)}", *packages)
         except BackendUnavailableError as error:
             failures.append(str(error))
-        else:
-            return sorted(archives.glob("*.deb"))
     raise BackendUnavailableError(
-        "\n".join([*failures, "Check the network, and the mirror and proxy that apt is set to use"])
+        "\n".join(failures)
+        + "\nCheck the network, and the mirror and proxy that apt is set to use. "
+        "HAL_DEBIAN_MIRROR names another mirror"
     )

@@ -5,12 +5,10 @@
 
 import os
 import shlex
-import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
-from hal.plugin import BackendUnavailableError, Error, Progress
+from hal.plugin import Error, Progress
 from hal_armnn import apt, installer
 
 CPUS = {
@@ -28,15 +26,7 @@ def _install_qemu(folder: Path, progress: Progress) -> None:
     host = installer.native_architecture().debian
     with apt.downloaded(["qemu-user"], host, folder, progress) as archives:
         package = next(archive for archive in archives if archive.name.startswith("qemu-user_"))
-        unpack = ["dpkg-deb", "--fsys-tarfile", str(package)]
-        with (
-            subprocess.Popen(unpack, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as dpkg,
-            tarfile.open(fileobj=dpkg.stdout, mode="r|") as members,
-        ):
-            found = (members.extractfile(m) for m in members if m.name == f"./usr/bin/{_QEMU}")
-            if (program := next(found, None)) is None:
-                raise BackendUnavailableError(f"{package.name} has no {_QEMU}")
-            _write_program(folder / _QEMU, program.read())
+        _write_program(folder / _QEMU, apt.read_member(package, f"./usr/bin/{_QEMU}"))
 
 
 def _write_program(path: Path, content: bytes) -> None:

@@ -90,12 +90,34 @@ def test_the_mirror_is_the_machines_own(machine):
     assert apt.mirrors() == ["http://mirror.invalid/pub/"]
 
 
-def test_a_machine_that_names_no_debian_mirror_is_asked_for_one(machine, monkeypatch):
+def test_a_machine_that_names_no_debian_mirror_gets_debians_own(machine, monkeypatch):
     machine("deb http://mirror.invalid/ubuntu noble main\n")
-    with pytest.raises(hal.BackendUnavailableError, match="set HAL_DEBIAN_MIRROR"):
-        apt.mirrors()
+    assert apt.mirrors() == [apt.DEFAULT_MIRROR]
     monkeypatch.setenv("HAL_DEBIAN_MIRROR", "http://mirror.invalid/debian")
     assert apt.mirrors() == ["http://mirror.invalid/debian"]
+
+
+@pytest.fixture
+def ubuntu(machine, monkeypatch):
+    """It has neither Debian's key nor a Debian mirror. This machine's mirror stands in."""
+    monkeypatch.setattr(apt, "DEFAULT_MIRROR", apt.mirrors()[0])
+    monkeypatch.setattr(apt, "KEYRING", Path("/nonexistent", apt.KEYRING.name))
+    machine("deb http://mirror.invalid/ubuntu jammy main\n")
+
+
+def test_without_debians_key_it_comes_from_the_mirror(ubuntu, tmp_path):
+    with apt.downloaded(["sensible-utils"], "arm64", tmp_path / "a, b", silent) as archives:
+        assert [archive.name.partition("_")[0] for archive in archives] == ["sensible-utils"]
+
+
+@pytest.mark.full
+def test_a_key_from_the_mirror_must_have_the_known_fingerprint(ubuntu, tmp_path, monkeypatch):
+    monkeypatch.setattr(apt, "FINGERPRINT", "0" * 40)
+    with (
+        pytest.raises(hal.BackendUnavailableError, match="is not signed"),
+        apt.downloaded(["sensible-utils"], "arm64", tmp_path / "copy", silent),
+    ):
+        pass
 
 
 def test_requests_go_through_the_machines_proxy(machine, tmp_path):
@@ -136,7 +158,6 @@ def test_an_unsigned_mirror_is_refused_even_if_the_machine_allows_one(machine, t
         (sys, "platform", "darwin", "only on Linux"),
         (platform, "machine", lambda: "riscv64", "riscv64"),
         (shutil, "which", lambda name: None, "no apt"),
-        (apt, "KEYRING", Path("/nonexistent/key.gpg"), "debian-archive-keyring"),
     ],
 )
 def test_a_machine_that_cannot_have_it_is_told_what_to_do(
