@@ -52,6 +52,7 @@ from hal.plugin.preparation import Preparation
 from hal.plugin.request import Request, RunRequest, Settings
 from hal.plugin.tuning import Derivation, ModelConfig, Recipe, ResultsFormat, Variant
 from hal.progress import Progress
+from hal.storage.files import replacing
 from hal.storage.weights import store_weights
 from hal.system.cpu import BindMode, allowed_cores, int8_sums_saturate
 from hal.system.cpu import features as cpu_features
@@ -101,5 +102,6 @@ __all__ = [
     "hookimpl",
     "int8_sums_saturate",
     "kind_of",
+    "replacing",
     "store_weights",
 ]

@@ -13,13 +13,14 @@ from hal.plugin import (
     Preparation,
     Progress,
     Request,
+    ResultsFormat,
     Settings,
     UnsupportedError,
     hookimpl,
 )
-from hal_armnn import installer
+from hal_armnn import cl_tuning, installer
 from hal_armnn.compute import choose_device, report_placement
-from hal_armnn.configuring import configure
+from hal_armnn.configuring import configure, report_in_place
 from hal_armnn.options import FLAGS, NEVER_RUN, ArmNNOptions
 
 if TYPE_CHECKING:
@@ -81,6 +82,11 @@ def hal_tuning_candidates(runtime: Mapping[str, Any]) -> None:
 
 
 @hookimpl
+def hal_tuning_results_format() -> ResultsFormat:
+    return cl_tuning.RESULTS
+
+
+@hookimpl
 def hal_check_node(node: ir.Node) -> str | None:
     from hal_armnn.lowering import refusal
 
@@ -107,3 +113,5 @@ def hal_open(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
 @hookimpl
 def hal_opened(request: Request, info: Mapping[str, Any]) -> None:
     report_placement(request, info["backends"])
+    report_in_place(request, info)
+    cl_tuning.opened(request, info)

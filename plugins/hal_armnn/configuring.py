@@ -1,21 +1,16 @@
 """The Context in Arm NN's terms, with a report on each option."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from hal.plugin import ContextError, Request, Settings
+from hal_armnn import cl_tuning
 from hal_armnn.compute import SLOW, preferences, report_preferences
 
 _MAX_THREADS = 64  # CpuAcc ignores a larger number without a word.
-_NO_TUNER = "pyarmnn can't reach Arm NN's OpenCL tuner; hal's own tuned_file does work here"
-_NOT_IN_PYARMNN = {
-    "cl_tuned_parameters_file": _NO_TUNER,
-    "cl_tuned_parameters_mode": _NO_TUNER,
-    "cl_tuning_level": _NO_TUNER,
-    "mlgo_cl_tuned_parameters_file": _NO_TUNER,
-    "enable_import": "pyarmnn can't import buffers",
-    "enable_export": "pyarmnn can't export buffers",
-}
+_NO_TUNER = "hal reaches the OpenCL tuner only in Arm NN 23.08 with the Compute Library 24.11"
+_IN_PLACE = ("enable_import", "enable_export")
 _FOR_GPU = ("gpu_profiling", "cached_network_file", "save_cached_network")
 
 
@@ -100,11 +95,38 @@ def _gpu_settings(request: Request, compute: list[str]) -> dict[str, Any]:
     if "GpuAcc" not in compute:
         reason = "it is for GpuAcc, which this session doesn't use"
         request.if_set(request.unsupported, **dict.fromkeys(_FOR_GPU, reason))
-        return {"gpu_profiling": False, "cached_network": None}
+        tuner = cl_tuning.settings(request, reason)
+        return {"gpu_profiling": False, "cached_network": None, "tuner": tuner}
     # Without OpenCL's clock, a profile would show only how long each kernel took to queue.
     timed = request.options.gpu_profiling or request.context.profiling
     request.if_set(request.applied, gpu_profiling="OpenCL times each kernel, for `profiling`")
-    return {"gpu_profiling": timed, "cached_network": _cached_network(request)}
+    obstacle = None if request.runtime.get("gpu_tuner") else _NO_TUNER
+    tuner = cl_tuning.settings(request, obstacle)
+    return {"gpu_profiling": timed, "cached_network": _cached_network(request), "tuner": tuner}
+
+
+def _log(request: Request) -> bool:
+    """Whether Arm NN's own log is on."""
+    shown = "the optimiser's messages, each layer's backend and each run's time"
+    if request.runtime.get("log"):
+        request.if_set(request.applied, verbose=f"Arm NN's log, with {shown}")
+        return request.context.verbose
+    request.if_set(request.emulated, verbose=f"this build's log is out of reach: it shows {shown}")
+    return False
+
+
+def _in_place(request: Request, compute: list[str]) -> list[str]:
+    if "GpuAcc" in compute:
+        reason = "with it, GpuAcc aborts as it loads a network"
+        request.if_set(request.unsupported, **dict.fromkeys(_IN_PLACE, reason))
+        return []
+    request.if_set(request.applied, **dict.fromkeys(_IN_PLACE, ""))
+    return list(filter(request.is_set, _IN_PLACE))
+
+
+def report_in_place(request: Request, info: Mapping[str, Any]) -> None:
+    for name, reason in info["not_in_place"].items():
+        request.unsupported(name, reason)
 
 
 def _check_caller_only_options(request: Request) -> None:
@@ -118,14 +140,8 @@ def configure(request: Request) -> Settings:
     _check_caller_only_options(request)
     compute = preferences(request)
     report_preferences(request)
-    request.if_set(request.unsupported, **_NOT_IN_PYARMNN)
     request.if_set(request.applied, profiling="Arm NN's profiler times the layers of each node")
-    request.if_set(
-        request.emulated,
-        verbose="pyarmnn can't turn on Arm NN's log, so the optimiser's messages, each layer's "
-        "backend and each run's time are printed",
-        allocator="Arm NN is made to free its working memory after each run",
-    )
+    request.if_set(request.emulated, allocator="Arm NN frees its working memory after each run")
     fp16 = _fp16(request, compute[0])
     fast = {"FastMathEnabled": _fast_math(request, compute[0], fp16)}
     options = {"GpuAcc": fast, "CpuAcc": fast | {"NumberOfThreads": _threads(request, compute)}}
@@ -136,7 +152,9 @@ def configure(request: Request) -> Settings:
             "compute": compute,
             "backend_options": {name: options[name] for name in options if name in compute},
             **_gpu_settings(request, compute),
+            "in_place": _in_place(request, compute),
             "verbose": request.context.verbose,
+            "log": _log(request),
             "profiling": request.context.profiling,
             "free_memory": request.context.allocator == "system",
         },

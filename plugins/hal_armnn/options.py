@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
-from hal.plugin import BackendOptions, Flag
+from hal.plugin import BackendOptions, Flag, Location
+from hal_armnn import cl_tuning
 
 
 def _listed(value: object) -> object:
@@ -38,25 +39,25 @@ class ArmNNOptions(BackendOptions):
     save_cached_network: bool = False
     """Write `cached_network_file` instead of reading it."""
 
-    cl_tuned_parameters_file: Path | None = None
-    """The file of Arm NN's OpenCL tuner. pyarmnn can't pass it on."""
+    cl_tuned_parameters_file: Location | None = None
+    """A file of the work-group sizes that GpuAcc's OpenCL tuner has found."""
 
     cl_tuned_parameters_mode: Annotated[Literal["use", "update"], BeforeValidator(_short_mode)] = (
         "use"
     )
-    """Whether the OpenCL tuner only reads its file. pyarmnn can't pass it on."""
+    """With update, each load tunes the kernels that the file lacks, and adds them to it."""
 
     cl_tuning_level: Literal["rapid", "normal", "exhaustive"] = "rapid"
-    """How far the OpenCL tuner searches. pyarmnn can't pass it on."""
+    """How far the OpenCL tuner searches in update mode."""
 
-    mlgo_cl_tuned_parameters_file: Path | None = None
-    """MLGO heuristics for GpuAcc's matrix products. pyarmnn can't pass it on."""
+    mlgo_cl_tuned_parameters_file: Location | None = None
+    """MLGO heuristics for GpuAcc's matrix products."""
 
     enable_import: bool = False
-    """Use input buffers in place, without a copy. pyarmnn can't pass it on."""
+    """Use input buffers in place, without a copy."""
 
     enable_export: bool = False
-    """Use output buffers in place, without a copy. pyarmnn can't pass it on."""
+    """Use output buffers in place, without a copy."""
 
 
 def _thread_count(text: str) -> int | None:
@@ -91,7 +92,9 @@ FLAGS = (
 
 NEVER_RUN = {
     "CpuAcc": "It has run only under qemu, so its speed is unmeasured.",
-    "GpuAcc": "With gpu_fp16, gpu_profiling and the cached network, it has run only on a software "
-    "OpenCL driver under qemu.",
+    **dict.fromkeys(
+        ("GpuAcc", "gpu_fp16", "gpu_profiling", "cached_network_file", *cl_tuning.OPTIONS),
+        "It has run only on a software OpenCL driver under qemu.",
+    ),
     "fast_math": "Debian's Compute Library has none of the CPU kernels that it would choose.",
 }

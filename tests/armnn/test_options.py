@@ -9,9 +9,12 @@ import onnx
 import pytest
 
 import hal
+import hal_armnn
 from graphs import mlp, mlp_result, model, random
+from hal.config import registry
 from hal.plugin import BackendWarning, Request
-from hal_armnn import hal_tuning_candidates
+from hal.runtime.locate import locate
+from hal_armnn import cl_tuning, hal_tuning_candidates
 from hal_armnn.compute import choose_device, report_placement
 from hal_armnn.configuring import configure
 from hal_armnn.options import ArmNNOptions
@@ -23,7 +26,7 @@ X86 = {"compute": ["CpuRef"], "devices": ["cpu"], "no_gpu": "GpuAcc isn't instal
 X86 |= dict.fromkeys(["fp16_instructions", "fp16_kernels", "fp32_shortcuts"], False)
 ARM = X86 | {"compute": ["CpuAcc", "CpuRef"]}
 MALI = ARM | {"compute": ["GpuAcc", "CpuAcc", "CpuRef"], "devices": ["cpu", "gpu"]}
-MALI |= {"gpu_fp16_kernels": True}
+MALI |= {"gpu_fp16_kernels": True, "gpu_tuner": True}
 
 
 def requested(runtime, own=None, source="caller", **fields):
@@ -65,10 +68,10 @@ def test_the_reference_backend_is_warned_of_unless_it_was_named():
         ({"gpu_fp16": True}, {}, "runs on the cpu"),
         ({}, {"gpu_profiling": True}, "for GpuAcc"),
         ({}, {"cached_network_file": "kernels"}, "for GpuAcc"),
-        ({}, {"cl_tuned_parameters_file": "tuned"}, "pyarmnn can't"),
-        ({}, {"cl_tuned_parameters_mode": "UpdateTunedParameters"}, "pyarmnn can't"),
-        ({}, {"cl_tuning_level": "normal"}, "pyarmnn can't"),
-        ({}, {"mlgo_cl_tuned_parameters_file": "mlgo"}, "pyarmnn can't"),
+        ({}, {"cl_tuned_parameters_file": "tuned"}, "for GpuAcc"),
+        ({}, {"cl_tuned_parameters_mode": "UpdateTunedParameters"}, "for GpuAcc"),
+        ({}, {"cl_tuning_level": "normal"}, "for GpuAcc"),
+        ({}, {"mlgo_cl_tuned_parameters_file": "mlgo"}, "for GpuAcc"),
     ],
 )
 def test_what_it_cannot_do_raises_under_strict(fields, own, reason):
@@ -171,8 +174,85 @@ def test_the_android_drivers_flags(tmp_path):
     assert report["armnn.cl_tuning_level"]["status"] == "unsupported"
     assert 1e-5 < np.abs(np.load(tmp_path / "y.npz")["y"] - mlp_result(x)).max() < 2e-2
     assert "FullyConnected runs on CpuRef" in done.stderr
+    assert "Info: Execution time" in done.stderr
     assert report["force_unsupported"]["status"] == "emulated"
     assert list((tmp_path / "dumps").rglob("cam*.npz"))
+
+
+def on_mali(own, runtime=MALI, **fields):
+    request = requested(runtime, own, devices=["gpu"], **fields)
+    return request, configure(request).open["tuner"]
+
+
+def test_update_mode_keeps_what_the_file_has_or_has_gained(tmp_path):
+    path = tmp_path / "parameters"
+    own = {"cl_tuned_parameters_file": path}
+    with pytest.raises(hal.ContextError, match="parameters is missing"):
+        on_mali(own)
+    updating = {"cl_tuned_parameters_mode": "UpdateTunedParameters", "cl_tuning_level": "normal"}
+    request, tuner = on_mali(own | updating)
+    assert tuner == {"table": "lws\n", "update": True, "level": "normal", "heuristics": None}
+    path.write_text("other;0;0;0\r\n")
+    cl_tuning.opened(request, {"bad_heuristics": False, "tuned": "lws\nnew;8;2;1\n"})
+    assert path.read_text() == on_mali(own)[1]["table"] == "lws\nnew;8;2;1\nother;0;0;0\n"
+
+
+@pytest.mark.parametrize(
+    "content", [b"a;1;2", b"a;1;2;x", b"a;1;0;1", b"a;-1;1;1", b";1;1;1", b"\xff", b"\0" * 9, b"{}"]
+)
+def test_a_damaged_file_of_parameters_is_refused_by_name(tmp_path, content):
+    (path := tmp_path / "parameters").write_bytes(b"lws\ngood;1;1;1\n" + content)
+    for mode in ("use", "update"):
+        with pytest.raises(hal.ContextError, match="parameters is damaged"):
+            on_mali({"cl_tuned_parameters_file": path, "cl_tuned_parameters_mode": mode})
+
+
+def test_another_builds_tuner_is_unsupported():
+    request, tuner = on_mali({"cl_tuned_parameters_file": "x"}, MALI | {"gpu_tuner": False})
+    assert tuner is None
+    assert request.outcomes["armnn.cl_tuned_parameters_file"].status == "unsupported"
+
+
+IN_PLACE = {"compute": "CpuRef", "enable_import": True, "enable_export": True}
+
+
+@pytest.mark.parametrize("own", [{}, IN_PLACE])
+def test_import_and_export_spare_the_copies(own):
+    python = locate(registry.plugin("armnn")).interpreter
+    code = f"""if True:
+        import pathlib, sys, numpy
+        sys.path.insert(0, {hal_armnn.__path__[0]!r})
+        from driver.loaded import LoadedNetwork
+        row = dict(name="row", shape=[64], dtype="float32", fields=dict())
+        layers = [row | dict(kind="Input", inputs=[]), row | dict(kind="Floor", inputs=[0])]
+        plan = dict(layers=layers, inputs=[row | dict(layer=0)], outputs=[row | dict(layer=1)])
+        network = LoadedNetwork(pathlib.Path(), plan, ["CpuRef"], dict(), in_place={list(own)})
+        network.profiler().EnableProfiling(True)
+        network.run([numpy.ones(64, "f")])
+        print(network.profiler().as_json())
+    """
+    profile = subprocess.check_output([*python.command, "-c", code], env=python.full_environment())
+    assert (b"CopyMem" in profile) == (not own)
+
+
+def test_buffers_used_in_place_stay_the_callers():
+    inputs = [random(4, 8, seed=seed) for seed in range(3)]
+    with hal.load(mlp(), "armnn", hal.Context(strict=True, options={"armnn": IN_PLACE})) as session:
+        results = [session.run(x)["y"] for x in inputs]
+        assert session.report["armnn.enable_export"].status == "applied"
+    np.testing.assert_allclose(results, list(map(mlp_result, inputs)), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::hal.OptionWarning")
+def test_outputs_that_cannot_be_exported_are_still_right():
+    text = """(float[4] x) => (float[4] same, float[4] fixed, float[4] y, float[4] again) {
+        same = Identity(x)  fixed = Identity(w)  y = Abs(x)  again = Identity(y)
+    }"""
+    context, x = hal.Context(verify=False, options={"armnn": IN_PLACE}), random(4)
+    with hal.load(model(text, w=np.float32([1, 2, 3, 4])), "armnn", context) as session:
+        for _ in range(2):
+            results = list(session.run(x).values())
+            np.testing.assert_array_equal(results, [x, [1, 2, 3, 4], abs(x), abs(x)])
 
 
 def uneven():

@@ -48,6 +48,28 @@ def test_cpuacc_computes_a_convolution_and_keeps_nan_through_relu(on_arm):
 
 
 @pytest.mark.full
+@pytest.mark.filterwarnings("ignore::hal.OptionWarning")
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Conv<pads=[2, 2, 2, 2]>(x, w)",
+        "a, b = Split<axis=1, num_outputs=2>(x)  y = Concat<axis=1>(b, a)",
+        "y = Add(x, x)",
+        "y = Softmax(x)",
+        "y = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(x)",
+    ],
+)
+def test_import_and_export(on_arm, body):
+    text = f"(float[1, 16, 24, 24] x) => (float[1, 16, 24, 24] y) {{ {body} }}"
+    network = model(text, w=random(16, 16, 5, 5) / 20)
+    context = on_arm(own={"enable_import": True, "enable_export": True}, verify=False)
+    with hal.load(network, "armnn", context) as session, hal.load(network) as reference:
+        results = [session.run(x)["y"] for x in (X, -X)]
+        np.testing.assert_allclose(results, [reference.run(x)["y"] for x in (X, -X)], atol=1e-4)
+        assert session.report["armnn.enable_import"].status == "applied"
+
+
+@pytest.mark.full
 def test_that_many_threads_work(on_arm, workers):
     counts = {}
     for threads in (1, 2, 5):

@@ -1,5 +1,6 @@
 """Arm NN's GpuAcc under qemu, on Mesa's software OpenCL driver dressed up as a GPU."""
 
+import json
 import shlex
 
 import filelock
@@ -20,6 +21,32 @@ NETWORK = model(
     "(float[4, 32] x) => (float[4, 32] y) { [product] h = MatMul(x, w)  [size] y = Abs(h) }",
     w=random(32, 32, seed=1),
 )
+# Mesa takes only work groups that divide the work, so every size is a power of two.
+IMAGE = random(1, 1, 16, 16)
+CNN = model(
+    """(float[1, 1, 16, 16] x) => (float[1, 16] y) {
+        a = Conv<pads=[1, 1, 1, 1]>(x, w1, b1)  b = Relu(a)
+        c = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(b)
+        d = Conv<pads=[1, 1, 1, 1]>(c, w2)  e = Relu(d)
+        f = GlobalAveragePool(e)  g = Flatten(f)  y = Gemm(g, w3)
+    }""",
+    w1=random(16, 1, 3, 3, seed=1),
+    b1=random(16, seed=2),
+    w2=random(16, 16, 3, 3, seed=3) / 12,
+    w3=random(16, 16, seed=4),
+)
+SIZES = model("(float[4, 32] x) => (float[4, 32] y) { y = Tanh(x) }")
+HEURISTICS = """<header>
+gemm-version, [1,2,1]
+ip-type,gpu
+</header>
+<heuristics-table>
+0, midgard, 8, f32, best-performance, static, gemm-type, [m,n,k,n]
+</heuristics-table>
+<heuristic, 0>
+l, 0, gemm-type, reshaped
+</heuristic>
+"""
 # The Compute Library refuses a device that claims less than OpenCL 2.0.
 AS_GPU = {
     "RUSTICL_ENABLE": "llvmpipe",
@@ -121,3 +148,62 @@ def test_the_cached_network_is_written_and_read(on_gpu, tmp_path):
     path.write_bytes(b"not a cached network")
     with pytest.raises(hal.ModelError, match="ClContext"):
         on_gpu(own={"cached_network_file": path})
+
+
+def test_a_small_cnn(on_gpu):
+    with on_gpu(CNN, {"compute": "GpuAcc"}, verify=False) as session, hal.load(CNN) as reference:
+        np.testing.assert_allclose(session.run(IMAGE)["y"], reference.run(IMAGE)["y"], atol=1e-4)
+
+
+def test_update_mode_adds_kernels_and_use_mode_reads_them(on_gpu, tmp_path):
+    path = tmp_path / "parameters"
+    path.write_text("another_models_kernel;1;2;4\n")
+    own = {"cl_tuned_parameters_file": path}
+    with on_gpu(SIZES, own | {"cl_tuned_parameters_mode": "update"}) as session:
+        written = path.read_text()
+        np.testing.assert_allclose(session.run(X)["y"], np.tanh(X), atol=1e-5)
+    kernels = [line.partition(";")[0] for line in written.splitlines()[1:]]
+    assert "another_models_kernel" in kernels
+    assert any(kernel.startswith("activation_layer_f32") for kernel in kernels)
+    with on_gpu(SIZES, own) as session:
+        np.testing.assert_allclose(session.run(X)["y"], np.tanh(X), atol=1e-5)
+    assert path.read_text() == written
+    # Mesa refuses this size, which shows that it reaches the kernel, and only in that session.
+    path.write_text("".join(f"{kernel};3;1;1\n" for kernel in kernels))
+    with on_gpu(SIZES, own) as spoilt, on_gpu(SIZES) as plain:
+        with pytest.raises(hal.RunError, match="enqueue"):
+            spoilt.run(X)
+        np.testing.assert_allclose(plain.run(X)["y"], np.tanh(X), atol=1e-5)
+
+
+def test_a_tuned_file_carries_the_work_groups(with_mesa, tmp_path):
+    path, own = tmp_path / "tuned.json", {"python": with_mesa("python", AS_GPU)}
+    context = hal.Context(devices=["gpu"], tuning_level="rapid", options={"armnn": own})
+    entry = hal.tune(SIZES, [{"x": X}] * 4, path, backend="armnn", context=context).entry
+    assert "activation_layer_f32" in json.dumps(entry.tuning_results)
+    with hal.load(
+        SIZES, "armnn", context.without("tuning_level").replace(tuned_file=path)
+    ) as session:
+        assert session.report["armnn.tuning_results"].status == "applied"
+        np.testing.assert_allclose(session.run(X)["y"], np.tanh(X), atol=1e-5)
+
+
+def test_mlgo_heuristics_choose_the_products_kernel(on_gpu, tmp_path):
+    heuristics, kernels = tmp_path / "gemm.mlgo", tmp_path / "kernels"
+    heuristics.write_text(HEURISTICS)
+    saving = {"cached_network_file": kernels, "save_cached_network": True}
+    for own in ({"mlgo_cl_tuned_parameters_file": heuristics}, {}):
+        with on_gpu(own=own | saving) as session:
+            assert error_of(session) < 1e-4
+        assert (b"gemm_reshape_lhs_matrix" in kernels.read_bytes()) == bool(own)
+    heuristics.write_text(HEURISTICS[:-30])
+    with pytest.raises(hal.ContextError, match=r"gemm\.mlgo is damaged"):
+        on_gpu(own={"mlgo_cl_tuned_parameters_file": heuristics})
+
+
+def test_import_and_export_are_unsupported(with_mesa):
+    own = {"python": with_mesa("python", AS_GPU), "enable_import": True, "enable_export": True}
+    with pytest.warns(hal.OptionWarning, match="enable_"):
+        session = hal.load(NETWORK, "armnn", hal.Context(devices=["gpu"], options={"armnn": own}))
+    with session:
+        assert error_of(session) < 1e-4

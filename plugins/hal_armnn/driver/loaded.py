@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 import weakref
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +51,15 @@ class LoadedNetwork:
         backend_options: dict[str, Record],
         gpu_profiling: bool = False,
         inspect: bool = False,
+        in_place: Collection[str] = (),
     ) -> None:
         self._runtime = runtime = shared_runtime("GpuAcc" in compute, gpu_profiling)
         network, inputs, outputs = (replay if "layers" in plan else parse)(folder, plan)
         options = _optimizer_options(backend_options, plan.get("reduce_to_fp16", False))
+        options.m_ImportEnabled = imports = "enable_import" in in_place
+        options.m_ExportEnabled = exports = "enable_export" in in_place
+        sources = (ann.MemorySource_Undefined, ann.MemorySource_Malloc)
+        properties = ann.INetworkProperties(False, sources[imports], sources[exports])
         backends = [ann.BackendId(name) for name in compute]
         try:
             with classifying(WHILE_BUILDING):
@@ -67,7 +73,7 @@ class LoadedNetwork:
             _pool["threads"] = threads
         self.layers = _assignments(optimised) if inspect else []
         with classifying(WHILE_LOADING):
-            self._number = number = int(runtime.LoadNetwork(optimised)[0])
+            self._number = number = int(runtime.LoadNetwork(optimised, properties)[0])
         self.unload = weakref.finalize(self, _unload, os.getpid(), runtime, number)
         with classifying(WHILE_BUILDING):
             self._inputs = [(at, runtime.GetInputTensorInfo(number, at)) for at in inputs]

@@ -14,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from . import native
 from .loaded import LoadedNetwork, probe_network
-from .runtime import Record, path_of
+from .probing import in_child
+from .runtime import Record, path_of, shared_runtime
 from .times import kernel_times, wall_times
 
 _RUNS_PER_PROFILER = 32
@@ -47,12 +49,27 @@ def _checked_input(array: Any, port: Record) -> Any:
     return np.require(array, port["dtype"], ["C_CONTIGUOUS", "ALIGNED"])
 
 
+def _made_up(port: Record) -> Any:
+    """An input that any model takes: small positive floats, or zeros as indices."""
+    values = np.linspace(0.1, 0.9, int(np.prod(port["shape"])))
+    return values.reshape(port["shape"]).astype(port["dtype"])
+
+
 class Network:
     def __init__(self, folder: str, settings: Record) -> None:
         self._folder, self._settings = Path(folder), settings
         self._plan = json.loads((self._folder / "plan.json").read_text())
         self._profiled_runs = 0
+        self._in_place: list[str] = []
+        self._tuner: native.Tuner | None = None
+        self._heuristics: native.Heuristics | None = None
+        self.info: Record = {"bad_heuristics": False, "tuned": None}
+        if tuner := settings["tuner"]:
+            self._ready_tuner(tuner["table"], tuner["heuristics"])
         self._loaded = self._load()
+        self.info["not_in_place"] = self._use_buffers_in_place(settings["in_place"])
+        if tuner and tuner["update"]:
+            self.info["tuned"] = self._tune()
         for message in self._loaded.messages:
             self._log(message)
         used: dict[str, set[str]] = {}
@@ -61,19 +78,71 @@ class Network:
             self._log(f"{kind} runs on {backend}" + "".join(f", for {node!a}" for node in nodes))
             for node in nodes if not kind.startswith(("Mem", "Convert")) else ():
                 used.setdefault(node, set()).add(backend)
-        self.info = {"backends": {node: sorted(backends) for node, backends in used.items()}}
+        self.info["backends"] = {node: sorted(backends) for node, backends in used.items()}
+
+    def _ready_tuner(self, table: str, heuristics: str | None) -> None:
+        shared_runtime(True, self._settings["gpu_profiling"])  # It loads the Compute Library.
+        self._tuner = native.Tuner(table)
+        if heuristics:
+            found = in_child(lambda: iter([{"valid": native.Heuristics(heuristics).valid}]))
+            self._heuristics = native.Heuristics(heuristics) if found.get("valid") else None
+            self.info["bad_heuristics"] = not self._heuristics
+
+    @contextlib.contextmanager
+    def _configured(self, tuning_level: str | None = None) -> Iterator[None]:
+        """The log and the tuner belong to the process, so they are this network's for a while."""
+        with contextlib.ExitStack() as stack:
+            if self._settings["log"]:
+                native.set_log(True)
+                stack.callback(native.set_log, False)
+            if self._tuner:
+                stack.enter_context(self._tuner.in_use(tuning_level))
+            yield
+
+    def _trial(self, loaded: LoadedNetwork, tuning_level: str | None = None) -> list[Any]:
+        with self._configured(tuning_level):
+            return loaded.run([_made_up(port) for port in self._plan["inputs"]])
+
+    def _use_buffers_in_place(self, wanted: list[str]) -> dict[str, str]:
+        """Gives why, for each that can't be had. Arm NN tells only in a run, and not always."""
+        obstacles, expected = {}, None
+        for name in wanted:
+            self._in_place.append(name)
+            try:
+                expected = expected or self._trial(self._loaded)
+                results = self._trial(loaded := self._load())
+                for result, copied in zip(results, expected, strict=True):
+                    if not np.allclose(result, copied, equal_nan=True):
+                        raise ValueError("Arm NN gives this model other results with it")
+                self._loaded = loaded
+            except (RuntimeError, ValueError, OSError) as error:
+                obstacles[self._in_place.pop()] = str(error)
+        return obstacles
+
+    def _tune(self) -> str:
+        """The tuner repeats kernels, which spoils a run's results, so it gets a run of its own."""
+        assert self._tuner
+        with contextlib.suppress(ValueError):  # What comes before a bad index is still tuned.
+            self._trial(self._loaded, self._settings["tuner"]["level"])
+        return self._tuner.table()
+
+    def tuning_results(self) -> list[Record]:
+        rows = [line.split(";") for line in self._tune().splitlines()[1:]] if self._tuner else []
+        table = {kernel: list(map(int, sizes)) for kernel, *sizes in rows}
+        return [{"work_groups": table}] if table else []
 
     def _load(self) -> LoadedNetwork:
         settings = self._settings
         options = {name: dict(values) for name, values in settings["backend_options"].items()}
-        with contextlib.ExitStack() as stack:
+        with self._configured(), contextlib.ExitStack() as stack:
+            if self._heuristics:
+                stack.enter_context(self._heuristics.in_use())
             if cached := settings["cached_network"]:
                 options["GpuAcc"] |= stack.enter_context(_kernel_cache(**cached))
             compute, inspect = settings["compute"], settings["verbose"]
             inspect = inspect or len(compute) > 1
-            return LoadedNetwork(
-                self._folder, self._plan, compute, options, settings["gpu_profiling"], inspect
-            )
+            ways = (settings["gpu_profiling"], inspect, self._in_place)
+            return LoadedNetwork(self._folder, self._plan, compute, options, *ways)
 
     def _nodes(self, label: str) -> list[list[str]]:
         """The name and type of the model's nodes that a layer was made from, the main one last."""
@@ -89,7 +158,8 @@ class Network:
             self._start_profiling(arrays)
         started = time.perf_counter()
         try:
-            results = self._loaded.run(arrays)
+            with self._configured():
+                results = self._loaded.run(arrays)
         finally:
             if self._settings["free_memory"]:  # Arm NN does so when the thread runs another.
                 _tiny_network(self._settings["compute"][-1]).run([np.ones(1, np.float32)])
