@@ -64,6 +64,8 @@ class ResultsFormat:
     """The key of an ONNX model's metadata under which the runtime reads them, as a JSON list."""
     check: Callable[[Any], list[dict[str, Any]]]
     """Gives those of a list that hold a choice. A list that is malformed is a ValueError."""
+    options: Mapping[str, bool | int | float] = field(default_factory=dict)
+    """The backend's options that put them to use, which a tuned entry may set."""
 
 
 @dataclass(frozen=True)

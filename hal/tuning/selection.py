@@ -124,6 +124,8 @@ def _check_options(entry: TunedEntry, model: Model, target: Target) -> None:
         if isinstance(offer, Variant) and (entry.lossy or not offer.lossy)
         for setting in offer.options.items()
     ]
+    if form := target.plugin.hook.hal_tuning_results_format():
+        allowed += form.options.items()
     for name, value in entry.options.items():
         if (name, value) not in allowed:
             raise ContextError(f"tuning can't set {name!r:.80} to {value} in such an entry")

@@ -68,6 +68,11 @@ def _never_run() -> dict[str, str]:
             ("WebGPU", "gpu_fp16", "graph_capture", "prefer_nhwc", "gpu_graph_id"),
             "It has run on WebGPU's software adapter only.",
         ),
+        **dict.fromkeys(
+            ("CoreML", "DirectML", "MIGraphX", "ROCm", "CANN"),
+            "It has never run: only the options that it is given are tested.",
+        ),
+        "OpenVINO's provider": "It has run on the CPU only.",
         "QNN": "It has run on its emulator only.",
         **dict.fromkeys(("npu_frequency", "htp_perf_mode", "htp_perf_mode_post_run"), qnn),
         "rpc_control_latency": qnn,

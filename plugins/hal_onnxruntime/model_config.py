@@ -123,4 +123,4 @@ def _checked_results(listed: Any) -> list[dict[str, Any]]:
 
 @hookimpl
 def hal_tuning_results_format() -> ResultsFormat:
-    return ResultsFormat("tuning_results", _checked_results)
+    return ResultsFormat("tuning_results", _checked_results, {"tunable_ops": True})

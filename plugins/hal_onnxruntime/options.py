@@ -10,7 +10,7 @@ from hal.plugin import BackendOptions, Flag, Integer, Listed, Location
 from hal_onnxruntime.native_keys import Table, WithNativeKeys
 
 _LARGEST_INT = 2**31 - 1
-_SPELLINGS = {"tensorrt": "trt"}
+_SPELLINGS = {"tensorrt": "trt", "directml": "dml"}
 
 
 def short_name(provider: str) -> str:
@@ -155,7 +155,7 @@ class OnnxRuntimeOptions(WithNativeKeys, BackendOptions):
     """Where engines go, in a folder for each model. By default, into hal's cache."""
 
     trt_timing_cache_path: Location | None = None
-    """Where timings go, in a folder for each model. By default, into hal's cache."""
+    """Where timings go, which all models share. By default, into hal's cache."""
 
     trt_dump_subgraphs: bool = False
     """Save the parts that TensorRT takes, as ONNX files in the working folder."""

@@ -2,6 +2,7 @@
 
 import types
 
+import numpy as np
 import pytest
 
 import device_cases as cases
@@ -91,3 +92,22 @@ class TestOnQnn(cases.OnAnyDevice):
     def test_conformance(self, lane, group, tmp_path):
         due = {"contract": "contract.true_fp32", "options": "options.npu_frequency.each_level"}
         assert due[group] in lane.conform(tmp_path, group)
+
+
+def test_any_installed_plugin_can_be_named(lanes_folder, tmp_path):
+    """QNN's library, which is called what it is registered as, in another package."""
+    site = provider_lanes.wheel(lanes_folder, "onnxruntime-qnn==2.9.0") / "onnxruntime_qnn"
+    (package := tmp_path / "onnxruntime_ep_sample").mkdir()
+    (package / "__init__.py").write_text(
+        f"def get_library_path(): return {str(site / 'libonnxruntime_providers_qnn.so')!r}\n"
+        "def get_ep_name(): return 'SampleExecutionProvider'\n"
+    )
+    lane = provider_lanes.Lane(
+        "sample", "cpu", provider_lanes.interpreter(tmp_path / "py", tmp_path)
+    )
+    own = {"provider_options": {"backend_path": str(site / "libQnnHtp.so")}}
+    with lane.load(graphs.model("(float[4] x) => (float[4] y) { y = Tanh(x) }"), own) as session:
+        x = graphs.random(4)
+        np.testing.assert_allclose(session.run(x)["y"], np.tanh(x), atol=1e-2)
+        assert session.report["onnxruntime.provider"].value == "sample"
+        assert [node.reason for node in session.placement] == [""]

@@ -6,6 +6,9 @@ These see what the runtime is asked for. What it then does is for tests/lanes an
 import os
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +20,7 @@ import hal
 from hal.plugin import Preparation
 from hal.runtime.local import LocalRuntime
 from hal.session import runner
-from hal_onnxruntime.driver import hardware, providers
+from hal_onnxruntime.driver import hardware, opening, providers, sessions
 from hal_onnxruntime.driver.hardware import CUDA, QNN, TENSORRT, WEBGPU
 
 
@@ -154,6 +157,183 @@ def test_no_engine_is_shared_between_weights_or_precisions(chain, named, tmp_pat
     assert ("engines" in Path(again).parts) == named
 
 
+@pytest.mark.parametrize("named", [False, True])
+def test_models_share_tensorrts_timings(chain, named, tmp_path):
+    own = {"provider": "trt"} | ({"trt_timing_cache_path": tmp_path / "timings"} if named else {})
+    folders = {
+        chain(own, graphs.mlp(seed=seed), cache_dir=tmp_path)[TENSORRT]["trt_timing_cache_path"]
+        for seed in (0, 1)
+    }
+    assert folders == {str(tmp_path / ("timings" if named else "tensorrt-timings"))}
+
+
+@pytest.fixture
+def on_the_cpu(monkeypatch):
+    """Opens a device's network on the CPU. `before_load` and `before_run` stand for the device."""
+
+    def open_network(arguments, before_load=list, before_run=list):
+        def session_on(chain, place, source, options):
+            before_load()
+            session = sessions.new_session(source, options)
+            run = session.run
+            session.run = lambda *given: (before_run(), run(*given))[1]
+            return session
+
+        monkeypatch.setattr(providers, "session_on", session_on)
+        return opening.open_network(**arguments)
+
+    monkeypatch.setattr(providers, "start", lambda *_: {})
+    monkeypatch.setattr(providers, "refuse_after_fork", lambda _: None)
+    return open_network
+
+
+@pytest.mark.parametrize(
+    ("when", "complaint", "damaged"),
+    [
+        ("before_load", "TensorRT EP could not deserialize engine from cache: x", "engine"),
+        ("before_load", "TensorRT EP could not create timing cache: x", "timing"),
+        ("before_run", "TensorRT EP Failed to Build Engine.", "engine"),
+        ("before_run", "TensorRT EP could not create timing cache: x", "timing"),
+        ("before_load", "CUDA failure 2: out of memory", None),
+        ("before_run", "TensorRT EP failed to build engine.", None),
+    ],
+)
+def test_only_a_damaged_cache_is_deleted(asked, on_the_cpu, tmp_path, when, complaint, damaged):
+    arguments = asked({"provider": "trt"}, cache_dir=tmp_path)
+    native, feeds = arguments["device"]["chain"][0][1], {"x": graphs.random(2, 8)}
+    files = {
+        kind: Path(native[f"trt_{kind}_cache_path"], f"TensorrtExecutionProvider_cache_sm90.{kind}")
+        for kind in ("engine", "timing")
+    }
+    for path in files.values():
+        path.parent.mkdir()
+        path.touch()
+
+    def fail():
+        if not damaged or files[damaged].exists():
+            raise RuntimeError(complaint)
+
+    network = None
+    if damaged and when == "before_load":
+        network = on_the_cpu(arguments, fail)
+    else:
+        with pytest.raises(RuntimeError, match="builds it again" if damaged else complaint):  # noqa: PT012
+            network = on_the_cpu(arguments, **{when: fail})
+            network.run(feeds)
+    assert [kind for kind, path in files.items() if not path.exists()] == [damaged] * bool(damaged)
+    if damaged:
+        np.testing.assert_allclose(network.run(feeds)[0], graphs.mlp_result(feeds["x"]), atol=1e-5)
+
+
+@pytest.fixture
+def build(monkeypatch):
+    """Describes a vendor's build, by the provider that it adds."""
+
+    def describe(name):
+        monkeypatch.setattr(hardware.platform, "machine", lambda: "arm64")
+        offers = [x for one in ("CPU", name) for x in hardware._other(f"{one}ExecutionProvider")]
+        facts = hardware.probe() | {"offers": offers}
+        monkeypatch.setattr(runner, "probe", lambda *_: facts)
+        return f"{name}ExecutionProvider"
+
+    return describe
+
+
+def coreml(units, form):
+    return {"MLComputeUnits": units, "ModelFormat": form}
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "fields", "device", "native"),
+    [
+        ("CoreML", {"provider": "coreml"}, {}, "gpu", coreml("CPUAndGPU", "MLProgram")),
+        (
+            "CoreML",
+            {"provider": "coreml"},
+            {"devices": "cpu"},
+            "cpu",
+            coreml("CPUOnly", "MLProgram"),
+        ),
+        (
+            "CoreML",
+            {},
+            {"devices": "gpu", "gpu_fp16": True},
+            "gpu",
+            coreml("CPUAndGPU", "NeuralNetwork"),
+        ),
+        (
+            "CoreML",
+            {},
+            {"devices": "npu", "fast_math": True},
+            "npu",
+            coreml("CPUAndNeuralEngine", "NeuralNetwork"),
+        ),
+        (
+            "CoreML",
+            {},
+            {"devices": "npu,gpu", "fast_math": True},
+            "npu",
+            coreml("ALL", "NeuralNetwork"),
+        ),
+        (
+            "CoreML",
+            {"provider": "coreml", "provider_options": {"MLComputeUnits": "CPUOnly"}},
+            {"devices": "gpu,npu,cpu"},
+            "cpu",
+            coreml("CPUOnly", "MLProgram"),
+        ),
+        ("Dml", {"provider": "directml", "device_id": 2}, {}, "gpu:2", {"device_id": "2"}),
+        (
+            "Dml",
+            {"provider": "dml", "provider_options": {"device_id": 1}},
+            {},
+            "gpu:1",
+            {"device_id": "1"},
+        ),
+        ("MIGraphX", {}, {"devices": "gpu:1", "vendor": "amd"}, "gpu:1", {"device_id": "1"}),
+        (
+            "CANN",
+            {},
+            {"devices": "npu"},
+            "npu",
+            {"device_id": "0", "precision_mode": "must_keep_origin_dtype"},
+        ),
+        (
+            "OpenVINO",
+            {"provider": "openvino"},
+            {"devices": "gpu:1"},
+            "gpu:1",
+            {"device_type": "GPU.1", "precision": "FP32"},
+        ),
+    ],
+)
+def test_vendors_providers(asked, build, name, own, fields, device, native):
+    provider = build(name)
+    given = asked(own, strict=True, **fields)["device"]
+    assert given["chain"] == [[provider, native]]
+    assert f"{given['kind']}:{given['index']}".removesuffix(":0") == device
+
+
+def test_the_neural_engines_fp16_is_never_silent(asked, build):
+    build("CoreML")
+    with pytest.warns(hal.BackendWarning, match="computes in fp16"):
+        asked(devices="npu")
+
+
+def test_directml_runs_one_call_at_a_time(asked, build, on_the_cpu, tmp_path):
+    build("Dml")
+    inside = threading.Lock()
+
+    def alone():
+        assert inside.acquire(blocking=False)
+        time.sleep(0.01)
+        inside.release()
+
+    network = on_the_cpu(asked(devices="gpu", cache_dir=tmp_path), before_run=alone)
+    with ThreadPoolExecutor(4) as pool:
+        assert len(list(pool.map(network.run, [{"x": graphs.random(2, 8)}] * 8))) == 8
+
+
 def test_tensorrt_is_given_no_weight_to_clamp(chain):
     model = graphs.model("(float[2] x) => (float[2] y) { y = Mul(x, w) }", w=np.float32([1, 1e6]))
     assert chain({"provider": "trt"}, model, gpu_fp16=True)[TENSORRT]["trt_fp16_enable"] == "False"
@@ -193,7 +373,7 @@ def test_a_gpu_gets_standard_operators_and_none_of_the_runtimes_metadata(asked, 
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_a_provider_that_the_runtime_leaves_out_is_an_error():
     with pytest.raises(ImportError, match="XnnpackExecutionProvider doesn't start"):
-        providers.start([("XnnpackExecutionProvider", {})], 0, False, False)
+        providers.start([("XnnpackExecutionProvider", {})], ("cpu", 0), False, False)
 
 
 def test_any_installed_provider_can_be_named():
@@ -214,9 +394,26 @@ def test_cuda_visible_devices(listed, count):
     assert hardware.visible_count(4, listed) == count
 
 
+@pytest.mark.parametrize(
+    ("record", "hidden"),
+    [
+        ("gpu-1.32.0", True),
+        ("directml-1.24.4", True),
+        ("migraphx-1.27.1", True),
+        ("qnn-1.23.0", True),
+        ("qnn-2.9.0", False),
+        ("extensions-0.15.0", False),
+    ],
+)
+def test_any_vendors_wheel_that_was_installed_over(record, hidden):
+    problems = hardware._overwritten([f"onnxruntime_{record}.dist-info"], {sessions.CPU})
+    assert [f"pip install onnxruntime-{record.partition('-')[0]}`" in x for x in problems] == [
+        True
+    ] * hidden
+
+
 def test_backends_notices_an_overwritten_gpu_package(tmp_path):
-    (metadata := tmp_path / "onnxruntime_gpu-1.32.0.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: onnxruntime-gpu\nVersion: 1.32.0\n")
+    (tmp_path / "onnxruntime_gpu-1.32.0.dist-info").mkdir()
     code = "from hal.runtime.catalogue import backend_info as f; print(f('onnxruntime').reason)"
     fixes = [
         "pip uninstall -y onnxruntime onnxruntime-gpu"

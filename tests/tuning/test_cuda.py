@@ -41,7 +41,6 @@ def test_tune_embed_and_load(tmp_path):
     )
     timed = [attempt.candidate for attempt in tuning.attempts if attempt.speedup]
     assert "onnxruntime, graph capture, NHWC, gpu_fp16" in timed
-    assert any("tunable operators" in name for name in timed)
     assert (tuning.entry.hardware.device, tuning.entry.hardware.identity[:4]) == ("gpu", "cuda")
 
     embed(path, tuned)

@@ -19,10 +19,14 @@ def arguments(
 ) -> dict[str, Any]:
     device = dict(settings["device"])
     (name, native), *others = device["chain"]
-    folders = {
-        option: str(Path(root, prepared["identity"]) if root else folder / "tensorrt")
-        for option, root in device.pop("caches").items()
-    }
+    # Engines are for one model, and timings for all. A folder that is kept is in hal's cache.
+    shared = folder.parent if prepared["kept"] else folder
+    folders = {}
+    for option, root in device.pop("caches").items():
+        if option == "trt_timing_cache_path":
+            folders[option] = root or str(shared / "tensorrt-timings")
+        else:
+            folders[option] = str(Path(root, prepared["identity"]) if root else folder / "tensorrt")
     native = native | folders
     if prepared["beyond_fp16"] and "trt_fp16_enable" in native:
         native["trt_fp16_enable"] = "False"
@@ -84,7 +88,9 @@ def _report_tuning_results(request: Request, skipped: list[str]) -> None:
 def report(request: Request, prepared: Mapping[str, Any], info: Mapping[str, Any]) -> None:
     choice = choose(request.context, request.options, request.runtime)
     hardware = info.get("hardware", choice.hardware)
-    request.applied("provider", hardware, choice.provider)
+    if info["assigned"] is None:
+        hardware = f"{hardware}. This version doesn't say which nodes it leaves to the CPU"
+    request.applied("provider", hardware.removeprefix(". "), choice.provider)
     if info.get("emulated", choice.emulated):
         reason = f"this is no hardware, but an emulator in software: {hardware}"
         request.emulated("devices", reason, [choice.device])
@@ -94,4 +100,5 @@ def report(request: Request, prepared: Mapping[str, Any], info: Mapping[str, Any
             request.unsupported("graph_capture", reason)
     _report_precision(request, choice, prepared, info)
     _report_tuning_results(request, info["skipped"])
-    _place(request, choice, prepared, info["assigned"])
+    if info["assigned"] is not None:
+        _place(request, choice, prepared, info["assigned"])

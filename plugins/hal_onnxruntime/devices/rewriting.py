@@ -193,5 +193,6 @@ def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
         "halved": len(halved) if fp16 == "graph" else None,
         "beyond_fp16": beyond,
         "unrepeatable": "random numbers" if description.random else ", ".join(unrepeatable),
+        "kept": job.kept,
         "identity": xxhash.xxh3_128_hexdigest(identity.encode()),
     }

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from hal.plugin import ContextError, Request, Settings
+from hal.plugin import ContextError, Request, Settings, kind_of
+from hal_onnxruntime.devices import vendors
 from hal_onnxruntime.native_keys import as_text
 from hal_onnxruntime.options import TENSORRT_OPTIONS
 from hal_onnxruntime.providers import Choice
@@ -96,18 +97,24 @@ def _qnn(request: Request, choice: Choice) -> Chain:
     elif context.fast_math:
         request.applied("fast_math", "the NPU computes in fp16")
     elif fp16:
-        reason = "most of Qualcomm's NPUs compute floats in fp16, whatever is asked"
-        request.unsupported("fast_math", reason, True)
-        if "fast_math" not in context.given() and not request.model.description.quantises:
-            request.warn(f"{reason}: set fast_math=True to accept that")
+        _report_unasked_fp16(request, "most of Qualcomm's NPUs compute floats in fp16")
     return {choice.native: native}
 
 
-def _other(request: Request, choice: Choice) -> Chain:
-    names = ("fast_math", "cpu_fp16", "gpu_fp16", "npu_frequency")
-    reason = f"for {choice.provider}, set it through provider_options"
-    request.if_set(request.unsupported, **dict.fromkeys(names, reason))
-    return {choice.native: {}}
+def _report_unasked_fp16(request: Request, fact: str) -> None:
+    request.unsupported("fast_math", reason := f"{fact}, whatever is asked", True)
+    if "fast_math" not in request.context.given() and not request.model.description.quantises:
+        request.warn(f"{reason}: set fast_math=True to accept that")
+
+
+def _vendors(request: Request, choice: Choice) -> Chain:
+    native = vendors.native_options(request, choice)
+    if vendors.computes_in_fp16(native) and choice.device.startswith("npu"):
+        if request.context.fast_math:
+            request.applied("fast_math", "the NPU computes in fp16")
+        else:
+            _report_unasked_fp16(request, "the NPU computes in fp16")
+    return {choice.native: native}
 
 
 _TRANSLATORS: dict[str, Callable[[Request, Choice], Chain]] = {
@@ -150,7 +157,8 @@ def _configure_cpu(request: Request) -> None:
 
 def _fp16(request: Request, choice: Choice, native: dict[str, Any]) -> str | None:
     """Who puts the model into fp16: the `provider`, or we in the `graph`."""
-    if native.get("trt_fp16_enable") or _has_only_fp16(request, choice):
+    halves = native.get("trt_fp16_enable") or vendors.computes_in_fp16(native)
+    if halves or _has_only_fp16(request, choice):
         return "provider"
     if request.context.gpu_fp16 and choice.provider in ("cuda", "webgpu"):
         request.applied("gpu_fp16")
@@ -165,10 +173,11 @@ def configure_device(request: Request, choice: Choice) -> Settings | None:
     if choice.provider == "cpu":
         _configure_cpu(request)
         return None
-    chain = _TRANSLATORS.get(choice.provider, _other)(request, choice)
+    chain = _TRANSLATORS.get(choice.provider, _vendors)(request, choice)
     own = chain[choice.native]
     fp16 = _fp16(request, choice, own)
-    if taken := sorted(options.provider_options.keys() & {*own, *CACHES}):
+    reserved = {*own, *CACHES} if choice.provider in _TRANSLATORS else set()
+    if taken := sorted(options.provider_options.keys() & reserved):
         raise ContextError(f"provider_options can't have {taken[0]!r}: hal's own options set it")
     own |= pass_through(request, "provider_options", options.provider_options)
     texts = [[name, {k: as_text(k, v) for k, v in items.items()}] for name, items in chain.items()]
@@ -183,6 +192,7 @@ def configure_device(request: Request, choice: Choice) -> Settings | None:
         prepare={"provider": choice.provider, "fp16": fp16, "engines_for": built_for},
         open={
             "chain": texts,
+            "kind": kind_of(choice.device),
             "index": choice.index,
             "named": options.provider is not None,
             "tf32": context.fast_math,

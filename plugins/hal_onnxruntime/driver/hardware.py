@@ -1,8 +1,9 @@
 """Which providers and devices there are. Nothing here starts a GPU, so forking stays safe."""
 
+import contextlib
 import ctypes
+import fnmatch
 import functools
-import glob
 import importlib
 import importlib.util
 import itertools
@@ -21,28 +22,73 @@ CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 WEBGPU, QNN = "WebGpuExecutionProvider", "QNNExecutionProvider"
 PACKAGES = {WEBGPU: "onnxruntime_ep_webgpu", QNN: "onnxruntime_qnn"}
 
-# For the providers that are used only by name. Any other computes on the CPU.
-_KINDS = {
-    **dict.fromkeys(("Dml", "MIGraphX", "NvTensorRTRTX", "ROCM"), "gpu"),
-    **dict.fromkeys(("CANN", "Nnapi", "Rknpu", "VSINPU", "VitisAI"), "npu"),
+COREML, DIRECTML = "CoreMLExecutionProvider", "DmlExecutionProvider"
+OPENVINO = "OpenVINOExecutionProvider"
+
+# Vendors' providers: the kinds of device that each has, and whose they are.
+_VENDORS = {
+    "CANN": ("npu", "huawei"),
+    "CoreML": ("gpu npu cpu", "apple"),
+    "Dml": ("gpu", ""),
+    "MIGraphX": ("gpu", "amd"),
+    "Nnapi": ("npu", ""),
+    "NvTensorRTRTX": ("gpu", "nvidia"),
+    "OpenVINO": ("cpu gpu npu", "intel"),
+    "ROCM": ("gpu", "amd"),
+    "Rknpu": ("npu", "rockchip"),
+    "VSINPU": ("npu", "verisilicon"),
+    "VitisAI": ("npu", "amd"),
+}
+_AUTOMATIC = ("CANN", "CoreML", "Dml", "MIGraphX", "ROCM")
+_TAKES_A_NUMBER = ("CANN", "Dml", "MIGraphX", "NvTensorRTRTX", "OpenVINO", "ROCM")
+# The wheels that install the same module as the plain one, each with a provider that it adds.
+_BUILDS = {
+    "cann": "CANNExecutionProvider",
+    "directml": DIRECTML,
+    "gpu": CUDA,
+    "migraphx": "MIGraphXExecutionProvider",
+    "openvino": OPENVINO,
+    "qnn": QNN,  # Before 2.0, which is a plugin.
+    "rocm": "ROCMExecutionProvider",
+    "vitisai": "VitisAIExecutionProvider",
 }
 _PCI_VENDORS = {0x1002: "amd", 0x106B: "apple", 0x10DE: "nvidia", 0x8086: "intel"}
 Offer = dict[str, Any]
 
 
 def _offer(provider: str, kind: str, index: int, vendor: str, hardware: str, **more: Any) -> Offer:
-    """One provider on one device. `automatic` says that it may be picked without being named."""
+    """One provider on one device. `automatic` says that it may be picked without being named.
+
+    Unless its devices are `counted`, it stands for any number, and only starting it can tell.
+    """
     identity = {"provider": provider, "kind": kind, "index": index, "vendor": vendor}
-    return {**identity, "hardware": hardware, "automatic": True, "emulated": False, **more}
+    return {
+        **identity,
+        "hardware": hardware,
+        "automatic": True,
+        "emulated": False,
+        "counted": True,
+        **more,
+    }
 
 
 def devices_of(provider: str) -> list[Any]:
-    return [device for device in ort.get_ep_devices() if device.ep_name == provider]
+    listed = ort.get_ep_devices() if hasattr(ort, "get_ep_devices") else ()  # From 1.23 on.
+    return [device for device in listed if device.ep_name == provider]
 
 
-def register(provider: str, name: str) -> None:
-    library = importlib.import_module(PACKAGES[provider]).get_library_path()
-    ort.register_execution_provider_library(name, library)
+def plugged_devices(provider: str) -> list[Any]:
+    """Those of a provider that is a plugin, NPUs first."""
+    plugged = [item for item in devices_of(provider) if "library_path" in item.ep_metadata]
+    return sorted(plugged, key=lambda item: ("NPU", "GPU", "CPU").index(item.device.type.name))
+
+
+def register(package: str, name: str) -> None:
+    if not hasattr(ort, "register_execution_provider_library"):
+        raise ImportError(f"onnxruntime {ort.__version__} takes no plugins")
+    ort.register_execution_provider_library(
+        name, importlib.import_module(package).get_library_path()
+    )
 
 
 def _nvidia_names() -> list[str]:
@@ -91,10 +137,14 @@ def _identity(device: Any) -> str:
     return str(device.metadata.get("Description", f"{device.vendor_id:04x}:{device.device_id:04x}"))
 
 
+def _vendor(device: Any) -> str:
+    return _PCI_VENDORS.get(device.vendor_id) or str(device.vendor).lower()
+
+
 def _webgpu(provider: str) -> Iterator[Offer]:
     gpus = _real(provider, "gpu")
     # WebGPU numbers adapters in an order of its own, so only what they share is known of each.
-    vendors = {_PCI_VENDORS.get(gpu.vendor_id, gpu.vendor.lower()) for gpu in gpus}
+    vendors = set(map(_vendor, gpus))
     vendor = vendors.pop() if len(vendors) == 1 else ""
     for index in range(len(gpus)):
         yield _offer(provider, "gpu", index, vendor, " or ".join(sorted({*map(_identity, gpus)})))
@@ -113,37 +163,64 @@ def _qnn(provider: str) -> Iterator[Offer]:
 
 
 def _other(provider: str) -> Iterator[Offer]:
-    kind = _KINDS.get(provider.removesuffix("ExecutionProvider"), "cpu")
-    kind = next((item.device.type.name.lower() for item in devices_of(provider)), kind)
-    yield _offer(provider, kind, 0, "", "", automatic=provider == CPU)
+    name, plugged = provider.removesuffix("ExecutionProvider"), plugged_devices(provider)
+    for kind, items in itertools.groupby(plugged, lambda item: item.device.type.name.lower()):
+        for index, item in enumerate(items):
+            identity = (_vendor(item.device), _identity(item.device))
+            yield _offer(provider, kind, index, *identity, automatic=False)
+    kinds, vendor = _VENDORS.get(name, ("cpu", ""))
+    for kind in () if plugged else kinds.split():
+        if (provider, kind) != (COREML, "npu") or platform.machine() == "arm64":
+            automatic = provider == CPU or (name in _AUTOMATIC and kind != "cpu")
+            counted = name not in _TAKES_A_NUMBER
+            yield _offer(provider, kind, 0, vendor, "", automatic=automatic, counted=counted)
 
 
 # In order of preference.
 _FINDERS = {CUDA: _nvidia, TENSORRT: _nvidia, WEBGPU: _webgpu, QNN: _qnn}
 
 
-def _overwritten(providers: set[str]) -> Iterator[str]:
-    # importlib.metadata could tell too, but it is slow to import.
-    records = (glob.glob("onnxruntime_gpu-*.dist-info", root_dir=folder) for folder in sys.path)
-    if CUDA not in providers and any(records):
-        yield (
-            "onnxruntime is installed over onnxruntime-gpu, which hides CUDA and TensorRT: run "
-            "`pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu`"
-        )
+def _installed() -> list[str]:
+    """Names on the import path. importlib.metadata could tell too, but it is slow to import."""
+    names = []
+    for folder in sys.path:
+        with contextlib.suppress(OSError):
+            # Not from the working folder, whose code nobody has asked to run.
+            names += os.listdir(folder) if folder and folder != os.getcwd() else []
+    return sorted({name for name in names if name.startswith("onnxruntime_")})
+
+
+def _overwritten(installed: list[str], providers: set[str]) -> Iterator[str]:
+    for build, provider in _BUILDS.items():
+        record = f"onnxruntime_{build}-{'1.' * (provider == QNN)}*.dist-info"
+        if provider not in providers and fnmatch.filter(installed, record):
+            wheel = f"onnxruntime-{build}"
+            yield (
+                f"another onnxruntime is installed over {wheel}, which hides {provider}: run "
+                f"`pip uninstall -y onnxruntime {wheel} && pip install {wheel}`"
+            )
+
+
+def _register_plugin(package: str, providers: set[str]) -> None:
+    known = {name: provider for provider, name in PACKAGES.items()}
+    provider = known.get(package) or importlib.import_module(package).get_ep_name()
+    if provider not in providers:
+        # Some are called what they are registered as. WebGPU's usual name is left free.
+        register(package, "hal-webgpu" if provider == WEBGPU else provider)
+        providers.add(provider)
 
 
 @functools.cache
 def probe() -> dict[str, Any]:
     providers = set(ort.get_available_providers())  # With plugins that the application registered.
-    problems = list(_overwritten(providers))
-    for provider, package in PACKAGES.items():
-        if provider not in providers and importlib.util.find_spec(package):
-            try:
-                # QNN is called what it is registered as. WebGPU's usual name is left free.
-                register(provider, provider if provider == QNN else "hal-webgpu")
-                providers.add(provider)
-            except Exception as error:  # The CPU has to work whatever is wrong with a plugin.
-                problems.append(f"{package} doesn't load: {cause_of(error)}")
+    installed = _installed()
+    problems = list(_overwritten(installed, providers))
+    plugins = [x for x in installed if x.startswith("onnxruntime_ep_") and x.isidentifier()]
+    for package in dict.fromkeys([*filter(importlib.util.find_spec, PACKAGES.values()), *plugins]):
+        try:
+            _register_plugin(package, providers)
+        except Exception as error:  # The CPU has to work whatever is wrong with a plugin.
+            problems.append(f"{package} doesn't load: {cause_of(error)}")
     order = dict.fromkeys(
         [CPU, *(name for name in _FINDERS if name in providers), *sorted(providers)]
     )

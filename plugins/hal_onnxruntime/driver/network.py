@@ -171,7 +171,10 @@ def _bound(session: Any, feeds: dict[str, Any], options: Any) -> list[Any]:
 
 
 class DeviceNetwork(Network):
-    """On a GPU or an NPU. All that reaches the device happens in its `turn`."""
+    """On a GPU or an NPU. All that reaches the device happens in its `turn`.
+
+    `recover` is given each failure, and may remove its cause and give a session to go on with.
+    """
 
     plain = False
 
@@ -180,14 +183,19 @@ class DeviceNetwork(Network):
         session: Any,
         replayer: Replayer | None,
         turn: AbstractContextManager[Any],
+        recover: Callable[[Exception], Any],
         *common: Any,
     ) -> None:
         super().__init__(session, *common)
         self._replayer = replayer
         self._replay = replayer and self._unless_changed(replayer.run)
         self._turn = turn
-        self._unwaited = self._unless_changed(functools.partial(_bound, session))
+        self._recover = recover
         self._always_waits = replayer is not None or not has_plain_tensors(session)
+
+    def _use(self, session: Any) -> None:
+        super()._use(session)
+        self._unwaited = self._unless_changed(functools.partial(_bound, session))
 
     def _run_with(self, feeds: dict[str, Any], settings: Settings) -> list[Any]:
         if self._always_waits and _NO_WAIT in (entries := settings.get("entries", {})):
@@ -198,7 +206,13 @@ class DeviceNetwork(Network):
         with self._turn:
             if self._replay:
                 return self._replay(feeds, options, group)
-            return (self._unwaited if no_wait else self._run)(feeds, options)
+            try:
+                return (self._unwaited if no_wait else self._run)(feeds, options)
+            except Exception as error:
+                if not (session := self._recover(error)):
+                    raise
+            self._use(session)
+            raise RuntimeError("TensorRT's cache was damaged: the next run builds it again")
 
     def close(self) -> None:
         with self._turn:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import shutil
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,14 +10,14 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from . import capture, providers
+from . import capture, providers, tensorrt
 from .causes import cause_of
 from .describing import describe
-from .hardware import CUDA, WEBGPU
+from .hardware import CUDA, DIRECTML, WEBGPU
 from .network import DeviceNetwork, Network, ProfiledNetwork, Settings
 from .profiler import model_name
-from .providers import Chain
-from .sessions import CPU, Source, session_options
+from .providers import Chain, Place
+from .sessions import COPIES_FILES, CPU, Source, session_options
 
 _CAPTURE_KEYS = {CUDA: "enable_cuda_graph", WEBGPU: "enableGraphCapture"}
 _gpu_turn = threading.RLock()
@@ -31,6 +30,7 @@ def _session(
     source: Source,
     level: str,
     configured: Callable[[str], Any],
+    place: Place,
     chain: Chain,
     **attributes: Any,
 ) -> Any:
@@ -38,7 +38,7 @@ def _session(
         options = configured(level)
         for name, value in attributes.items():
             setattr(options, name, value)
-        return providers.session_on(chain, source, options)
+        return providers.session_on(chain, place, source, options)
 
     try:
         session = attempt(level)
@@ -47,7 +47,8 @@ def _session(
             raise
         session = attempt("disable")
     # An arena never gives back its first region, which would else be as large as the first tensor.
-    session.create_ortvalue_from_shape_and_type([1], np.float32, "cpu")
+    if hasattr(session, "create_ortvalue_from_shape_and_type"):  # Vendors' builds lack it.
+        session.create_ortvalue_from_shape_and_type([1], np.float32, "cpu")
     return session
 
 
@@ -65,23 +66,21 @@ def _capturing(make: Make, chain: Chain) -> tuple[Any, str]:
     return (None if obstacle else session), obstacle
 
 
-def _despite_caches(make: Make, chain: Chain, folders: Sequence[str]) -> Any:
-    """TensorRT fails on an engine that is damaged, or that another version built."""
-    try:
-        return make(chain)
-    except RuntimeError:
-        if not any(map(os.listdir, folders)):
-            raise
-    for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
-        os.makedirs(folder, 0o700, exist_ok=True)
+def _despite_caches(make: Make, chain: Chain) -> Any:
+    for _ in range(2):  # The engines and the timings may both be damaged.
+        try:
+            return make(chain)
+        except (RuntimeError, OSError) as error:
+            if not tensorrt.discard_damaged(error, chain[0][1]):
+                raise
     return make(chain)
 
 
-def _assigned(session: Any, names: Mapping[str, str]) -> dict[str, str]:
+def _assigned(session: Any, names: Mapping[str, str]) -> dict[str, str] | None:
     """The provider of each of the model's nodes that the runtime still has a name for."""
+    if (parts := providers.assignment(session)) is None:
+        return None
     found = {}
-    parts = session.get_provider_graph_assignment_info()
     for part in sorted(parts, key=lambda part: part.ep_name == CPU):
         for node in part.get_nodes():
             if name := model_name(node.name, names):
@@ -106,17 +105,26 @@ def _on_device(make: Make, device: Mapping[str, Any], verbose: bool, *common: An
     for folder in folders:
         os.makedirs(folder, 0o700, exist_ok=True)
     exclusive = device["capture"] or chain[0][0] == WEBGPU
-    turn = _gpu_turn if exclusive else contextlib.nullcontext()
+    own_turn: Any = threading.RLock if chain[0][0] == DIRECTML else contextlib.nullcontext
+    turn = _gpu_turn if exclusive else own_turn()
     providers.refuse_after_fork(chain)  # Before the turn, which the parent may have held.
     with turn:
-        facts = providers.start(chain, index, device["tf32"], verbose)
+        facts = providers.start(chain, (device["kind"], index), device["tf32"], verbose)
         if facts.get("emulated") and not device["named"]:
             raise ImportError(f"the GPU has no Vulkan driver: there is only {facts['hardware']}")
         session, obstacle = _capturing(make, chain) if device["capture"] else (None, "")
         replayer = capture.Replayer(session, index) if session else None
-        session = session or _despite_caches(make, chain, folders)
+        session = session or _despite_caches(make, chain)
         skipped = _load_results(session, device["tuning_results"])
-    network = DeviceNetwork(session, replayer, turn, *common)
+
+    def recover(error: Exception) -> Any:
+        """With dynamic shapes, TensorRT reads its caches in a run."""
+        if not tensorrt.discard_damaged(error, chain[0][1]):
+            return None
+        _load_results(fresh := _despite_caches(make, chain), device["tuning_results"])
+        return fresh
+
+    network = DeviceNetwork(session, replayer, turn, recover, *common)
     assigned = _assigned(session, device["names"])
     network.info |= {**facts, "obstacle": obstacle, "skipped": skipped, "assigned": assigned}
     return network
@@ -148,8 +156,10 @@ def open_network(
             options.inter_op_num_threads = parallel_threads
         return options
 
-    make = functools.partial(_session, source, level, configured)
-    common = (run or {}, source.get("mapped", []))
+    place = (device["kind"], device["index"]) if device else ("cpu", 0)
+    make = functools.partial(_session, source, level, configured, place)
+    uncopied = [] if COPIES_FILES else source.get("copied", {}).values()
+    common = (run or {}, [*source.get("mapped", []), *uncopied])
     on_cpu = functools.partial(make, [(CPU, {})])
     if device:
         network = _on_device(make, device, verbose, *common)

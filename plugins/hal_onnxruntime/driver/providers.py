@@ -21,6 +21,8 @@ from .sessions import CPU, Source, new_session, session_options
 
 Chain = list[tuple[str, dict[str, str]]]
 """Providers with their options. Each is offered the nodes that those before it leave."""
+Place = tuple[str, int]
+"""A kind of device, and its number."""
 
 RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
 _ERROR = 3
@@ -38,14 +40,17 @@ _started: dict[str, dict[str, Any]] = {}
 _started_in: set[int] = set()
 
 
-def session_on(chain: Chain, source: Source, options: Any) -> Any:
+def session_on(chain: Chain, place: Place, source: Source, options: Any) -> Any:
     first, settings = chain[0]
-    plugged = [x for x in hardware.devices_of(first) if "library_path" in x.ep_metadata]
+    plugged = hardware.plugged_devices(first)
     if plugged and first not in (CUDA, TENSORRT):  # By name, those two get the right GPU.
         if first == QNN and "backend_type" not in settings:
             library = importlib.import_module(hardware.PACKAGES[QNN]).get_qnn_htp_path()
             settings = {"backend_path": library, **settings}
-        device = min(plugged, key=lambda x: ("NPU", "GPU", "CPU").index(x.device.type.name))
+        # An emulator is listed as a CPU, and WebGPU picks its adapter by an option.
+        kind, index = place
+        suitable = [item for item in plugged if item.device.type.name == kind.upper()] or plugged
+        device = suitable[0 if first == WEBGPU else index]
         options.add_provider_for_devices([device], settings)
         session = new_session(source, options, None)
     else:
@@ -53,6 +58,12 @@ def session_on(chain: Chain, source: Source, options: Any) -> Any:
     if missing := [name for name, _ in chain if name not in session.get_providers()]:
         raise ImportError(f"the runtime left out {missing[0]}")
     return session
+
+
+def assignment(session: Any) -> list[Any] | None:
+    """Each provider's part of the graph. Versions before 1.24 don't tell."""
+    tells = hasattr(session, "get_provider_graph_assignment_info")
+    return list(session.get_provider_graph_assignment_info()) if tells else None
 
 
 @contextlib.contextmanager
@@ -88,7 +99,7 @@ def _ready_webgpu(index: int) -> dict[str, Any]:
     if WEBGPU not in ort.get_available_providers():
         os.putenv(_SOFTWARE, "1")
         try:
-            hardware.register(WEBGPU, "hal-webgpu-in-software")
+            hardware.register(hardware.PACKAGES[WEBGPU], "hal-webgpu-in-software")
         finally:
             os.unsetenv(_SOFTWARE)
     return adapter
@@ -101,16 +112,16 @@ _READIERS: dict[str, Callable[[int], dict[str, Any]]] = {
 }
 
 
-def _try(chain: Chain, index: int, verbose: bool) -> dict[str, Any]:
+def _try(chain: Chain, place: Place, verbose: bool) -> dict[str, Any]:
     name, options = chain[0][0], session_options({RECORD_ASSIGNMENT: "1"})
     options.log_severity_level = _ERROR
     said: list[str] = []
     failure = []
     try:
         with _holding_back(_STDOUT, said, verbose), _holding_back(_STDERR, said, verbose):
-            facts = _READIERS[name](index) if name in _READIERS else {}
-            session = session_on(chain, {"model": _TRIAL}, options)
-            idle = all(x.ep_name == CPU for x in session.get_provider_graph_assignment_info())
+            facts = _READIERS[name](place[1]) if name in _READIERS else {}
+            session = session_on(chain, place, {"model": _TRIAL}, options)
+            idle = all(part.ep_name == CPU for part in assignment(session) or ())
     except Exception as error:
         failure = [str(error)]
     errors = [_LOG_PREFIX.sub("", line) for line in said if "[E:" in line][:1]
@@ -132,7 +143,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def refuse_after_fork(chain: Chain) -> None:
-    if chain[0][0] in (CUDA, TENSORRT, WEBGPU, QNN):
+    if chain[0][0] not in ("AzureExecutionProvider", "XnnpackExecutionProvider"):
         if _started_in - {os.getpid()}:
             raise ChildProcessError(
                 "a device can't be used after fork, once the parent has used it"
@@ -140,15 +151,17 @@ def refuse_after_fork(chain: Chain) -> None:
         _started_in.add(os.getpid())
 
 
-def start(chain: Chain, index: int, tf32: bool, verbose: bool) -> dict[str, Any]:
+def start(chain: Chain, place: Place, tf32: bool, verbose: bool) -> dict[str, Any]:
     """Raise ImportError unless the providers work, whatever the model. Gives what is learnt."""
     name = chain[0][0]
     if name == TENSORRT and not tf32:
         os.environ[_TF32] = "0"  # Its only switch, and it must stay: engines are built late.
     # Only these decide whether it starts. The rest may differ from one model to the next.
-    key = repr([name, index, *map(chain[0][1].get, ("backend_path", "backend_type"))])
+    key = repr(
+        [name, place, *map(chain[0][1].get, ("backend_path", "backend_type", "device_type"))]
+    )
     with _starting:
         if key not in _started:
             hardware.probe()  # This process may not be the one that was asked for the devices.
-            _started[key] = _try(chain, index, verbose)
+            _started[key] = _try(chain, place, verbose)
     return {**_started[key], "tf32_barred": os.environ.get(_TF32) == "0"}

@@ -22,6 +22,7 @@ session entries that it needs. `libraries` have its custom operators. `format` i
 runtime's own."""
 
 CPU = "CPUExecutionProvider"
+COPIES_FILES = hasattr(ort.SessionOptions, "add_external_initializers_from_files_in_memory")
 _VERBOSE, _FATAL = 1, 4
 _MODEL_CONFIG = "ORT_LOAD_CONFIG_FROM_MODEL"
 _AVOIDED = "optimization.disable_specified_optimizers"
@@ -70,6 +71,8 @@ def session_options(
     options.intra_op_num_threads = threads
     options.log_severity_level = _VERBOSE if verbose else _FATAL
     name = "ORT_DISABLE_ALL" if level == "disable" else f"ORT_ENABLE_{level.upper()}"
+    if not hasattr(ort.GraphOptimizationLevel, name):
+        raise NotImplementedError(f"version {ort.__version__} has no optimisation level {level}")
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, name)
     for key, value in entries.items():
         options.add_session_config_entry(key, value)
@@ -82,7 +85,8 @@ def new_session(source: Source, options: Any, providers: Sequence[Any] | None = 
     if folder := source.get("folder"):
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, os.fsencode(folder))
-    if copied := source.get("copied"):
+    # Version 1.22 can't be given the files. It maps them, and follows any link.
+    if (copied := source.get("copied")) and COPIES_FILES:
         contents = [np.memmap(path, mode="r") for path in copied.values()]
         sizes = [content.size for content in contents]
         options.add_external_initializers_from_files_in_memory(list(copied), contents, sizes)

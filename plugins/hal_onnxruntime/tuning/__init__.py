@@ -101,8 +101,6 @@ def _gpu_candidates(model: Model, level: str, provider: str) -> Iterator[Variant
             yield Variant("exhaustive convolution search", {"cudnn_conv_algo_search": 0})
         if level == "exhaustive":  # It is most often far slower.
             yield Variant("no convolution search", {"cudnn_conv_algo_search": 2})
-    if provider == "cuda" and level != "rapid":
-        yield Variant("tunable operators", {"tunable_ops": True}, while_tuning={"tune_ops": True})
 
 
 @hookimpl

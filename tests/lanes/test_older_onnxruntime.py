@@ -1,0 +1,70 @@
+"""The oldest ONNX Runtime that hal supports, and a vendor's build, each installed apart."""
+
+from pathlib import Path
+
+import pytest
+
+import provider_lanes
+
+OLDEST, INTELS = "onnxruntime==1.22.0", "onnxruntime-openvino==1.24.1"
+TESTS = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def lane(lanes_folder, tmp_path):
+    def make(requirement, provider="cpu"):
+        site = provider_lanes.wheel(lanes_folder, requirement)
+        python = provider_lanes.interpreter(tmp_path / "python", site)
+        return provider_lanes.Lane(provider, "cpu", python)
+
+    return make
+
+
+@pytest.mark.parametrize("requirement", [OLDEST, pytest.param(INTELS, marks=pytest.mark.full)])
+def test_models_load_and_run(lane, requirement, tmp_path):
+    lane(requirement).script(f"""
+        import onnx
+        path, x = {str(tmp_path / "m.onnx")!r}, graphs.random(2, 64)
+        onnx.save(graphs.mlp(64), path, save_as_external_data=True, size_threshold=0)
+        for fields in ({{}}, {{}}, {{"profiling": True, "allocator": "system"}}):
+            with load(path, strict=True, **fields) as session:
+                assert np.allclose(session.run(x)["y"], graphs.mlp_result(x), atol=1e-3)
+        with hal.patch():
+            import onnxruntime
+            assert onnxruntime.__version__ == {requirement.partition("==")[2]!r}
+            session = onnxruntime.InferenceSession({str(TESTS.parent / "examples/digits.onnx")!r})
+            session.run(None, {{session.get_inputs()[0].name: np.ones((1, 1, 8, 8), "f")}})
+            assert session.session.report["verify"].status != "unsupported"
+    """)
+
+
+@pytest.mark.full
+def test_a_provider_on_the_oldest_says_that_placement_is_unknown(lane):
+    lane(OLDEST, "azure").script("""
+        with load(graphs.mlp()) as session:
+            session.run(graphs.random(2, 8))
+            assert "doesn't say which nodes" in session.report["onnxruntime.provider"].reason
+    """)
+
+
+@pytest.mark.full
+def test_intels_provider_computes_in_fp32_and_a_missing_gpu_is_an_error(lane):
+    lane(INTELS, "openvino").script("""
+        import pytest
+        x = graphs.random(8, 256)
+        with load(graphs.mlp(256), verify=False, strict=True) as session:
+            assert np.abs(session.run(x)["y"] - graphs.mlp_result(x)).max() < 1e-3
+            assert not any(node.reason for node in session.placement)
+        with pytest.raises(hal.BackendUnavailableError):
+            load(graphs.mlp(), devices="gpu:7")
+        with load(graphs.mlp(), devices=["gpu:7", "cpu"]) as session:
+            assert session.report["onnxruntime.provider"].value == "openvino"
+    """)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("requirement", [OLDEST, INTELS])
+@pytest.mark.parametrize("group", ["contract", "options", "graphs"])
+def test_conformance(lane, requirement, group, tmp_path):
+    assert len(lane(requirement).conform(tmp_path, group)) > 20
