@@ -13,7 +13,7 @@ import hal_armnn
 from graphs import mlp, mlp_result, model, random
 from hal.config import registry
 from hal.plugin import BackendWarning, Request
-from hal.runtime.locate import locate
+from hal.runtime.connect import locate
 from hal_armnn import cl_tuning, hal_tuning_candidates
 from hal_armnn.compute import choose_device, report_placement
 from hal_armnn.configuring import configure
