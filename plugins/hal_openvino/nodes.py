@@ -99,7 +99,10 @@ def adapt(graph: ir.Graph, fp16: bool, avoid_saturation: bool) -> list[Guard]:
     tools.narrow_inputs(alarms)
     tools.bound_loops(graph)
     tools.greater_as_less(graph)  # With AVX-512, NaN passes its Greater.
+    editor = tools.Editor(graph)
     for node in nodes:
+        if node.op_type == "If" and (test := node.inputs[0]) and len(test.shape or ()) > 1:
+            editor.amend_input(node, 0, lambda b, x: b.Reshape(x, [1]))  # It takes one axis only.
         if node.op_type == "TopK":  # Verification can't see another order inside a subgraph.
             node.attributes["sorted"] = ir.AttrInt64("sorted", 1)
     return alarms.guards

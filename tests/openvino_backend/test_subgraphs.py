@@ -91,3 +91,12 @@ def test_a_loop_that_an_overflow_would_keep_going_ends(run):
     assert run(text, 200, **weights) == 200**4
     with pytest.raises(hal.InputError, match="doesn't fit"):
         run(text, 2**16, {"timeout": 20}, **weights)
+
+
+def test_a_condition_may_have_any_rank():
+    body = in_if("w = Neg(v)", "float[2]")
+    text = f"(float[2] x, bool[1, 1] go) => (float[2] y) {{ {body} y = Identity(r) }}"
+    with hal.load(graphs.model(text), "openvino") as session:
+        for go, sign in [(True, -1), (False, 1)]:
+            y = session.run({"x": np.float32([1, 2]), "go": np.array([[go]])})["y"]
+            assert y.tolist() == [sign, 2 * sign]
