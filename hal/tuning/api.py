@@ -22,6 +22,15 @@ from hal.tuning.tuner import Tuner, Tuning
 _Path = str | os.PathLike[str]
 
 
+def _why_no_recording(model: ModelSource) -> str:
+    if not isinstance(model, str | os.PathLike) or Path(model).is_file():
+        return "name the model's samples (--samples), or a recording (--record-dir) in its place"
+    if any((path := Path(model)).glob("*.inputs.npz")):
+        return f"{path} has dumps, but no model: name the model, and these as samples (--samples)"
+    problem = "has no recording" if path.exists() else "doesn't exist"
+    return f"{path} {problem}: record_dir (--record-dir) writes one once a program loads a model"
+
+
 @overload
 def tune(
     model: _Path, samples: None = None, output: _Path | None = None, **settings: Any
@@ -96,10 +105,7 @@ def tune(  # type: ignore[misc]
 
     folders = model_folders(Path(model)) if isinstance(model, str | os.PathLike) else []
     if not folders:
-        raise ContextError(
-            "name a model with its samples (--samples), or a folder that record_dir "
-            "(--record-dir) has written to"
-        )
+        raise ContextError(_why_no_recording(model))
     Tuner.checked_path(context)
     tuners: dict[Path, Tuner] = {}
     results: dict[str, Tuning | Error] = {}

@@ -127,7 +127,7 @@ class Tuner:
         """Before the search, so that none of it is wasted."""
         path = context.tuned_file
         if path is None:
-            raise ContextError("name the tuned file to write")
+            raise ContextError("name the tuned file to write, with output (-o)")
         tuned_file.read_entries(path, missing_ok=True)
         if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise ContextError(f"can't write {path}: {path.parent} is missing or read-only")

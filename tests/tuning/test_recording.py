@@ -122,3 +122,21 @@ def test_a_recording_that_fails_stops_and_the_application_goes_on(tmp_path):
     (tmp_path / "r").touch()
     with pytest.raises(hal.ContextError, match="record_dir"):
         load()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("absent", "absent doesn't exist"),
+        ("empty", "empty has no recording"),
+        ("dumps", "has dumps, but no model"),
+        ("model.onnx", "name the model's samples"),
+    ],
+)
+def test_what_is_not_a_recording_is_told_apart(tmp_path, name, cause):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "model.onnx").write_bytes(graphs.mlp().SerializeToString())
+    with hal.load(graphs.mlp(), context=hal.Context(dump_dir=tmp_path / "dumps")) as session:
+        session.run(graphs.random(1, 8))
+    with pytest.raises(hal.ContextError, match=cause):
+        hal.tune(tmp_path / name, output=tmp_path / "tuned.json")
