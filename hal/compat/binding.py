@@ -4,6 +4,7 @@ import ctypes
 import math
 import re
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -124,6 +125,11 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc, name-defined]
 
     def get_outputs(self) -> list[Any]:
         return list(self._results)
+
+    @property
+    def _iobinding(self) -> Any:
+        """Private in the runtime's class, but libraries get their outputs through it."""
+        return SimpleNamespace(get_outputs=self.get_outputs_as_ortvaluevector)
 
     def get_outputs_as_ortvaluevector(self) -> Any:
         vector = ort.capi.onnxruntime_pybind11_state.OrtValueVector()

@@ -136,6 +136,15 @@ def test_a_script_without_its_interpreter_gets_a_hint(hal_exec, tmp_path):
     assert "hal exec -- python app.py" in hal_exec("app.py").stderr
 
 
+def test_a_programs_own_module_called_hal_is_named(hal_exec, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/hal.py").touch()
+    (tmp_path / "app/main.py").write_text("import onnxruntime")
+    done = hal_exec(PYTHON, "app/main.py")
+    assert done.returncode == 1
+    assert "app/hal.py, which is another module" in done.stderr
+
+
 def test_signals_act_as_without_hal(hal_exec):
     assert hal_exec("sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
 

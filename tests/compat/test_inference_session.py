@@ -275,6 +275,7 @@ def test_bindings_read_and_write_the_callers_memory(mlp, backend):
     session.run_with_iobinding(binding)
     assert binding.copy_outputs_to_cpu()[0] == Y
     assert binding.get_outputs()[0].numpy() == Y
+    assert binding._iobinding.get_outputs()[0].numpy() == Y
     assert session.run_with_ort_values(["y"], {"x": value})[0].numpy() == Y
 
     binding.bind_ortvalue_output("y", ort.OrtValue.ortvalue_from_numpy(y[:1]))

@@ -19,11 +19,14 @@ def _patch(version: str) -> None:
     import json
 
     chosen = json.loads(os.environ["HAL_EXEC"])
-    if importlib.util.find_spec("hal") is None:
+    if (found := importlib.util.find_spec("hal")) is None:
         if chosen["abi"] != sys.implementation.cache_tag:
             problem = f"{sys.executable} has no hal: install inference-hal for it"
             raise SystemExit(f"hal exec: {problem}")
         sys.path += [folder for folder in chosen["path"] if folder not in sys.path]
+    elif not any(os.path.isdir(f"{x}/compat") for x in found.submodule_search_locations or ()):
+        problem = f"the program's `hal` is {found.origin}, which is another module or too old"
+        raise SystemExit(f"hal exec: {problem}: rename it, or upgrade inference-hal")
     too_old = tuple(map(int, version.split(".")[:2])) < OLDEST_RUNTIME
     if too_old and chosen["python"] != sys.executable:  # Then a worker runs hal's own.
         os.environ.setdefault("HAL_ONNXRUNTIME_PYTHON", chosen["python"])
