@@ -181,10 +181,10 @@ class Arena:
         if path is None or not self.model.description.random:
             return str(path) if path else None
         if path not in self._noiseless:
-            from hal.tuning.noise import fix_noise
+            from hal.graph.noise import save_with_fixed_noise
 
             self._noiseless[path] = self.folder / f"fixed-noise-{len(self._noiseless)}.onnx"
-            fix_noise(path, self._noiseless[path])
+            save_with_fixed_noise(path, self._noiseless[path])
         return str(self._noiseless[path])
 
     def enter(self, candidate: Candidate, attempt: Attempt, rival: Contender | None) -> Contender:

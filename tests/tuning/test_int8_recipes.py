@@ -217,3 +217,15 @@ def test_equal_constants_of_ir_version_3_do_not_become_inputs(tmp_path):
     model = graphs.model(text, opset=9, w=weights(32, 32, seed=0), a=two, b=two)
     model.ir_version = 3
     assert Recipes(model, list(graphs.random(32, 8, 32)), tmp_path).error("static int8") < 0.1
+
+
+def test_the_models_own_noise_does_not_hide_the_sensitive_layer(tmp_path):
+    text = """(float[n, 32] x) => (float[n, 32] y) {
+        [first] a = MatMul(x, u) \n b = Mul(a, gain) \n [second] c = MatMul(b, v)
+        noise = RandomNormalLike<scale=9.0>(c) \n y = Add(c, noise) }"""
+    gain, u, v = np.float32([300] + [1] * 31), weights(32, 32, seed=0), weights(32, 32, seed=1)
+    model = graphs.model(text, u=u, gain=gain, v=v / gain[:, None])
+    job = Recipes(model, list(graphs.random(20, 8, 32)), tmp_path).job(
+        "dynamic int8 (no smoothing)"
+    )
+    assert dict(PLUGIN.hook.hal_rank_layers(job=job))["second"] > 0.9

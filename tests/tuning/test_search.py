@@ -15,8 +15,8 @@ from click.testing import CliRunner
 import graphs
 import hal
 from hal.cli import main
+from hal.graph.noise import save_with_fixed_noise
 from hal.tuning.arena import _verdict
-from hal.tuning.noise import fix_noise
 from hal.tuning.tuner import Tuner
 
 SAMPLES = list(graphs.random(40, 5))
@@ -265,7 +265,7 @@ def test_fixed_noise_is_the_same_on_every_run_and_backend_and_keeps_its_distribu
         b = RandomUniform<shape = [300, 300], low = -3.0>()
         c = Bernoulli(x) }"""
     onnx.save(graphs.model(text), tmp_path / "random.onnx")
-    fix_noise(tmp_path / "random.onnx", tmp_path / "fixed.onnx")
+    save_with_fixed_noise(tmp_path / "random.onnx", tmp_path / "fixed.onnx")
     x, results = np.full((70, 1000), 0.25, np.float32), []
     for backend in ("onnxruntime", "openvino"):
         with hal.load(tmp_path / "fixed.onnx", backend) as session:

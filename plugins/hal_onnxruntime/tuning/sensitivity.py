@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hal.plugin import Derivation
-from hal.plugin.optimizations import add_constant
+from hal.plugin.optimizations import add_constant, fix_noise
 from hal_onnxruntime.tuning.float_model import runner
 from hal_onnxruntime.tuning.layers import Layer
 from hal_onnxruntime.tuning.quantisation import Quantisation
@@ -78,6 +78,8 @@ def rank_layers(job: Derivation) -> list[tuple[str, float]]:
     if job.parameters.keys() & {"block_size", "hard_swish", "merged_tokens"}:
         return []  # Their error lies elsewhere, and each has a milder recipe.
     work = Quantisation(job)
+    if job.model.description.random:
+        fix_noise(work.model)
     layers = work.layers
     spans = work.ranges(list(dict.fromkeys(x.source for x in layers))) if work.static else {}
     costs = np.array([work.costs[layer.name] for layer in layers])

@@ -55,10 +55,9 @@ def _random_nodes(model: ir.Model) -> Iterator[ir.Node]:
                 yield node
 
 
-def fix_noise(source: Path, target: Path) -> None:
+def fix_noise(model: ir.Model) -> None:
     from onnx_ir.passes.common import ShapeInferencePass
 
-    model = ir.load(source)
     ShapeInferencePass(strict_mode=False)(model)  # For the types of what the nodes imitate.
     for node in list(_random_nodes(model)):
         nodes, name = _replacement(node), node.outputs[0].name
@@ -67,4 +66,8 @@ def fix_noise(source: Path, target: Path) -> None:
             node.graph, node, [node], nodes, node.outputs, nodes[-1].outputs
         )
         nodes[-1].outputs[0].name = name
+
+
+def save_with_fixed_noise(source: Path, target: Path) -> None:
+    fix_noise(model := ir.load(source))
     ir.save(model, target, external_data=f"{target.name}.data")
