@@ -44,10 +44,13 @@ def _int8_families(level: str) -> dict[str, list[Recipe]]:
     smoothed: _Changes = [("rapid", "smoothed throughout", {"least_gain": 0})]
     finer: _Changes = [("rapid", "blocks of 32", {"block_size": 32, "head_bits": 8})]
     fewer: _Changes = [("normal", "in the first half", {"hard_swish": 0.5})]
-    milder: _Changes = [("normal", "milder", {"merged_tokens": 0.45})]
+    merging: _Changes = [
+        ("normal", "milder", {"merged_tokens": 0.25}),
+        ("exhaustive", "stronger", {"merged_tokens": 0.75}),
+    ]
     families = {
         "dynamic int8": (dynamic, smoothed + weights),
-        "dynamic int8 with token merging": (dynamic | {"merged_tokens": 0.75}, milder),
+        "dynamic int8 with token merging": (dynamic | {"merged_tokens": 0.45}, merging),
         "static int8": (static, ranges + smoothed + weights),
         "fused int8": (fused, ranges + weights),
         "fused int8 with HardSwish": (fused | {"hard_swish": 1}, fewer),
