@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import venv
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -85,16 +84,18 @@ def test_an_older_runtime_leaves_the_work_to_hals_own(hal_exec, mlp, tmp_path):
     (site / "onnxruntime").mkdir()
     (real,) = onnxruntime.__path__
     source = Path(onnxruntime.__file__).read_text()
-    older = f"__path__ = [{real!r}]\n{source}\n__version__ = '1.20.1'\ndel get_ep_devices"
+    older = f"__path__ = [{real!r}]\n{source}\n__version__ = '1.20.1'"
     (site / "onnxruntime/__init__.py").write_text(older)
     (site / "rest.pth").write_text(os.path.dirname(real))
-    program = f"import onnxruntime; print(onnxruntime.InferenceSession({mlp!r}).session.backend)"
+    program = f"import onnxruntime, psutil; session = onnxruntime.InferenceSession({mlp!r})"
+    program += "; print(any(worker.is_running() for worker in psutil.Process().children()))"
     done = hal_exec("-q", tmp_path / "other/bin/python", "-c", program)
-    assert (done.stdout, done.stderr) == ("onnxruntime\n", "")
+    assert (done.stdout, done.stderr) == ("True\n", "")
 
 
 def test_the_oldest_runtime_is_the_one_that_hal_requires():
-    assert "onnxruntime>={}.{}".format(*OLDEST_RUNTIME) in metadata.requires("inference-hal")
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    assert '"onnxruntime>={}.{}"'.format(*OLDEST_RUNTIME) in project
 
 
 WRAPPERS = {

@@ -10,7 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-OLDEST_RUNTIME = (1, 32)
+OLDEST_RUNTIME = (1, 22)
 """The oldest ONNX Runtime that hal's backend supports."""
 
 
