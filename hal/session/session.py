@@ -1,4 +1,4 @@
-"""`Session`: a loaded model."""
+"""`Session`: a loaded model. Its public interface comes first."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from hal.config.context import Context
 from hal.config.report import Placement, Report
 from hal.errors import ContextError, Error, InputError, RunError, suggest
 from hal.model import Description
-from hal.plugin.request import Request
 from hal.runtime.base import Call, Compute, closed_error
 from hal.session import reporting
 from hal.session.dumps import Dumper
@@ -25,9 +24,9 @@ from hal.session.pruning import PrunedCopies
 from hal.session.range_guard import RangeGuard
 from hal.session.relaxing import Answer, RelaxedCopies
 from hal.session.run_options import RunOptionsTranslator
-from hal.session.runner import open_runner
+from hal.session.runner import Runner, open_runner
 from hal.session.scheduling.batching import Batcher, Outputs
-from hal.session.scheduling.scheduler import Scheduler, Select, Stream
+from hal.session.scheduling.scheduler import Scheduler, Select, Stream, stream_plans
 from hal.system import forking
 from hal.tensors import Feeds, TensorSpec
 
@@ -55,7 +54,8 @@ class Session:
         """`profiler` is that of the session which this is a further network for."""
         context = plan.context
         self._reload, self._id = reload, os.urandom(16)
-        self._lock, self._scheduler_lock = forking.Lock(), forking.Lock()
+        self._lock = forking.Lock()  # Held for whole loads, which would stall an event loop.
+        self._scheduler_lock = forking.Lock()
         self._resources = contextlib.ExitStack()
         self._dumper = Dumper(plan) if context.dump_dir or context.record_dir else None
         if context.profiling and not profiler:
@@ -64,48 +64,6 @@ class Session:
             profiler = Profiler(context.name or "hal")
         self._profiler = profiler
         self._open(plan)
-
-    @forking.postponed()
-    def _open(self, plan: Plan) -> None:
-        """Run on this plan from now on. Any earlier runner stays open for the calls under way."""
-        with self._lock, contextlib.ExitStack() as opened:
-            runner = open_runner(plan, self._profiler)
-            opened.callback(runner.close)
-            plan, request = runner.plan, runner.request
-            trimmer = None
-            if plan.context.trim_padding:
-                from hal.session.padding.trimmer import start_trimming
-
-                trimmer = start_trimming(runner, opened)
-            batcher = Batcher(runner, trimmer)
-            streams = _stream_plans(plan, request)
-            reporting.report_unmentioned(request)
-            run_options = RunOptionsTranslator(runner.factories)
-            for model in (plan.model, plan.runs) if self._reload else ():
-                self._resources.callback(model.snapshot.keep(runner.factories[0].cache))
-            self._resources.push(opened.pop_all())
-
-            description = runner.description
-            self.description: Description = description
-            self.inputs: tuple[TensorSpec, ...] = description.inputs
-            self.outputs: tuple[TensorSpec, ...] = description.outputs
-            self.overridable_inputs: tuple[TensorSpec, ...] = description.overridable
-            self._check = InputChecker.for_model(description).check
-            self._relaxed = RelaxedCopies(plan, request.warn)
-            self._resources.callback(self._relaxed.close)
-            self._pruned = PrunedCopies(plan, runner.engine.entry)
-            self._resources.callback(self._pruned.close)
-            self._output_names = [spec.name for spec in self.outputs]
-            self._runner, self._batcher, self._streams = runner, batcher, streams
-            self._run_options, self._trimmer = run_options, trimmer
-            self._plain = not (self._dumper or run_options.default or trimmer)
-            self._isolated: Session | None = None
-            self._scheduler: Scheduler | None = None
-            self._compute: Compute = runner.compute
-            self._verifier = runner.verifier
-            self._range_guard = RangeGuard(plan, request, self._copy) if plan.input_ranges else None
-            if self._dumper:
-                self._dumper.request = request
 
     @property
     def backend(self) -> str:
@@ -153,42 +111,6 @@ class Session:
         results = self._trimmed(self._serve, feeds, call)
         dumper.save_outputs(prefix, results)
         return select(results)
-
-    def _trimmed(self, serve: Stream, feeds: Feeds, call: Call | None) -> Outputs:
-        """Above verification, which so checks each run on the inputs that it really had."""
-        if self._trimmer is None or self._compute is closed:
-            return serve(feeds, call)
-        return self._trimmer.run(lambda part: serve(part, call), feeds)
-
-    def _serve(self, feeds: Feeds, call: Call | None) -> Outputs:
-        if not (call and call.timeout and self._run_options.can_isolate):
-            return self._answer(feeds, call)
-        with self._lock:
-            if self._isolated is None:
-                self._isolated = self._copy(self._runner.plan.for_copy(isolate=True))
-            isolated = self._isolated
-        return isolated._answer(feeds, call)
-
-    def _answer(self, feeds: Feeds, call: Call | None) -> Outputs:
-        if type(feeds) is RelaxedFeeds:
-            return self._relaxed.answer(feeds, call, self._answer, self._open_edited)
-        if self._range_guard and (original := self._range_guard.diverts(feeds)):
-            self._require_open()
-            return original._serve(feeds, call)
-        if call and call.outputs and (pruned := self._pruned.get(call.outputs, self._open_edited)):
-            return pruned(feeds, call)
-        verifier = self._verifier  # First, so that it is never newer than the network.
-        results = self._compute(feeds, call)
-        names = self._output_names
-        if len(results) != len(names):
-            raise RunError(f"{self.backend} gave {len(results)} outputs, not {len(names)}")
-        if verifier is None or verifier.passes(feeds, results):
-            return dict(zip(names, results))  # noqa: B905 - a keyword makes zip take twice as long
-        with self._lock:  # The optimiser is at fault, so the session goes on without it.
-            self._require_open()
-            if self._verifier is verifier and verifier.cure:
-                self._open(self._runner.plan.cured(verifier.cure))
-        return self._answer(feeds, call)
 
     def submit(
         self,
@@ -247,9 +169,85 @@ class Session:
             sources = {**plan.sources, f"{plan.backend}.tuning_results": "caller"}
             self._open(plan.replace(tuning_results=listed, sources=sources))
 
+    def close(self) -> None:
+        """Free the networks, their workers and their hold on the cache. Safe to repeat."""
+        with self._lock:
+            self._compute = closed
+            self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Callable[..., Session], tuple[int, bytes, bytes]]:
+        assert self._reload, "only hal.load makes sessions for callers"
+        return _unpickle, (os.getpid(), self._id, pickle.dumps(self._reload))
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{spec.name!r}: {spec}" for spec in specs)
+            for specs in (self.inputs, self.outputs)
+        )
+        return f"<hal.Session on {self.backend}: {inputs} -> {outputs}>"
+
+    # Opening
+
+    @forking.postponed()
+    def _open(self, plan: Plan) -> None:
+        """Run on this plan from now on. Any earlier runner stays open for the calls under way."""
+        with self._lock, contextlib.ExitStack() as opened:
+            runner = open_runner(plan, self._profiler)
+            opened.callback(runner.close)
+            plan, request = runner.plan, runner.request
+            trimmer = None
+            if plan.context.trim_padding:
+                from hal.session.padding.trimmer import start_trimming
+
+                trimmer = start_trimming(runner, opened)
+            batcher = Batcher(runner, trimmer)
+            streams = stream_plans(plan, request)
+            reporting.report_unmentioned(request)
+            run_options = RunOptionsTranslator(runner.factories)
+            relaxed = RelaxedCopies(plan, request.warn)
+            opened.callback(relaxed.close)
+            pruned = PrunedCopies(plan, runner.engine.entry)
+            opened.callback(pruned.close)
+            for model in (plan.model, plan.runs) if self._reload else ():
+                self._resources.callback(model.snapshot.keep(runner.factories[0].cache))
+            self._resources.push(opened.pop_all())
+
+            # The session changes only now, so that a failure above leaves it as it was.
+            description = runner.description
+            self.description: Description = description
+            self.inputs: tuple[TensorSpec, ...] = description.inputs
+            self.outputs: tuple[TensorSpec, ...] = description.outputs
+            self.overridable_inputs: tuple[TensorSpec, ...] = description.overridable
+            self._output_names = [spec.name for spec in self.outputs]
+            self._check = InputChecker.for_model(description).check
+            self._runner, self._batcher, self._streams = runner, batcher, streams
+            self._run_options, self._trimmer = run_options, trimmer
+            self._relaxed, self._pruned = relaxed, pruned
+            self._plain = not (self._dumper or run_options.default or trimmer)
+            self._isolated: Session | None = None
+            self._scheduler: Scheduler | None = None
+            self._compute: Compute = runner.compute
+            self._verifier = runner.verifier
+            self._range_guard = RangeGuard(plan, request, self._copy) if plan.input_ranges else None
+            if self._dumper:
+                self._dumper.request = request
+
+    def _require_open(self) -> None:
+        if self._compute is closed:
+            raise closed_error()
+
+    # A request's path, in order
+
     def _select(
         self, outputs: Iterable[str] | None, options: RunOptions | None
     ) -> tuple[Select, Call | None]:
+        """A function that picks the outputs from a result, and the settings for the run."""
         call = self._run_options.of(options)
         if outputs is None:
             return lambda everything: everything, call
@@ -262,14 +260,50 @@ class Session:
             call = dataclasses.replace(call, outputs=wanted) if call else Call(outputs=wanted)
         return lambda everything: {name: everything[name] for name in names}, call
 
+    def _trimmed(self, serve: Stream, feeds: Feeds, call: Call | None) -> Outputs:
+        """Above verification, which so checks each run on the inputs that it really had."""
+        if self._trimmer is None or self._compute is closed:
+            return serve(feeds, call)
+        return self._trimmer.run(lambda part: serve(part, call), feeds)
+
+    def _serve(self, feeds: Feeds, call: Call | None) -> Outputs:
+        """Only a worker can be stopped, so a run with a timeout goes to a copy in one."""
+        if not (call and call.timeout and self._run_options.can_isolate):
+            return self._answer(feeds, call)
+        with self._lock:
+            if self._isolated is None:
+                self._isolated = self._copy(self._runner.plan.for_copy(isolate=True))
+            isolated = self._isolated
+        return isolated._answer(feeds, call)
+
+    def _answer(self, feeds: Feeds, call: Call | None) -> Outputs:
+        """Run on the network that suits the request, and verify the result."""
+        if type(feeds) is RelaxedFeeds:
+            return self._relaxed.answer(feeds, call, self._answer, self._open_edited)
+        if self._range_guard and (original := self._range_guard.diverts(feeds)):
+            self._require_open()
+            return original._serve(feeds, call)
+        if call and call.outputs and (pruned := self._pruned.get(call.outputs, self._open_edited)):
+            return pruned(feeds, call)
+        verifier = self._verifier  # First, so that it is never newer than the network.
+        results = self._compute(feeds, call)
+        names = self._output_names
+        if len(results) != len(names):
+            raise RunError(f"{self.backend} gave {len(results)} outputs, not {len(names)}")
+        if verifier is None or verifier.passes(feeds, results):
+            return dict(zip(names, results))  # noqa: B905 - a keyword makes zip take twice as long
+        with self._lock:  # The optimiser is at fault, so the session goes on without it.
+            self._require_open()
+            if self._verifier is verifier and verifier.cure:
+                self._open(self._runner.plan.cured(verifier.cure))
+        return self._answer(feeds, call)
+
     def _wait_for_checks(self) -> None:
         """They would disturb a timing."""
         if self._verifier:
             self._verifier.wait()
 
-    def _require_open(self) -> None:
-        if self._compute is closed:
-            raise closed_error()
+    # Further networks
 
     def _copy(self, plan: Plan) -> Session:
         """A further network for this session, which is closed with it."""
@@ -295,7 +329,6 @@ class Session:
         return resources.enter_context(Session(plan, profiler=self._profiler))._answer
 
     def _started_scheduler(self) -> Scheduler:
-        # The other lock is held for whole loads, which would stall an event loop.
         with self._scheduler_lock:
             self._require_open()
             if (scheduler := self._scheduler) is None:
@@ -307,28 +340,15 @@ class Session:
                 self._scheduler = scheduler
             return scheduler
 
-    def close(self) -> None:
-        """Free the networks, their workers and their hold on the cache. Safe to repeat."""
-        with self._lock:
-            self._compute = closed
-            self._resources.close()
 
-    def __enter__(self) -> Self:
-        return self
+def runner_of(session: Session) -> Runner:
+    """For hal's own upper layers. It changes when the session is reopened."""
+    return session._runner
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
-    def __reduce__(self) -> tuple[Callable[..., Session], tuple[int, bytes, bytes]]:
-        assert self._reload, "only hal.load makes sessions for callers"
-        return _unpickle, (os.getpid(), self._id, pickle.dumps(self._reload))
-
-    def __repr__(self) -> str:
-        inputs, outputs = (
-            ", ".join(f"{spec.name!r}: {spec}" for spec in specs)
-            for specs in (self.inputs, self.outputs)
-        )
-        return f"<hal.Session on {self.backend}: {inputs} -> {outputs}>"
+def call_for(session: Session, options: RunOptions | None) -> Call | None:
+    """For hal's own upper layers, which may amend it and give it to `run` as `options`."""
+    return session._run_options.of(options)
 
 
 @functools.lru_cache(maxsize=8)
@@ -365,18 +385,3 @@ class _FailedSession:
 
     def __getattr__(self, name: str) -> object:
         return self._fail if callable(getattr(Session, name, None)) else self._fail()
-
-
-def _stream_plans(plan: Plan, request: Request) -> list[Plan]:
-    """A network for each stream, with its share of threads and cores. None for just one stream."""
-    count = plan.context.streams
-    if count == 1:
-        return []
-    plans = []
-    for index in range(count):
-        threads = len(range(index, request.threads, count)) or 1
-        cores = request.cores and request.cores[index % len(request.cores) :: count]
-        plans.append(plan.for_copy(threads=threads, cores=cores))
-    shares = ", ".join(str(stream.context.threads) for stream in plans)
-    request.emulated("streams", f"each has its own copy of the network, with {shares} threads")
-    return plans

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hal.errors import InputError
+from hal.plugin.request import Request
 from hal.runtime.base import Call
 from hal.session.dumps import Dumper
+from hal.session.plan import Plan
 from hal.session.scheduling.batching import Batcher, Outputs, Results
 from hal.session.scheduling.pool import StreamPool, WorkItem
 from hal.system import forking, greenlets
@@ -22,6 +24,21 @@ if TYPE_CHECKING:
 
 Stream = Callable[[Feeds, Call | None], Outputs]
 Select = Callable[[Outputs], Outputs]
+
+
+def stream_plans(plan: Plan, request: Request) -> list[Plan]:
+    """A network for each stream, with its share of threads and cores. None for just one stream."""
+    count = plan.context.streams
+    if count == 1:
+        return []
+    plans = []
+    for index in range(count):
+        threads = len(range(index, request.threads, count)) or 1
+        cores = request.cores and request.cores[index % len(request.cores) :: count]
+        plans.append(plan.for_copy(threads=threads, cores=cores))
+    shares = ", ".join(str(stream.context.threads) for stream in plans)
+    request.emulated("streams", f"each has its own copy of the network, with {shares} threads")
+    return plans
 
 
 class Scheduler:
