@@ -34,7 +34,7 @@ def fits_ortvalues(bridge: Bridge, names: Sequence[str] | None) -> bool:
 def _memory(device: str, element_type: Any, shape: Sequence[int], address: int) -> Array | None:
     """A view of the caller's own buffer, if NumPy can have one."""
     known = _DTYPES.get(element_type) if isinstance(element_type, int) else element_type
-    if device != "cpu" or known is None or (dtype := np.dtype(known)).hasobject:
+    if device.lower() != "cpu" or known is None or (dtype := np.dtype(known)).hasobject:
         return None
     size = math.prod(shape) * dtype.itemsize
     if size and not address:
@@ -101,7 +101,7 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc, name-defined]
     ) -> None:
         buffer = element_type, shape, buffer_ptr
         if buffer_ptr is None:
-            memory = _ALLOCATE if device_type == "cpu" else None
+            memory = _ALLOCATE if device_type.lower() == "cpu" else None
         elif element_type is None or shape is None:
             raise ValueError("a buffer for an output needs its `element_type` and `shape`")
         else:
@@ -124,7 +124,10 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc, name-defined]
     synchronize_outputs = synchronize_inputs
 
     def get_outputs(self) -> list[Any]:
-        return list(self._results)
+        """Before the first run, they are the OrtValues that were bound."""
+        calls = [call for call, _ in self._outputs.values()]
+        bound = [call.arguments[1] for call in calls if call.method == "bind_ortvalue_output"]
+        return list(self._results or bound)
 
     @property
     def _iobinding(self) -> Any:

@@ -24,12 +24,12 @@ from hal.errors import (
     ModelError,
     UnsupportedError,
     printable,
-    suggest,
 )
 from hal.loading import load_planned
 from hal.model import ModelSource
 from hal.runtime.base import Call
-from hal.session.session import Session
+from hal.session.inputs import InputChecker
+from hal.session.session import Session, call_for, runner_of
 from hal.system import forking
 
 ort = import_runtime()
@@ -70,6 +70,28 @@ class Arguments:
         return not (on_another or self.context.strict)
 
 
+def _replace_weights(graph: Any, values: Mapping[str, Any]) -> None:
+    """The runtime also counts Constant nodes as initializers, and looks in subgraphs."""
+    from onnx import helper, numpy_helper
+
+    from hal.model.protos import bodies, remove_where
+
+    def tensor_for(name: str) -> Any:
+        return numpy_helper.from_array(values[name].numpy(), name)
+
+    for tensor in graph.initializer:
+        if tensor.name in values:
+            tensor.CopyFrom(tensor_for(tensor.name))
+    sparse = [x.values.name for x in graph.sparse_initializer if x.values.name in values]
+    remove_where(graph.sparse_initializer, lambda x: x.values.name in values)
+    graph.initializer.extend(map(tensor_for, sparse))
+    for node in graph.node:
+        if node.op_type == "Constant" and node.output[0] in values:
+            node.attribute[0].CopyFrom(helper.make_attribute("value", tensor_for(node.output[0])))
+        for body in bodies(node.attribute):
+            _replace_weights(body, values)
+
+
 def _with_weights(model: str | bytes, translation: Translation) -> ModelSource:
     if not (translation.initializers or translation.weights_folder):
         return model
@@ -80,9 +102,7 @@ def _with_weights(model: str | bytes, translation: Translation) -> ModelSource:
             proto, folder = onnx.load_from_string(model), translation.weights_folder
         else:
             proto, folder = onnx.load(model, "protobuf", False), os.path.dirname(model)
-        for tensor in proto.graph.initializer:
-            if (value := translation.initializers.get(tensor.name)) is not None:
-                tensor.CopyFrom(onnx.numpy_helper.from_array(value.numpy(), tensor.name))
+        _replace_weights(proto.graph, translation.initializers)
         if folder:
             onnx.load_external_data_for_model(proto, folder)
     except Exception as error:
@@ -97,7 +117,7 @@ def _status(session: Session) -> str:
         where += f" with {context.fallback} as its fallback"
     if context.record_dir:
         where += ", recording its inputs"
-    if tunings := session._runner.plan.tuning.values():
+    if tunings := runner_of(session).plan.tuning.values():
         applies, how = max(tunings)
         return f"{where}, {'tuned' if applies else 'not tuned'}: {how}"
     return f"{where}, not tuned"
@@ -122,6 +142,7 @@ class Bridge:
             plain = self._instead_of_hal(error)
             sides = plain.get_inputs(), plain.get_outputs(), plain.get_overridable_initializers()
             self.inputs, self.outputs, self.overridable = sides
+            self._announce("runs on plain ONNX Runtime, not tuned")  # Programs filter warnings.
             return
         except Error as error:
             raise errors.also_native(error) from None
@@ -130,6 +151,8 @@ class Bridge:
         load = (lambda: given.open_plain()._sess) if wishes.overrides else given.read_plain
         self.inputs, self.outputs, self.overridable = node_args(session, load, wishes.overrides)
         self.session = session
+        self._output_names = {spec.name for spec in session.outputs}
+        self._check = InputChecker.for_model(session.description).check
         self._announce(_status(session))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -179,7 +202,7 @@ class Bridge:
 
     def _note(self, name: str, value: Any, reason: str) -> bool:
         """Put something unsupported in the report, and say whether it is news."""
-        outcomes = self.session._runner.request.outcomes if self.session else {}
+        outcomes = runner_of(self.session).request.outcomes if self.session else {}
         before = outcomes.get(name)
         outcomes[name] = Outcome(value, Status.UNSUPPORTED, reason, APPLICATION)
         return before != outcomes[name]
@@ -187,50 +210,49 @@ class Bridge:
     def run(self, names: Sequence[str] | None, feeds: Any, run_options: Any) -> Any:
         if (session := self.session) is None:
             return self._plain.run(names, feeds, run_options)
+        wanted = names if names and {*names} != self._output_names else None
         try:
             if run_options is None:
-                results = session.run(feeds)
+                results = session.run(feeds, outputs=wanted)
             elif options.has_adapters(run_options):
                 return self.plain_for("LoRA adapters").run(names, feeds, run_options)
             else:
-                results = self._run_with(session, feeds, run_options)
+                results = self._run_with(session, wanted, feeds, run_options)
         except InputError as error:
             return self._run_converted(session, names, feeds, run_options, error)
         except Error as error:
             raise errors.also_native(error) from None
-        if not names:
-            return [*results.values()]
-        try:
-            return [results[name] for name in names]
-        except KeyError as error:
-            name = error.args[0]
-            problem = InputError(f"unknown output {name!r}: {suggest(str(name), results)}")
-            raise errors.also_native(problem) from None
+        return [results[name] for name in names] if names else [*results.values()]
 
-    def _run_with(self, session: Session, feeds: Any, run_options: Any) -> Any:
+    def _run_with(self, session: Session, wanted: Any, feeds: Any, run_options: Any) -> Any:
         """Other backends and workers can't be stopped, so `terminate` is checked around the run."""
-        call = self._call(session, run_options)
+        call: Any = self._call(session, run_options)
         try:
             if not run_options.terminate:
-                results = session.run(feeds, options=call)  # type: ignore[arg-type]
+                results = session.run(feeds, outputs=wanted, options=call)
+                if not run_options.terminate:
+                    return results
         except Error:
             if not run_options.terminate:
                 raise
-        if run_options.terminate:
-            raise errors.terminated()
-        return results
+        raise errors.terminated()
 
     def _call(self, session: Session, run_options: Any) -> Call | None:
         entries = options.run_entries(run_options)
         try:
-            call = session._run_options.of(options.run_options(run_options.logid, entries))
+            call = call_for(session, options.run_options(run_options.logid, entries))
         except ContextError as error:
             if session.context.strict:
                 raise
             self._note("RunOptions", dict(entries), str(error))
-            return None
-        here = not (session._runner.request.isolated or session.context.fallback)
-        if session.backend != REFERENCE or not here or os.getpid() != self._pid:
+            call = None
+        here = not (runner_of(session).request.isolated or session.context.fallback)
+        if session.backend != REFERENCE or not here or entries or os.getpid() != self._pid:
+            for name, value in options.run_attributes(run_options):
+                reason = "it holds only on ONNX Runtime in this process, without entries"
+                if session.context.strict:
+                    raise UnsupportedError(f"RunOptions.{name} is unsupported: {reason}")
+                self._note(f"RunOptions.{name}", value, reason)
             return call
         call = call or Call()
         settings = {**call.settings.get(REFERENCE, {}), "callers_options": run_options}
@@ -239,7 +261,7 @@ class Bridge:
     def _run_converted(
         self, session: Session, names: Any, feeds: Any, run_options: Any, error: InputError
     ) -> Any:
-        if not _refusal(session, feeds):  # It has run, and the values were at fault.
+        if not self._refusal(feeds):  # The values or the outputs' names were at fault.
             raise errors.also_native(error) from None
         required = [x.name for x in self.inputs if not x.type.startswith("optional")]
         if missing := [name for name in required if name not in feeds]:
@@ -248,15 +270,14 @@ class Bridge:
         if not all(map(inputs.on_host, feeds.values())):
             plain = self.plain_for("inputs that are sparse or on a device")
             return plain.run(names, feeds, run_options)
-        feeds = inputs.converted(feeds, (*session.inputs, *session.overridable_inputs))
-        if refusal := _refusal(session, feeds):
+        feeds = inputs.converted(feeds, session.inputs, session.overridable_inputs)
+        if refusal := self._refusal(feeds):
             raise errors.also_native(refusal) from None
         return self.run(names, feeds, run_options)
 
-
-def _refusal(session: Session, feeds: Any) -> InputError | None:
-    try:
-        session._check(feeds)
-    except InputError as error:
-        return error
-    return None
+    def _refusal(self, feeds: Any) -> InputError | None:
+        try:
+            self._check(feeds)
+        except InputError as error:
+            return error
+        return None

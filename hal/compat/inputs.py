@@ -38,10 +38,13 @@ def _converted(value: Any, spec: TensorSpec) -> Any:
     return np.array(value, spec.dtype) if isinstance(value, list) else value
 
 
-def converted(feeds: Mapping[str, Any], specs: Sequence[TensorSpec]) -> dict[str, Any]:
+def converted(
+    feeds: Mapping[str, Any], specs: Sequence[TensorSpec], overridable: Sequence[TensorSpec]
+) -> dict[str, Any]:
     """What can't be converted is left for the session to explain."""
-    result = dict(feeds)
-    for spec in specs:
+    at_default = {spec.name for spec in overridable if feeds.get(spec.name) is None}
+    result = {name: value for name, value in feeds.items() if name not in at_default}
+    for spec in (*specs, *overridable):
         with contextlib.suppress(KeyError, OverflowError, TypeError, ValueError):
-            result[spec.name] = _converted(feeds[spec.name], spec)
+            result[spec.name] = _converted(result[spec.name], spec)
     return result

@@ -30,14 +30,29 @@ _DISABLED = "optimization.disable_specified_optimizers"
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _FOR_SAVING = ("session.save_", "session.optimized_model_", "ep.context_")
 # What to ask options for, if they have no log.
-_COMMON_KEYS = f"""{_SPINNING} {_DISABLED} {_WEIGHTS_FOLDER} ep.context_enable
-mlas.enable_gemm_fastmath_arm64_bfloat16 optimization.enable_gelu_approximation
-session.disable_cpu_ep_fallback session.disable_double_qdq_remover session.disable_prepacking
-session.disable_quant_qdq session.dynamic_block_base session.enable_quant_qdq_cleanup
-session.force_spinning_stop session.inter_op.allow_spinning session.intra_op_thread_affinities
-session.qdq_matmulnbits_accuracy_level session.qdqisint8allowed session.set_denormal_as_zero
-session.strict_shape_type_inference session.use_device_allocator_for_initializers
-session.use_env_allocators session.x64quantprecision"""
+_DOCUMENTED_KEYS = {
+    "ep": "context_embed_mode context_enable context_file_path share_ep_contexts",
+    "mlas": "disable_kleidiai enable_gemm_fastmath_arm64_bfloat16 use_lut_gemm",
+    "optimization": """constant_folding_max_output_size_in_bytes disable_specified_optimizers
+    enable_cast_chain_elimination enable_gelu_approximation minimal_build_optimizations""",
+    "session": """allow_released_opsets_only disable_aot_function_inlining disable_cpu_ep_fallback
+    disable_double_qdq_remover disable_model_compile disable_prepacking disable_qdq_constant_folding
+    disable_quant_qdq dynamic_block_base enable_dq_matmulnbits_fusion enable_quant_qdq_cleanup
+    force_spinning_stop graph_optimizations_loop_level inter_op.allow_spinning
+    inter_op.spin_backoff_max inter_op.spin_duration_us intra_op.allow_spinning
+    intra_op.spin_backoff_max intra_op.spin_duration_us intra_op_thread_affinities load_model_format
+    model_external_initializers_file_folder_path optimized_model_external_initializers_file_name
+    optimized_model_external_initializers_min_size_in_bytes qdq_matmulnbits_accuracy_level
+    qdq_matmulnbits_block_size qdqisint8allowed record_ep_graph_assignment_info
+    save_external_prepacked_constant_initializers save_model_format set_denormal_as_zero
+    strict_shape_type_inference use_device_allocator_for_initializers use_env_allocators
+    use_ort_model_bytes_directly use_ort_model_bytes_for_initializers x64quantprecision""",
+}
+_RUN_ATTRIBUTES = {
+    name: getattr(ort.RunOptions(), name)
+    for name, attribute in vars(ort.RunOptions).items()
+    if isinstance(attribute, property) and name not in ("logid", "terminate")
+}
 
 
 @dataclass
@@ -181,7 +196,10 @@ def _unlogged(result: Translation, options: Any) -> list[MethodCall]:
             "its SessionOptions may hold initializers or providers that hal can't see: "
             "import hal.InferenceSession or call hal.patch before you make them"
         )
-    entries = _probed(options.get_session_config_entry, _COMMON_KEYS.split())
+    reason = "they were made before hal could watch them, so only documented entries are found"
+    result.note("SessionOptions", True, Status.EMULATED, reason)
+    keys = (f"{head}.{key}" for head, keys in _DOCUMENTED_KEYS.items() for key in keys.split())
+    entries = _probed(options.get_session_config_entry, keys)
     return [MethodCall("add_session_config_entry", entry) for entry in entries]
 
 
@@ -220,7 +238,8 @@ def translate(
             _call(result, *call)
     _providers(result, providers)
     if disabled := keywords.get("disabled_optimizers"):
-        _entry(result, _DISABLED, ";".join(sorted(disabled)))
+        by_entry = result.options.get("raw", {}).get(_DISABLED)
+        _entry(result, _DISABLED, ";".join(filter(None, [by_entry, *sorted(disabled)])))
     if (read := keywords.get("read_config_from_model")) is not None:
         result.set("read_config_from_model", "read_model_config", int(read) == 1)
     return result
@@ -228,6 +247,12 @@ def translate(
 
 def has_adapters(options: Any) -> bool:
     return any(call.method != "add_run_config_entry" for call in calls_to(options) or ())
+
+
+def run_attributes(options: Any) -> list[tuple[str, Any]]:
+    """Those that are changed, and that hal has no run option for."""
+    values = ((name, getattr(options, name)) for name in _RUN_ATTRIBUTES)
+    return [(name, value) for name, value in values if value != _RUN_ATTRIBUTES[name]]
 
 
 def run_entries(options: Any) -> tuple[tuple[str, str], ...]:

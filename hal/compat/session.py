@@ -160,7 +160,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc, name-defined
                 results, problem = [], str(error)
             callback(results, user_data, problem)
 
-        _pool(os.getpid()).submit(run_and_call_back)
+        # Asking for the result logs what the callback raises, which would otherwise be lost.
+        _pool(os.getpid()).submit(run_and_call_back).add_done_callback(lambda done: done.result())
 
     def run_with_ort_values(
         self,

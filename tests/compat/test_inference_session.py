@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging.handlers
 import os
 import pickle
 import queue
@@ -25,6 +26,7 @@ X = graphs.random(2, 8)
 Y = pytest.approx(graphs.mlp_result(X), abs=1e-5)
 BACKENDS = pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
 CAST = "(int64[n] x, float s) => (float[n] y) { f = Cast <to=1> (x) \n y = Mul(f, s) }"
+GAIN = "(float[2] x, float[2] gain = {1, 2}) => (float[2] y) { y = Mul(x, gain) }"
 STRINGS = "(string[n] x) => (string[n] y) { y = Identity(x) }"
 
 
@@ -44,7 +46,7 @@ def described(session):
     "text",
     [
         "(float[batch, 3] x) => (float[?, stale] y) { y = Concat <axis=1> (x, x) }",
-        "(float[2] x, float[2] gain = {1, 2}) => (float[2] y) { y = Mul(x, gain) }",
+        GAIN,
         "(seq(double[n]) x) => (int64 y) { y = SequenceLength(x) }",
         STRINGS,
     ],
@@ -72,11 +74,20 @@ def test_outputs_come_in_the_order_asked(saved, backend):
     assert session.run(["b", "a", "b"], feeds) == [2, -2, 2]
 
 
+def test_outputs_that_are_not_asked_for_are_not_computed(saved):
+    text = "(float[n] x, int64 i) => (float[n] a, float b) { a = Neg(x) \n b = Gather(x, i) }"
+    session, feeds = InferenceSession(saved(text)), {"x": np.float32([2]), "i": np.array(5)}
+    assert session.run(["a"], feeds) == session.run(["a"], feeds, ort.RunOptions()) == [-2]
+    with pytest.raises(hal.InputError):
+        session.run(["a", "b"], feeds)
+
+
 @pytest.mark.parametrize(
     ("text", "feeds"),
     [
         (CAST, {"x": [1, 2], "s": np.float32([3])}),
         (CAST, {"x": ort.OrtValue.ortvalue_from_numpy(np.int64([4])), "s": np.array(2, "f")}),
+        (GAIN, {"x": np.float32([3, 4]), "gain": None}),
         (STRINGS, {"x": np.array([b"bytes", b"b"], "S6")}),
         (STRINGS, {"x": np.array([1, "two", b"three"], object)}),
         (STRINGS, {"x": np.array([b"a\0b", b"cde"], np.void)}),
@@ -178,25 +189,54 @@ def test_added_initializers_replace_the_models(mlp, backend):
     assert y == pytest.approx(np.maximum(X + graphs.random(8, seed=2), 0))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "w = Constant <value_floats = [1.0, 2.0]> () \n y = Mul(x, w)",
+        """y = If <then_branch = t () => (float[2] a) <float[2] w = {1, 2}> { a = Mul(x, w) },
+                  else_branch = e () => (float[2] b) { b = Neg(x) }> (c)""",
+    ],
+    ids=["Constant", "subgraph"],
+)
+def test_added_initializers_reach_wherever_the_runtimes_do(saved, body):
+    path, given = saved(f"(bool c, float[2] x) => (float[2] y) {{ {body} }}"), options()
+    value = ort.OrtValue.ortvalue_from_numpy(np.float32([5, 6]))
+    given.add_initializer("w", value)
+    for kind in (ort.InferenceSession, InferenceSession):
+        (y,) = kind(path, given).run(None, {"c": np.array(True), "x": np.float32([1, 2])})
+        assert y.tolist() == [5, 12]
+
+
+def test_passes_are_disabled_by_the_entry_and_the_keyword_together(mlp):
+    given, key = options(), "optimization.disable_specified_optimizers"
+    given.add_session_config_entry(key, "ConstantFolding")
+    session = InferenceSession(mlp, given, disabled_optimizers={"GemmActivationFusion"}).session
+    assert session.report[f"onnxruntime.{key}"].value == "ConstantFolding;GemmActivationFusion"
+
+
 def test_options_made_before_hal_could_watch_are_never_ignored(mlp):
     program = f"""
 import numpy as np, onnxruntime as ort, hal
 given, other = ort.SessionOptions(), ort.SessionOptions()
 other.add_free_dimension_override_by_name("batch", 3)
 other.add_session_config_entry("session.intra_op.allow_spinning", "0")
+other.add_session_config_entry("session.disable_qdq_constant_folding", "1")
 zeros = np.zeros((8, 8), "f")
 session = hal.InferenceSession({mlp!r}, other)
-print(session.get_inputs()[0].shape, session.session.report["onnxruntime.spinning"].value)
+report = session.session.report
+print(session.get_inputs()[0].shape, report["onnxruntime.spinning"].value)
+print(report["onnxruntime.session.disable_qdq_constant_folding"].value)
+print(report["SessionOptions"].status)
 given.add_initializer("w", value := ort.OrtValue.ortvalue_from_numpy(zeros))
 (y,) = hal.InferenceSession({mlp!r}, given).run(None, {{"x": np.eye(8, dtype="f")}})
 print((y == y[0]).all())
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["[3, 8] False", "True"], done.stderr
+    assert done.stdout.splitlines() == ["[3, 8] False", "1", "emulated", "True"], done.stderr
     assert "runs on plain ONNX Runtime" in done.stderr
 
 
-def test_what_hal_lacks_runs_on_the_plain_runtime_unless_another_is_named(tmp_path):
+def test_what_hal_lacks_runs_on_the_plain_runtime_unless_another_is_named(tmp_path, capsys):
     path = tmp_path / "model.onnx"
     onnx.save(graphs.mlp(), path, save_as_external_data=True, location="w", size_threshold=0)
     given, weights = options(), (tmp_path / "w").read_bytes()
@@ -205,6 +245,9 @@ def test_what_hal_lacks_runs_on_the_plain_runtime_unless_another_is_named(tmp_pa
         session = InferenceSession(path.read_bytes(), given)
     assert (session.session, session.run(None, {"x": X})[0]) == (None, Y)
     assert described(session) == described(ort.InferenceSession(path))
+    with hal.patch(), pytest.warns(hal.BackendWarning):
+        ort.InferenceSession(path, given)
+    assert f"hal: {path} runs on plain ONNX Runtime, not tuned\n" in capsys.readouterr().err
     with pytest.raises(hal.UnsupportedError, match="files_in_memory"):
         InferenceSession(path, given, backend="openvino")
 
@@ -239,6 +282,18 @@ def test_run_options_reach_the_report(mlp):
     assert without_arena.session.report["RunOptions"].status == "unsupported"
 
 
+def test_run_options_that_another_backend_lacks_are_reported_or_refused(mlp):
+    run_options = ort.RunOptions()
+    run_options.log_verbosity_level = 3
+    session = InferenceSession(mlp, backend="openvino")
+    assert session.run(None, {"x": X}, run_options)[0] == Y
+    assert session.session.report["RunOptions.log_verbosity_level"].status == "unsupported"
+    strict = InferenceSession(mlp, backend="openvino", context=hal.Context(strict=True))
+    assert strict.run(None, {"x": X}, ort.RunOptions())[0] == Y
+    with pytest.raises(hal.UnsupportedError, match="log_verbosity_level"):
+        strict.run(None, {"x": X}, run_options)
+
+
 def test_terminate_ends_a_run_that_is_under_way(saved):
     body = "b (int64 i, bool c, float[1] v) => (bool d, float[1] w) {d = Identity(c) w = Sin(v)}"
     path = saved(f'(int64 n, float[1] x) => (float[1] y) {{ y = Loop <body = {body}> (n, "", x) }}')
@@ -259,17 +314,28 @@ def test_run_async_calls_back_with_results_or_the_error(mlp):
     assert "batch axis" in calls.get(timeout=60)[2]
 
 
+def test_an_error_in_the_callback_is_logged(mlp, monkeypatch):
+    records = queue.Queue()
+    logger = logging.getLogger("concurrent.futures")
+    monkeypatch.setattr(logger, "handlers", [logging.handlers.QueueHandler(records)])
+    InferenceSession(mlp).run_async(None, {"x": X}, lambda *_: 1 / 0, None)
+    assert "ZeroDivisionError" in records.get(timeout=60).getMessage()
+
+
 @BACKENDS
 def test_bindings_read_and_write_the_callers_memory(mlp, backend):
     session, x, y = InferenceSession(mlp, backend=backend), np.zeros_like(X), np.zeros_like(X)
     binding = session.io_binding()
-    binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+    binding.bind_input("x", "CPU", 0, np.float32, x.shape, x.ctypes.data)
     binding.bind_output("y", "cpu", 0, onnx.TensorProto.FLOAT, y.shape, y.ctypes.data)
     x[...] = X
     session.run_with_iobinding(binding)
     assert y == Y
 
     value = ort.OrtValue.ortvalue_from_numpy(X)
+    unused = session.io_binding()
+    unused.bind_ortvalue_output("y", value)
+    assert unused.get_outputs() == [value]
     binding.bind_ortvalue_input("x", value)
     binding.bind_output("y")
     session.run_with_iobinding(binding)
