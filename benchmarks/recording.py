@@ -5,6 +5,8 @@ import itertools
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -45,33 +47,24 @@ def row(label, shape, requests, context, clock):
     with hal.load(chain(shape, 20), context=context) as probe:
         each = min(seconds(probe, x, range(BLOCK), clock) for _ in range(5)) / BLOCK
     model = chain(shape, round(20 * SECONDS / each))
+    times = {"plain": [], "recording": []}
+    # The recorder budgets by the time between its requests, which the plain ones mustn't add to.
+    own_time = SimpleNamespace(perf_counter=lambda: clock() - sum(times["plain"]))
     with (
+        mock.patch("hal.session.recording.time", own_time),
         tempfile.TemporaryDirectory() as folder,
         hal.load(model, context=context) as plain,
         hal.load(model, context=context.replace(record_dir=folder)) as recording,
     ):
-        # The recorder budgets by the time between its requests, so the plain ones run apart.
-        recorder, spent = recording._dumper._recorder, []
-        add = recorder.add
-
-        def timed_add(feeds):
-            began = clock()
-            add(feeds)
-            spent.append(clock() - began)
-
-        recorder.add = timed_add
-        before = seconds(plain, x, range(requests // 2), clock)
-        recorded = seconds(recording, x, range(requests), clock)
-        base = before + seconds(plain, x, range(requests - requests // 2), clock)
+        turns = [("plain", plain), ("recording", recording)]
+        for first in range(0, requests, BLOCK):
+            turns.reverse()
+            for name, session in turns:
+                times[name].append(seconds(session, x, range(first, first + BLOCK), clock))
+        writing, base = recording._dumper._recorder._seconds_writing, sum(times["plain"])
         kept = len(list(Path(folder).glob("*/*.npz")))
-    shares = [sum(part) / len(part) / (base / requests) for part in (spent, spent[64:])]
-    return (
-        label,
-        f"{1e3 * base / requests:.1f} ms",
-        *(f"{share:.2%}" for share in shares),
-        f"{recorded / base:.3f}",
-        kept,
-    )
+    slowdown = f"{sum(times['recording']) / base:.3f}"
+    return label, f"{1e3 * base / requests:.1f} ms", slowdown, f"{writing / base:.2%}", kept
 
 
 def main():
@@ -85,7 +78,7 @@ def main():
     clock = time.process_time if arguments.cpu_time else time.perf_counter
     print(machine(), end="\n\n")
     print_table(
-        ["Input", "A run", "Time in recording", "After the first 64", "Whole run", "Files kept"],
+        ["Input", "A run", "With recording", "Time spent writing", "Files kept"],
         itertools.starmap(
             row, ((*each, arguments.requests, context, clock) for each in INPUTS.items())
         ),
