@@ -1,4 +1,5 @@
 import asyncio
+import warnings
 
 import numpy as np
 import onnx
@@ -291,3 +292,29 @@ def test_the_checks_are_cached(tmp_path, monkeypatch):
         with trimming(path) as session:
             assert_trimmed(session.run(UNEVEN), path, UNEVEN)
         monkeypatch.setattr("hal.session.padding.trimmer.open_runner", None)
+
+
+@pytest.mark.parametrize(
+    ("output", "head"),
+    [("int64[batch, 1]", "ArgMax<axis=1>(logits)"), ("float[batch, 2]", "Softmax(logits)")],
+    ids=["label", "probabilities"],
+)
+@pytest.mark.parametrize("pooling", ["ReduceMean", "ReduceSum"])
+def test_a_confident_answer_hides_no_effect_of_padding(shapes, output, head, pooling):
+    """Token 1 is far from the boundary, and token 2 is on the other side once padding counts."""
+    model = graphs.model(
+        f"""(int64[batch, seq] ids, int64[batch, seq] m) => ({output} out) {{
+            e = Gather(table, ids) \n f = Cast<to=1>(m) \n u = Unsqueeze(f, a2) \n z = Mul(e, u)
+            s = ReduceSum<keepdims=0>(z, a1) \n all = {pooling}<keepdims=0>(z, a1)
+            logits = Add(all, bias) \n out = {head} }}""",
+        table=np.float32([[0, 0], [0, 1000], [0, 2]]),
+        bias=np.float32([1, 0]),
+        a1=[1],
+        a2=[2],
+    )
+    mask = padded(2, length=8)["m"]
+    requests = [{"ids": token * mask, "m": mask} for token in (1, 2)]
+    with warnings.catch_warnings(action="ignore"), trimming(model) as session:
+        results = [session.run(feeds) for feeds in requests]
+    assert shapes == [(1, 8 if pooling == "ReduceMean" else 2)] * 2
+    np.testing.assert_equal(results, [whole(model, feeds) for feeds in requests])

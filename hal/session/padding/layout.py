@@ -164,7 +164,7 @@ def _output_axes(name: str, whole: Any, cut: Any, rows: int, length: int, short:
 
 def find_layout(model: Model, feeds: Feeds, run: Run) -> Layout | None:
     """For a model with a padding mask, given a real request and a way to run the model on it."""
-    mask = find_mask(model)
+    mask = None if model.description.random else find_mask(model)  # No session would trim it.
     if mask is None or feeds[mask.name].ndim != 2 or feeds[mask.name].shape[1] < SHORTEST_PROBE:
         return None
     try:

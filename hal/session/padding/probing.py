@@ -1,11 +1,13 @@
 """Checking, on real inputs and the model as written, that padding has no effect."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import numpy as np
 
 from hal.errors import InputError
+from hal.model import Model
 from hal.session.difference import difference
 from hal.session.padding.grouping import Group, covering
 from hal.session.padding.layout import Layout, Run
@@ -16,6 +18,29 @@ Side = Literal["right", "left", "inner"]
 
 _TOLERANCE = 1e-4
 """Sums over fewer zeros may be added in another order, and nothing more may change."""
+_DECIDING = """ArgMax ArgMin Greater GreaterOrEqual Hardmax Less LessOrEqual LogSoftmax Round
+    Sigmoid Sign Softmax TopK""".split()  # noqa: SIM905
+_PASSING_ON = ("Cast", "Identity", "Squeeze", "Unsqueeze")
+
+
+@contextlib.contextmanager
+def with_logits(model: Model) -> Iterator[Model]:
+    """Also giving the scores behind labels and probabilities, where a wide margin hides a shift."""
+    from hal.model.editing import as_model
+
+    proto = model.proto()
+    producers = {name: node for node in proto.graph.node for name in node.output}
+    own, logits = [value.name for value in proto.graph.output], set()
+    for name in own:
+        while (node := producers.get(name)) and node.op_type in (*_DECIDING, *_PASSING_ON):
+            name = node.input[0]
+            if node.op_type in _DECIDING and name in producers and name not in own:
+                logits.add(name)
+    for name in sorted(logits):
+        proto.graph.output.add(name=name)
+    with as_model(proto, model) if logits else contextlib.nullcontext(model) as checked:
+        del proto, producers  # They hold a copy of the weights.
+        yield checked
 
 
 def spans(real: Array) -> tuple[Array, Array]:

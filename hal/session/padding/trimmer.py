@@ -29,7 +29,7 @@ from hal.session.padding.layout import (
     probe_layout,
 )
 from hal.session.padding.masks import Mask, find_mask
-from hal.session.padding.probing import Side, effect_of_padding, spans
+from hal.session.padding.probing import Side, effect_of_padding, spans, with_logits
 from hal.session.runner import Runner, open_runner
 from hal.session.verification import reference_plan
 from hal.storage import files
@@ -117,7 +117,7 @@ class Trimmer:
             ends[:] = length
         elif gapped.any() and not self._allows("inner", feeds, np.where(gapped, ends, length)):
             ends[gapped] = length
-        if len(self.layout.outputs) == len(self._model.description.outputs):
+        if all(spec.name in self.layout.outputs for spec in self._model.description.outputs):
             ends[counts == 0] = 0  # Otherwise a pooled output of such a row depends on its length.
         # A length of 1 might be squeezed or broadcast.
         starts, ends = np.minimum(starts, max(length - 2, 0)), np.maximum(ends, min(length, 2))
@@ -231,10 +231,11 @@ class Trimmer:
     @contextlib.contextmanager
     def _reference(self) -> Iterator[Run]:
         """The model as written, since int8 or fp16 noise could hide an effect."""
-        runner = open_runner(reference_plan(self._model, self._request.context))
-        with contextlib.closing(runner):
-            names = [spec.name for spec in self._model.description.outputs]
-            yield lambda feeds: dict(zip(names, runner.compute(feeds), strict=True))
+        with with_logits(self._model) as model:
+            runner = open_runner(reference_plan(model, self._request.context))
+            with contextlib.closing(runner):
+                names = [spec.name for spec in model.description.outputs]
+                yield lambda feeds: dict(zip(names, runner.compute(feeds), strict=True))
 
     def _warn_if_declined(self) -> None:
         if not self._warned and not self._request.took_effect(_OPTION):
