@@ -387,6 +387,19 @@ def test_requests_far_outside_the_calibrated_range_run_on_the_original_model(tmp
         np.testing.assert_allclose(result["y"], graphs.mlp_result(x, seed), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*calibrated:hal.BackendWarning")
+def test_a_request_outside_the_range_takes_no_other_out_of_its_batch(tmp_path):
+    ranges = measure_ranges({"x": graphs.random(1, 8, seed=seed)} for seed in range(20))
+    write(with_derived(tmp_path) | {"input_ranges": ranges})
+    requests = [X * 255, X * 300, X, X * 1.1]
+    with load(max_batch=4) as session:
+        results = session._batcher.run_all(session.run, [{"x": x} for x in requests])
+        assert "2 requests outside the calibrated range" in session.report["tuned_file"].reason
+        assert session.report["max_batch"].status == "emulated"
+    for result, x, seed in zip(results, requests, [0, 0, 7, 7], strict=True):
+        np.testing.assert_allclose(result["y"], graphs.mlp_result(x, seed), rtol=1e-4, atol=1e-5)
+
+
 def test_files_that_the_first_release_wrote_open_and_apply(tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).with_name("format1"), "old")
     (stored,) = json.loads(Path("old/int8.json").read_text())["entries"]

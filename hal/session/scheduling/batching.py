@@ -10,6 +10,7 @@ import numpy as np
 
 from hal.errors import ModelError
 from hal.session.difference import FP32_TOLERANCE, QUANTISED_TOLERANCE, disagreement
+from hal.session.input_ranges import out_of_range
 from hal.session.runner import Runner
 from hal.storage import files
 from hal.tensors import Array, Feeds, Shapes
@@ -54,7 +55,7 @@ class Batcher:
     def __init__(self, runner: Runner, trimmer: Trimmer | None) -> None:
         self._request = request = runner.request
         self._entry = runner.engine.entry
-        self._trimmer = trimmer
+        self._trimmer, self._ranges = trimmer, runner.plan.input_ranges
         description = request.model.description
         self._names = [spec.name for spec in description.inputs]
         self.size = request.context.max_batch
@@ -174,6 +175,8 @@ class Batcher:
         first = self._names[0]
         rows = [len(feeds[first]) for feeds in group]
         batch = {name: _concatenate([feeds[name] for feeds in padded]) for name in self._names}
+        if out_of_range(batch, self._ranges):
+            return []  # Each runs alone, so that only those at fault go to the original model.
         outputs = run(batch)
         if any(len(array) != len(batch[first]) for array in outputs.values()):
             return None
