@@ -60,7 +60,9 @@ def _why_slow(ratio: float, best: float) -> str:
 
 def _passes(contender: Contender, judge: Judge) -> bool:
     lossless = judge.exact and not (judge.missed or contender.candidate.lossy)
-    return bool(judge.count) and (lossless or judge.chance >= SURE)
+    # When the time cuts a judgement short, one or two samples show no spread, and so seem certain.
+    sure = judge.count >= judge.budget.fewest_samples and judge.chance >= SURE
+    return sure or (lossless and judge.count > 0)
 
 
 def _why_inaccurate(judge: Judge) -> str:
@@ -227,10 +229,11 @@ class Tournament:
         """
 
         def contest(incumbent: Contender) -> Result:
-            ratio, _ = self.arena.race(incumbent, self.baseline, 3)
-            attempt.speedup = ratio
+            best = self.champion.attempt.speedup or 1
+            ratio, _ = self.arena.race(incumbent, self.champion, 3)
+            attempt.speedup = ratio * best
             if ratio <= 1:
-                attempt.verdict = _why_slow(ratio, 1)
+                attempt.verdict = _why_slow(ratio, best)
                 return Result.SLOW
             self.set_deadline()
             judge = self._judge(incumbent)
@@ -245,6 +248,7 @@ class Tournament:
         if not self.has_tried(candidate):
             attempt = self.attempt(f"{candidate.name} (in the file)")
             self._tried.append((dataclasses.replace(candidate, traits={}), attempt))
+            self.arena.deadline = math.inf
             self._play(candidate, attempt, contest)
 
     def _revive(self) -> None:

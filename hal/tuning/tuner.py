@@ -70,6 +70,16 @@ def _count(samples: Sequence[Sample]) -> int:
     return sum(sample.count for sample in samples)
 
 
+def _placed(new: TunedEntry, others: list[TunedEntry]) -> list[TunedEntry]:
+    """A load takes the first that suits. So one backend's unfinished search hides none quicker."""
+
+    def stays_ahead(old: TunedEntry) -> bool:
+        same_terms = (old.budget, old.judged_outputs) == (new.budget, new.judged_outputs)
+        return not new.complete and same_terms and old.speedup > new.speedup
+
+    return sorted([new, *others], key=lambda entry: not stays_ahead(entry))
+
+
 def _as_candidate(entry: TunedEntry, runs: Model) -> Candidate:
     traits = {trait.partition("=")[0]: trait for trait in entry.candidate.split(", ")[1:]}
     derived = runs.path if entry.derived else None
@@ -110,7 +120,7 @@ class Tuner:
 
                 def change(entries: list[TunedEntry]) -> list[TunedEntry]:
                     if not only_if_missing:
-                        return [entry, *(other for other in entries if other.key not in outdated)]
+                        return _placed(entry, [e for e in entries if e.key not in outdated])
                     present = any(e.key == entry.key and not e.lowers_precision for e in entries)
                     return entries if present else [*entries, entry]
 
@@ -150,7 +160,7 @@ class Tuner:
             calibration = self._set_accuracy_test(tournament)
             if lineup.device == "cpu":
                 arena.find_padding(tournament.baseline)
-            old = self._race_existing_entry(tournament, lineup)
+            old = self._race_existing_entries(tournament, lineup)
             recipes = Recipes(tournament, lineup.recipes(offers), [x.path for x in calibration])
             winner = Search(tournament, offers, recipes).run()
             entry = self._entry(winner, tournament, lineup.targets[winner.candidate.backend], old)
@@ -213,18 +223,21 @@ class Tuner:
             cut -= 1
         return max(cut, _FEWEST_CALIBRATED)
 
-    def _race_existing_entry(self, tournament: Tournament, lineup: Lineup) -> TunedEntry | None:
-        if not (found := existing_entry(self.model, self.backend, self.context)):
-            return None
-        entry, runs = found
-        covered = not entry.judged_outputs or {*self.outputs} == {*entry.judged_outputs}
-        met_before = covered and not self.metric and self.budget.is_implied_by(entry.budget)
-        allowed = self.budget.limits or not entry.lowers_precision
-        if allowed and entry.backend in lineup.targets and not (entry.derived and self.embeddable):
+    def _race_existing_entries(self, tournament: Tournament, lineup: Lineup) -> TunedEntry | None:
+        """Each backend's, since the result replaces them all. Gives the best of them."""
+        found = filter(None, (existing_entry(self.model, x, self.context) for x in lineup.targets))
+        best = None
+        for entry, runs in sorted(found, key=lambda each: -each[0].speedup):
+            covered = not entry.judged_outputs or {*self.outputs} == {*entry.judged_outputs}
+            met_before = not self.metric and self.budget.is_implied_by(entry.budget)
             # The same limit on a metric is taken to mean the same metric.
             trusted = met_before or entry.budget == self.budget.limits or not entry.lowers_precision
-            tournament.defend(_as_candidate(entry, runs), entry, covered and trusted)
-        return entry
+            allowed, before = self.budget.limits or not entry.lowers_precision, tournament.incumbent
+            if allowed and not (entry.derived and self.embeddable):
+                tournament.defend(_as_candidate(entry, runs), entry, covered and trusted)
+            if best is None or tournament.incumbent is not before:
+                best = entry
+        return best
 
     def _on_disk(self, folder: Path) -> Model:
         if self.model.path:

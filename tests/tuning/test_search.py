@@ -16,7 +16,8 @@ import graphs
 import hal
 from hal.cli import main
 from hal.graph.noise import save_with_fixed_noise
-from hal.tuning.arena import _verdict
+from hal.tuning.arena import Arena, _verdict
+from hal.tuning.trial import OutOfTime
 from hal.tuning.tuner import Tuner
 
 SAMPLES = list(graphs.random(40, 5))
@@ -199,6 +200,38 @@ def test_a_search_that_runs_out_of_time_keeps_the_better_entry_and_says_so(tune,
     stricter = tune(max_error=1e-3, time_limit=0.01)
     assert (stricter.entry.derived, stricter.entry.lossy) == (None, False)
     assert "It replaces fake, rough (5.00x" in stricter.notes[-1]
+
+
+@pytest.mark.filterwarnings("ignore:.*on fake:hal.OptionWarning")
+def test_an_unfinished_search_neither_hides_nor_drops_another_backends_entry(
+    tune, doubler, monkeypatch
+):
+    def backend_after_a_search(backend):
+        context = hal.Context(**FIXED)
+        hal.tune(doubler, SAMPLES, file, backend=backend, context=context, time_limit=0.01)
+        with hal.load(doubler, context=hal.Context(tuned_file=file)) as session:
+            return session.backend
+
+    file = tune().file
+    assert backend_after_a_search("onnxruntime") == "fake"
+    document = json.loads(file.read_text())
+    file.write_text(json.dumps(document | {"entries": document["entries"][::-1]}))
+    ratios = {"fake": 2, "onnxruntime": 0.5}  # The fake's clock is its own.
+    monkeypatch.setattr(Arena, "race", lambda _, one, *rest: (ratios[one.candidate.backend], True))
+    assert backend_after_a_search(None) == "fake"
+
+
+def test_a_judgement_that_is_cut_short_passes_no_lossy_candidate(tune, monkeypatch):
+    def one_sample(arena, contender, baseline, judge, samples, enough):
+        judge_all(arena, contender, baseline, judge, samples[:1], enough)
+        raise OutOfTime
+
+    judge_all = Arena.judge
+    monkeypatch.setattr(Arena, "judge", one_sample)
+    monkeypatch.setenv("FAKE_LOSSY_IS_QUICKER", "1")
+    tuning = tune(min_cosine=0.5)
+    assert "hurried, sloppy" in verdicts(tuning)
+    assert not tuning.entry.lossy
 
 
 def test_other_work_on_the_cores_is_noted(tune, monkeypatch):
