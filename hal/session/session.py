@@ -45,6 +45,8 @@ def closed(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
 class Session:
     """Made by `hal.load`. Thread-safe. Unpickling it loads the model again."""
 
+    _compute: Compute
+
     def __init__(
         self,
         plan: Plan,
@@ -232,7 +234,7 @@ class Session:
             self._plain = not (self._dumper or run_options.default or trimmer)
             self._isolated: Session | None = None
             self._scheduler: Scheduler | None = None
-            self._compute: Compute = runner.compute
+            self._compute = runner.compute
             self._verifier = runner.verifier
             self._range_guard = RangeGuard(plan, request, self._copy) if plan.input_ranges else None
             if self._dumper:
