@@ -169,6 +169,9 @@ class Bridge:
 
     def _instead_of_hal(self, error: Error) -> Any:
         """If the runtime refuses the model too, the error is also of the class that it raises."""
+        named = not isinstance(self.arguments.model, str) or self.name in str(error)
+        if not (named or self.arguments.allows_plain):  # An application may load many models.
+            error.args = (f"{printable(self.name)}: {error}",)
         try:
             if self.arguments.allows_plain:
                 self.plain()

@@ -349,6 +349,13 @@ def test_bindings_read_and_write_the_callers_memory(mlp, backend):
         session.run_with_iobinding(binding)
 
 
+def test_a_refusal_names_the_model(saved):
+    path = saved("(double[2] x) => (double[2] y) { y = Neg(x) }")
+    with pytest.raises(hal.UnsupportedError) as caught:
+        InferenceSession(path, backend="openvino")
+    assert str(caught.value).count(path) == 1
+
+
 def test_it_pickles_and_is_freed_when_dropped(mlp):
     session = pickle.loads(pickle.dumps(InferenceSession(mlp, backend="openvino")))
     assert (session.session.backend, session.run(None, {"x": X})[0]) == ("openvino", Y)
