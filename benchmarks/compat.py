@@ -47,6 +47,10 @@ def rows(folder):
     yield row("`hal.InferenceSession.run`, tiny model", times, "µs")
     yield row("The same under `hal.patch`", times | {"hal": times["patched"]}, "µs")
 
+    both = "(float[n, 8] x) => (float[n, 8] y, float[n, 8] z) { y = Relu(x) \n z = Neg(x) }"
+    times = calls(small_model(folder, "both", both), ["y"], FEEDS)
+    yield row("Naming one of two outputs", times, "µs")
+
     idle = [sys.executable, "-c", "pass"]
     show = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
     inherited = json.loads(subprocess.check_output([*HAL_EXEC, *show]))

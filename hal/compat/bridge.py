@@ -131,6 +131,7 @@ class Bridge:
         self.opened_ns = time.time_ns()
         self._pid = os.getpid()
         self._plain: Any = None
+        self._latest_call: tuple[object, Call | None] = None, None
         self._lock = forking.Lock()
         wishes = options.translate(given.options, given.providers, given.keywords, given.context)
         try:
@@ -241,7 +242,10 @@ class Bridge:
         raise errors.terminated()
 
     def _call(self, session: Session, run_options: Any) -> Call | None:
-        entries = options.run_entries(run_options)
+        runner, entries = runner_of(session), options.run_entries(run_options)
+        key = run_options, run_options.logid, entries, id(runner), os.getpid()
+        if (latest := self._latest_call)[0] == key:  # Making one takes longer than a small run.
+            return latest[1]
         try:
             call = call_for(session, options.run_options(run_options.logid, entries))
         except ContextError as error:
@@ -249,7 +253,7 @@ class Bridge:
                 raise
             self._note("RunOptions", dict(entries), str(error))
             call = None
-        here = not (runner_of(session).request.isolated or session.context.fallback)
+        here = not (runner.request.isolated or session.context.fallback)
         if session.backend != REFERENCE or not here or entries or os.getpid() != self._pid:
             for name, value in options.run_attributes(run_options):
                 reason = "it holds only on ONNX Runtime in this process, without entries"
@@ -259,7 +263,9 @@ class Bridge:
             return call
         call = call or Call()
         settings = {**call.settings.get(REFERENCE, {}), "callers_options": run_options}
-        return dataclasses.replace(call, settings={REFERENCE: settings})
+        call = dataclasses.replace(call, settings={REFERENCE: settings})
+        self._latest_call = key, call
+        return call
 
     def _run_converted(
         self, session: Session, names: Any, feeds: Any, run_options: Any, error: InputError

@@ -246,7 +246,8 @@ def translate(
 
 
 def has_adapters(options: Any) -> bool:
-    return any(call.method != "add_run_config_entry" for call in calls_to(options) or ())
+    calls = calls_to(options)
+    return bool(calls and any(call.method != "add_run_config_entry" for call in calls))
 
 
 def run_attributes(options: Any) -> list[tuple[str, Any]]:
@@ -257,7 +258,7 @@ def run_attributes(options: Any) -> list[tuple[str, Any]]:
 
 def run_entries(options: Any) -> tuple[tuple[str, str], ...]:
     if (calls := calls_to(options)) is not None:
-        return tuple(call.arguments for call in calls)
+        return tuple(call.arguments for call in calls) if calls else ()
     kind = registry.plugin(REFERENCE).backend.run_options
     return tuple(_probed(options.get_run_config_entry, map(kind.native_name, kind.model_fields)))
 

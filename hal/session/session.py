@@ -42,6 +42,11 @@ def closed(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
     raise closed_error()
 
 
+@functools.lru_cache(maxsize=256)
+def _only(outputs: frozenset[str]) -> Call:
+    return Call(outputs=outputs)
+
+
 class Session:
     """Made by `hal.load`. Thread-safe. Unpickling it loads the model again."""
 
@@ -107,6 +112,8 @@ class Session:
             return self._answer(self._check(inputs), None)
         select, call = self._select(outputs, options)
         feeds = self._check(inputs)
+        if options is None and self._plain:
+            return select(self._answer(feeds, call))
         if (dumper := self._dumper) is None or self._compute is closed:
             return select(self._trimmed(self._serve, feeds, call))
         prefix = dumper.save_inputs(feeds, call)
@@ -259,7 +266,7 @@ class Session:
                 hint = suggest(str(name), self._output_names)
                 raise InputError(f"unknown output {name!r}: {hint}")
         if self._pruned.may_pay(wanted := frozenset(names)):
-            call = dataclasses.replace(call, outputs=wanted) if call else Call(outputs=wanted)
+            call = dataclasses.replace(call, outputs=wanted) if call else _only(wanted)
         return lambda everything: {name: everything[name] for name in names}, call
 
     def _trimmed(self, serve: Stream, feeds: Feeds, call: Call | None) -> Outputs:
@@ -285,8 +292,10 @@ class Session:
         if self._range_guard and (original := self._range_guard.diverts(feeds)):
             self._require_open()
             return original._serve(feeds, call)
-        if call and call.outputs and (pruned := self._pruned.get(call.outputs, self._open_edited)):
-            return pruned(feeds, call)
+        if call and (wanted := call.outputs):
+            call = None if call is _only(wanted) else call  # Any other call takes a slower path.
+            if pruned := self._pruned.get(wanted, self._open_edited):
+                return pruned(feeds, call)
         verifier = self._verifier  # First, so that it is never newer than the network.
         results = self._compute(feeds, call)
         names = self._output_names

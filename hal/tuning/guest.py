@@ -19,7 +19,7 @@ from hal.plugin.tuning import Derivation
 from hal.runtime.connect import connect
 from hal.session.model_config import with_model_config
 from hal.session.plan import Plan, cache_for
-from hal.session.session import Session
+from hal.session.session import Session, runner_of
 from hal.storage import npz
 from hal.storage.cache import Cache
 from hal.system import cpu
@@ -60,7 +60,7 @@ def load(
 
 
 def _spool(paths: list[str]) -> Spool:
-    return Spool(paths, _sessions[0]._runner.description)
+    return Spool(paths, runner_of(_sessions[0]).description)
 
 
 def outputs(paths: list[str], together: bool) -> list[dict[str, Any]]:

@@ -30,7 +30,7 @@ from hal.plugin.request import Request
 from hal.progress import Progress
 from hal.session.difference import Difference, difference
 from hal.session.plan import Plan
-from hal.session.session import Session
+from hal.session.session import Session, runner_of
 from hal.session.verification import reference_context
 from hal.session.verification.tolerance import FP32, Precision, lowers_precision, precision_of
 from hal.storage.cache import Cache
@@ -106,7 +106,7 @@ class Side:
         request: Request | None = None
         try:
             with Session(self.plan) as session:
-                request = session._runner.request
+                request = runner_of(session).request
                 outputs, error = session.run(inputs), None
         except _FAILURES as failure:
             outputs, error = {}, failure

@@ -10,7 +10,7 @@ from hal.config.report import Outcome, Placement
 from hal.config.run_options import RunOptions
 from hal.errors import Error, InputError
 from hal.session.inputs import select_inputs
-from hal.session.session import Session
+from hal.session.session import Session, runner_of
 from hal.storage import files, npz
 from hal.tensors import Feeds
 from hal.tools.folders.outputs import Provenance, Write
@@ -70,7 +70,7 @@ class SessionExecutor:
         self._known: tuple[object, str] = (None, "")
 
     def digest(self) -> str:
-        request = self._session._runner.request
+        request = runner_of(self._session).request
         if self._known[0] is not request:  # A session that tunes itself changes how it runs.
             fields = dict(request.context)
             if not fields["trim_padding"]:
@@ -107,7 +107,7 @@ class SessionExecutor:
                 inputs, note = select_inputs(arrays, session.inputs, session.overridable_inputs)
                 if note and not self._told_of_extras:
                     self._told_of_extras = True
-                    session._runner.request.warn(note)
+                    runner_of(session).request.warn(note)
                 started.append(task)
                 yield inputs
 
