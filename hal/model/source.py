@@ -82,6 +82,14 @@ class Model:
         own = self.description.digest_without_metadata or self.digests[""]
         return files.digest_json({**self.digests, "": own})
 
+    @property
+    def file_mode(self) -> int:
+        """For a file with its weights, which no one may read who can't read the model itself."""
+        try:
+            return self.origin.stat().st_mode & 0o666 | 0o600 if self.origin else 0o600
+        except OSError:
+            return 0o600
+
     def read(self) -> bytes:
         try:
             return path.read_bytes() if (path := self.path) else self.content or b""

@@ -71,6 +71,8 @@ class Recording:
     """The one that the application named, if it did."""
     context: Context
     """The application's options that bear on speed."""
+    file_mode: int
+    """That of the application's own model."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -80,7 +82,8 @@ class Recording:
                 raise ValueError("it is from a later hal: upgrade hal")
             context = Context(**_bearing_on_speed(Context(**fields["context"])))
             backend = fields["backend"] and str(fields["backend"])
-            return cls(folder, folder / fields["model"], fields["identity"], backend, context)
+            mode = fields.get("file_mode", 0) & 0o666 | 0o600
+            return cls(folder, folder / fields["model"], fields["identity"], backend, context, mode)
         except (OSError, ValueError, LookupError, TypeError, RecursionError, Error) as error:
             raise ContextError(f"can't read {folder / MANIFEST}: {error}") from None
 
@@ -123,6 +126,7 @@ def _start(plan: Plan, root: Path) -> Path:
         "format": _FORMAT,
         "model": _keep_model(plan.model, folder),
         "identity": plan.model.identity,
+        "file_mode": plan.model.file_mode,
         "backend": plan.asked_backend,
         "context": _bearing_on_speed(plan.asked_context or plan.context),
     }

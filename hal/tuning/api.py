@@ -93,7 +93,8 @@ def tune(  # type: ignore[misc]
         if recording and read.identity != recording.identity:
             raise ModelError(f"{read.name} has changed since it was recorded: record again")
         merged = _over(context, recording, read) if recording else context
-        return Tuner(read, named, merged, budget, metric, names, embeddable, progress)
+        mode = recording.file_mode if recording else None
+        return Tuner(read, named, merged, budget, metric, names, embeddable, progress, mode)
 
     if samples is not None:
         if isinstance(model, str | os.PathLike) and model_folders(Path(model)):

@@ -65,10 +65,11 @@ def update(
     path: Path,
     change: Callable[[list[TunedEntry]], list[TunedEntry]],
     model_file: Path | None = None,
+    mode: int = 0o600,
 ) -> None:
     """Change the entries as they are now, so that what another process has added is kept.
 
-    `model_file` is copied in as the derived model that `name_derived` names.
+    `model_file` is copied in as the derived model that `name_derived` names, with this `mode`.
     """
     path = path.resolve()
     with _locked(path):
@@ -77,7 +78,7 @@ def update(
         content = serialise(after)
         if model_file:
             target = path.with_name(name_derived(path, model_file).file)
-            with model_file.open("rb") as source, files.replacing(target) as copy:
+            with model_file.open("rb") as source, files.replacing(target, mode=mode) as copy:
                 shutil.copyfileobj(source, copy)
         with files.replacing(path) as file:
             file.write(content)

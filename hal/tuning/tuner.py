@@ -97,6 +97,8 @@ class Tuner:
     outputs: Sequence[str] = ()
     embeddable: bool = False
     progress: Progress = silent
+    file_mode: int | None = None
+    """For a derived model, if `model` is a recording's private copy."""
 
     def run(self, samples: Any, time_limit: float | None, only_if_missing: bool = False) -> Tuning:
         self._limit = time_limit or _LEVELS[self.context.tuning_level].seconds
@@ -124,7 +126,7 @@ class Tuner:
                     present = any(e.key == entry.key and not e.lowers_precision for e in entries)
                     return entries if present else [*entries, entry]
 
-                tuned_file.update(path, change, derived)
+                tuned_file.update(path, change, derived, self.file_mode or self.model.file_mode)
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             hint = ": make room in the temporary folder, or set TMPDIR" if full else ""

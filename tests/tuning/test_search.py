@@ -248,6 +248,26 @@ def command(line, status=0):
 
 
 @pytest.mark.filterwarnings("ignore:.*threads:hal.OptionWarning")
+@pytest.mark.parametrize(("in_memory", "mode"), [(True, 0o600), (False, 0o640)])
+def test_a_derived_model_is_as_private_as_the_recorded_one(
+    fake, doubler, tmp_path, monkeypatch, in_memory, mode
+):
+    monkeypatch.setenv("FAKE_RECIPE", "1")
+    os.chmod(doubler, 0o640)
+    model = Path(doubler).read_bytes() if in_memory else doubler
+    with hal.load(model, "fake", hal.Context(record_dir=tmp_path / "r")) as session:
+        for x in SAMPLES:
+            session.run(x)
+    umask = os.umask(0o022)
+    try:
+        context = hal.Context(**FIXED)
+        hal.tune(tmp_path / "r", output=tmp_path / "t.json", context=context, max_error=100)
+    finally:
+        os.umask(umask)
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.glob("t-*.onnx")] == [mode]
+
+
+@pytest.mark.filterwarnings("ignore:.*threads:hal.OptionWarning")
 def test_every_model_in_a_recording_is_tuned_under_the_applications_options(
     fake, doubler, tmp_path, monkeypatch
 ):
