@@ -59,6 +59,7 @@ OWN_COMPANY = {
 }
 OWN_SAMPLES = {
     "custom_op_libraries": [onnxruntime_extensions.get_library_path()],
+    "properties": {"LOG_LEVEL": "LOG_ERROR"},
     "shrink_arenas": "cpu:0",
     "gpu_graph_id": -1,
     "compute": "CpuAcc,CpuRef",
