@@ -160,7 +160,7 @@ def _download(
         return sorted(archives.glob("*.deb"))
 
     def signer(mirror: str) -> str:
-        """Ubuntu has no key for the suite, in any package."""
+        """Ubuntu 22.04 and 24.04 have no key for the suite, in any package."""
         if KEYRING.exists():
             return str(KEYRING)
         name, copy = "debian-archive-keyring", state / "etc/apt/trusted.gpg.d/debian.gpg"

@@ -44,7 +44,7 @@ ip-type,gpu
 0, midgard, 8, f32, best-performance, static, gemm-type, [m,n,k,n]
 </heuristics-table>
 <heuristic, 0>
-l, 0, gemm-type, reshaped
+l, 0, gemm-type, reshaped-only-rhs
 </heuristic>
 """
 # The Compute Library refuses a device that claims less than OpenCL 2.0.
@@ -195,7 +195,7 @@ def test_mlgo_heuristics_choose_the_products_kernel(on_gpu, tmp_path):
     for own in ({"mlgo_cl_tuned_parameters_file": heuristics}, {}):
         with on_gpu(own=own | saving) as session:
             assert error_of(session) < 1e-4
-        assert (b"gemm_reshape_lhs_matrix" in kernels.read_bytes()) == bool(own)
+        assert (b"-DRESHAPE_LHS" in kernels.read_bytes()) == (not own)
     heuristics.write_text(HEURISTICS[:-30])
     with pytest.raises(hal.ContextError, match=r"gemm\.mlgo is damaged"):
         on_gpu(own={"mlgo_cl_tuned_parameters_file": heuristics})
