@@ -191,7 +191,8 @@ def _probed(get: Callable[[str], str], keys: Iterable[str]) -> Iterator[tuple[st
 def _unlogged(result: Translation, options: Any) -> list[MethodCall]:
     result.overrides = True
     # An added initializer would go unnoticed, but its OrtValue has to be kept alive.
-    if options.has_providers() or any(type(x) is ort.OrtValue for x in gc.get_objects()):
+    has_providers = getattr(options, "has_providers", bool)  # Version 1.22 can add none.
+    if has_providers() or any(type(x) is ort.OrtValue for x in gc.get_objects()):
         result.obstacle = (
             "its SessionOptions may hold initializers or providers that hal can't see: "
             "import hal.InferenceSession or call hal.patch before you make them"

@@ -8,7 +8,12 @@ from hal.plugin import Model, ModelError, Preparation, UnsupportedError
 from hal_onnxruntime.devices import opening
 from hal_onnxruntime.edits import Edited
 from hal_onnxruntime.source import LARGEST_COPIED, real_locations, source_of
-from hal_onnxruntime.suspects import may_need_adapting, may_need_guards, may_need_mending
+from hal_onnxruntime.suspects import (
+    may_meet_older_faults,
+    may_need_adapting,
+    may_need_guards,
+    may_need_mending,
+)
 
 _OPTIMISED, _ADAPTED = "optimised.onnx", "adapted.onnx"
 
@@ -16,7 +21,7 @@ _OPTIMISED, _ADAPTED = "optimised.onnx", "adapted.onnx"
 def _edited(job: Preparation, refused: bool) -> Edited:
     """What the runtime needs in order to compute this model. A device adds its own guards."""
     model, on_cpu = job.model, not job.settings["device"]
-    mends = may_need_mending(model)
+    mends = may_need_mending(model) or (job.settings["older"] and may_meet_older_faults(model))
     needed = refused or mends or may_need_adapting(model) or (on_cpu and job.settings["profiled"])
     guarded, edited = on_cpu and (mends or may_need_guards(model)), Edited()
     if needed or guarded:

@@ -130,6 +130,7 @@ def configure(request: Request) -> Settings:
     usual &= options.execution_mode == "sequential"
     return Settings(
         prepare={
+            "older": request.runtime["older"],
             "fuse_norms": options.fuse_norms,
             "fast_math": _allows_inexact_integers(request, choice),
             "locations": real_locations(request.model),  # A changed copy depends on them.

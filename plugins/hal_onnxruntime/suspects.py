@@ -92,6 +92,11 @@ def may_need_mending(model: Model) -> bool:
     return joins or description.divides_integers or not _MENDED.isdisjoint(description.operators)
 
 
+def may_meet_older_faults(model: Model) -> bool:
+    """See `edits/older.py`."""
+    return any(name.startswith(("Div", "Mod", "Reduce")) for name in model.description.operators)
+
+
 def may_hide_nan(model: Model) -> bool:
     """Other than in a Cast."""
     operators = set(model.description.operators)

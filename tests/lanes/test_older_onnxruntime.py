@@ -38,6 +38,23 @@ def test_models_load_and_run(lane, requirement, tmp_path):
     """)
 
 
+def test_the_oldests_own_faults_are_avoided(lane):
+    lane(OLDEST).script("""
+        import pytest
+        for operator in ("Div", "Mod"):
+            for name, dtype in (("int32", np.int32), ("uint8", np.uint8)):
+                text = f"({name}[1] a, {name}[1] b) => ({name}[1] y) {{ y = {operator}(a, b) }}"
+                session = load(graphs.model(text), verify=False)
+                assert session.run({"a": [7], "b": [2]})["y"] == (3 if operator == "Div" else 1)
+                with pytest.raises(hal.InputError, match="by zero"):
+                    session.run({"a": [7], "b": [0]})
+        text = "(float[2, n] x) => (float[2, 1] y, float[2, n] x) { y = ReduceSum(x, last) }"
+        session, x = load(graphs.model(text, last=[-1]), verify=False), graphs.random(2, 3)
+        assert session.run(x[:, :0])["y"].tolist() == [[0], [0]]
+        assert not np.shares_memory(session.run(x)["x"], x)
+    """)
+
+
 @pytest.mark.full
 def test_a_provider_on_the_oldest_says_that_placement_is_unknown(lane):
     lane(OLDEST, "azure").script("""

@@ -1,12 +1,30 @@
-"""Noticing that weights which the runtime has mapped were written to."""
+"""Checks around a run: of weights that the runtime has mapped, and of the outputs' memory."""
 
 import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 Compute = Callable[..., list[Any]]
 """From the feeds, and anything else that it is given, to the outputs."""
+
+
+def unshared(compute: Compute) -> Compute:
+    """Older versions give a view for an output that is an input, or that is another output."""
+
+    def copying(feeds: dict[str, Any], *arguments: Any) -> list[Any]:
+        results = list(compute(feeds, *arguments))
+        seen = [value for value in feeds.values() if isinstance(value, np.ndarray)]
+        for index, result in enumerate(results):
+            if isinstance(result, np.ndarray):
+                if any(np.may_share_memory(result, other) for other in seen):
+                    results[index] = result.copy()
+                seen.append(result)
+        return results
+
+    return copying
 
 
 def watching_files(compute: Compute, paths: list[str]) -> Compute:

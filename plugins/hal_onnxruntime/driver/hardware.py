@@ -16,7 +16,7 @@ from typing import Any
 import onnxruntime as ort
 
 from .causes import cause_of
-from .sessions import CPU
+from .sessions import CPU, OLDER
 
 CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 WEBGPU, QNN = "WebGpuExecutionProvider", "QNNExecutionProvider"
@@ -234,6 +234,7 @@ def probe() -> dict[str, Any]:
     ]
     return {
         "version": ort.__version__,
+        "older": OLDER,
         "devices": list(dict.fromkeys(devices)),
         "emulated_devices": [offer["kind"] for offer in offers if offer["emulated"]],
         "problems": problems,

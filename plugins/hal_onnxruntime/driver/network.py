@@ -16,9 +16,10 @@ import onnxruntime as ort
 
 from .capture import GRAPH_ID, Replayer
 from .causes import run_error
-from .checks import Compute, watching_files
+from .checks import Compute, unshared, watching_files
 from .narrow import has_plain_tensors, runner
 from .profiler import Recording
+from .sessions import OLDER
 
 Settings = Mapping[str, Any]
 """One run's `entries`, `tag` and `timeout`. In the host's own process, `callers_options` may be an
@@ -60,7 +61,8 @@ class Network:
 
     def _use(self, session: Any) -> None:
         self.session = session
-        self._run = self._unless_changed(runner(session))
+        compute = runner(session)
+        self._run = self._unless_changed(unshared(compute) if OLDER else compute)
 
     def _unless_changed(self, compute: Compute) -> Compute:
         return watching_files(compute, self._mapped) if self._mapped else compute

@@ -22,6 +22,8 @@ session entries that it needs. `libraries` have its custom operators. `format` i
 runtime's own."""
 
 CPU = "CPUExecutionProvider"
+OLDER = tuple(map(int, ort.__version__.split(".")[:2])) < (1, 32)
+"""It may have faults that the version which hal is developed on no longer has."""
 COPIES_FILES = hasattr(ort.SessionOptions, "add_external_initializers_from_files_in_memory")
 _VERBOSE, _FATAL = 1, 4
 _MODEL_CONFIG = "ORT_LOAD_CONFIG_FROM_MODEL"
@@ -29,6 +31,12 @@ _AVOIDED = "optimization.disable_specified_optimizers"
 _FORMAT = "session.load_model_format"
 _UNPACKED = {"session.disable_prepacking": "1"}
 _WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
+
+
+class _Session(InferenceSession):  # type: ignore[misc]
+    """It never goes on with another provider. Version 1.22 has no argument for that."""
+
+    _enable_fallback = property(lambda self: False, lambda self, value: None)
 
 
 class _RawPath:
@@ -103,7 +111,7 @@ def new_session(source: Source, options: Any, providers: Sequence[Any] | None = 
     avoided = source.get("avoided", [])
     with contextlib.suppress(RuntimeError):  # Ours would replace those that an entry names.
         avoided = [*avoided, *options.get_session_config_entry(_AVOIDED).split(";")]
-    session = InferenceSession.__new__(InferenceSession)
+    session = _Session.__new__(_Session)
     # `hal.patch` keeps the constructor that it replaces under this name.
     construct = getattr(InferenceSession, "_unpatched_init", InferenceSession.__init__)
     try:
@@ -113,7 +121,6 @@ def new_session(source: Source, options: Any, providers: Sequence[Any] | None = 
                 model if isinstance(model, bytes) else _RawPath(model),
                 options,
                 providers,
-                enable_fallback=0,
                 read_config_from_model=0,
                 disabled_optimizers=avoided,
             )

@@ -22,7 +22,7 @@ _FIRST_WITH_WHERE, _FIRST_WITH_ALLOWZERO = 9, 14
 _INFERRED = "unk__"  # How ONNX names a size that it can't trace to an input.
 
 
-def _fail_if(b: Splicer, faulty: ir.Value, problem: str) -> None:
+def fail_if(b: Splicer, faulty: ir.Value, problem: str) -> None:
     """Make the first operand of the node that `b` serves wait until no item is `faulty`."""
     index, x = next((index, value) for index, value in enumerate(b.serves.inputs) if value)
     nothing = b.Gather([0], b.ReduceSum(b.Cast(faulty, to=_INT64), keepdims=0))
@@ -52,7 +52,7 @@ def _may_be_empty(value: ir.Value | None, axes: Sequence[int] | None = None) -> 
 def _not_empty(b: Splicer, node: Any, index: int, axes: Sequence[int] | None = None) -> None:
     if (x := operand(node, index)) and _may_be_empty(x, axes):
         sizes = b.Shape(x) if axes is None else b.Gather(b.Shape(x), axes)
-        _fail_if(b, b.Equal(sizes, 0), f"{node.op_type} takes no empty input")
+        fail_if(b, b.Equal(sizes, 0), f"{node.op_type} takes no empty input")
 
 
 def _has_pixels(b: Splicer, node: Any) -> None:
@@ -66,7 +66,7 @@ def _has_pixels(b: Splicer, node: Any) -> None:
         safe = b.Reshape(x, b.Concat(b.Mul(batch, filled), rest, axis=0), allowzero=1)
         b.replace(b.Reshape(*b.again(node, safe, *node.inputs[1:]), sizes, allowzero=1))
     else:
-        _fail_if(b, _is_hollow(b, x, 0), f"{node.op_type} takes no empty image")
+        fail_if(b, _is_hollow(b, x, 0), f"{node.op_type} takes no empty image")
 
 
 def _has_steps(b: Splicer, node: Any) -> None:
@@ -91,7 +91,7 @@ def _has_batch(b: Splicer, node: Any) -> None:
 
 def _has_slices(b: Splicer, node: Any) -> None:
     if (axis := attribute(node, "axis")) is not None and _may_be_empty(x := node.inputs[0]):
-        _fail_if(b, _is_hollow(b, x, axis), f"{node.op_type} can't compare empty slices")
+        fail_if(b, _is_hollow(b, x, axis), f"{node.op_type} can't compare empty slices")
 
 
 def _has_frames(b: Splicer, node: Any) -> None:
@@ -99,7 +99,7 @@ def _has_frames(b: Splicer, node: Any) -> None:
     if length is None or np.all(stored(length)):
         _not_empty(b, node, 2)
     else:
-        _fail_if(b, b.Equal(b.Cast(length, to=_INT64), 0), "STFT takes no frames of length 0")
+        fail_if(b, b.Equal(b.Cast(length, to=_INT64), 0), "STFT takes no frames of length 0")
 
 
 def _has_terms(b: Splicer, node: Any, second: int = 1) -> None:
@@ -114,7 +114,7 @@ def _has_terms(b: Splicer, node: Any, second: int = 1) -> None:
         empty = b.Cast(b.Equal(b.Shape(b.serves.inputs[0]), 0), to=_INT64)
         own = b.Gather(empty, axis)
         only_that = b.Greater(b.Add(own, own), b.ReduceSum(empty, keepdims=0))
-        _fail_if(b, only_that, f"{node.op_type} sums no empty axis of integers")
+        fail_if(b, only_that, f"{node.op_type} sums no empty axis of integers")
 
 
 def _has_terms_if_fused(b: Splicer, node: Any) -> None:
@@ -144,7 +144,7 @@ def _fit_together(b: Splicer, node: Any, positions: Sequence[int], axis: int) ->
     hollow = functools.reduce(b.Or, (_is_hollow(b, value, axis) for value in values))
     all_empty = functools.reduce(b.And, (_is_empty(b, value) for value in values))
     problem = f"{node.op_type} got an empty input whose shape doesn't fit the others"
-    _fail_if(b, b.And(hollow, b.Not(all_empty)), problem)
+    fail_if(b, b.And(hollow, b.Not(all_empty)), problem)
 
 
 def _has_channels(b: Splicer, node: Any) -> None:
@@ -155,14 +155,14 @@ def _has_channels(b: Splicer, node: Any) -> None:
         _fit_together(b, node, (0, 3), -1)
 
 
-def _quotient_fits(b: Splicer, node: Any) -> None:
+def quotient_fits(b: Splicer, node: Any) -> None:
     dtype = node.inputs[0].dtype or node.inputs[1].dtype
     if dtype not in (ir.DataType.INT32, _INT64):
         return
     pairs = list(zip(node.inputs, np.array([dtype.min, -1], dtype.numpy()), strict=True))
     if all((array := stored(value)) is None or trigger in array for value, trigger in pairs):
         both = b.And(*(b.Equal(*pair) for pair in pairs))
-        _fail_if(b, both, f"{dtype.min} divided by -1 overflows {dtype.name.lower()}")
+        fail_if(b, both, f"{dtype.min} divided by -1 overflows {dtype.name.lower()}")
 
 
 def _skip_empty_einsum(b: Splicer, node: Any) -> None:
@@ -202,7 +202,7 @@ _CHECKS: dict[str, Callable[[Splicer, Any], None]] = {
     "Concat": lambda b, n: _fit_together(b, n, range(len(n.inputs)), attribute(n, "axis", 1)),
     "ConvInteger": lambda b, node: _not_empty(b, node, 1),
     "ConvTranspose": _has_pixels,
-    "Div": _quotient_fits,
+    "Div": quotient_fits,
     "DynamicQuantizeLSTM": lambda b, node: _not_empty(b, node, 0, (0, 1)),
     "DynamicQuantizeMatMul": _has_terms,
     "Einsum": _skip_empty_einsum,

@@ -13,6 +13,7 @@ from hal_onnxruntime.edits.crashes import avoid_crashes
 from hal_onnxruntime.edits.doubles import keep_integers_exact
 from hal_onnxruntime.edits.loading import annotate, editing, name_nodes, stored, value_names
 from hal_onnxruntime.edits.nan import NanFlow
+from hal_onnxruntime.edits.older import avoid_older_faults
 from hal_onnxruntime.edits.qdq import (
     FUSER,
     keep_sums_exact,
@@ -58,7 +59,8 @@ def _guard_nan(checks: Checks, source: Model) -> None:
 def edit(job: Preparation, refused: bool, guarded: bool) -> Edited:
     """`refused`: the runtime won't load the model. `guarded`: add the CPU's guards too."""
     source, settings, edited = job.model, job.settings, Edited()
-    mends = suspects.may_need_mending(source)
+    older = settings["older"] and suspects.may_meet_older_faults(source)
+    mends = older or suspects.may_need_mending(source)
     with editing(source, refused=refused) as (model, serialise):
         graph, adapts = model.graph, refused or suspects.may_need_adapting(source)
         changed = adapts and adapt_model(model, job, refused)
@@ -74,6 +76,8 @@ def edit(job: Preparation, refused: bool, guarded: bool) -> Edited:
                 # A device takes QDQ nodes as they are, and TensorRT only with int8.
                 keep_sums_exact(checks, fused=not settings["device"])
             avoid_crashes(checks)
+        if older:
+            avoid_older_faults(checks)
         if hides:
             _guard_nan(checks, source)
         if guarded:
