@@ -25,7 +25,7 @@ settings = {"compute": [backend], "backend_options": {"CpuAcc": {"NumberOfThread
 if backend != "CpuAcc":
     settings["backend_options"] = {}
 settings |= dict.fromkeys(["cached_network", "gpu_profiling", "profiling", "verbose"], False)
-settings["free_memory"] = False
+settings |= {"free_memory": False, "tuner": None, "in_place": [], "log": False}
 
 def opened():
     return driver.open_network(folder, settings)
