@@ -12,7 +12,7 @@ from typing import Any
 from hal.compat import errors, inputs, options
 from hal.compat.metadata import node_args
 from hal.compat.native import import_runtime
-from hal.compat.options import Translation
+from hal.compat.weights import with_weights
 from hal.config import registry
 from hal.config.backend import REFERENCE
 from hal.config.context import Context
@@ -26,7 +26,6 @@ from hal.errors import (
     printable,
 )
 from hal.loading import load_planned
-from hal.model import ModelSource
 from hal.runtime.base import Call
 from hal.session.inputs import InputChecker
 from hal.session.session import Session, call_for, runner_of
@@ -70,46 +69,6 @@ class Arguments:
         return not (on_another or self.context.strict)
 
 
-def _replace_weights(graph: Any, values: Mapping[str, Any]) -> None:
-    """The runtime also counts Constant nodes as initializers, and looks in subgraphs."""
-    from onnx import helper, numpy_helper
-
-    from hal.model.protos import bodies, remove_where
-
-    def tensor_for(name: str) -> Any:
-        return numpy_helper.from_array(values[name].numpy(), name)
-
-    for tensor in graph.initializer:
-        if tensor.name in values:
-            tensor.CopyFrom(tensor_for(tensor.name))
-    sparse = [x.values.name for x in graph.sparse_initializer if x.values.name in values]
-    remove_where(graph.sparse_initializer, lambda x: x.values.name in values)
-    graph.initializer.extend(map(tensor_for, sparse))
-    for node in graph.node:
-        if node.op_type == "Constant" and node.output[0] in values:
-            node.attribute[0].CopyFrom(helper.make_attribute("value", tensor_for(node.output[0])))
-        for body in bodies(node.attribute):
-            _replace_weights(body, values)
-
-
-def _with_weights(model: str | bytes, translation: Translation) -> ModelSource:
-    if not (translation.initializers or translation.weights_folder):
-        return model
-    import onnx
-
-    try:
-        if isinstance(model, bytes):
-            proto, folder = onnx.load_from_string(model), translation.weights_folder
-        else:
-            proto, folder = onnx.load(model, "protobuf", False), os.path.dirname(model)
-        _replace_weights(proto.graph, translation.initializers)
-        if folder:
-            onnx.load_external_data_for_model(proto, folder)
-    except Exception as error:
-        raise ModelError(f"the SessionOptions' weights can't go into the model: {error}") from None
-    return proto
-
-
 def _status(session: Session) -> str:
     report, context = session.report, session.context
     where = f"runs on {session.backend} ({report['devices'].value[0]})"
@@ -137,7 +96,7 @@ class Bridge:
         try:
             if wishes.obstacle:
                 raise UnsupportedError(wishes.obstacle)
-            model = _with_weights(given.model, wishes)
+            model = with_weights(given.model, wishes)
             session = load_planned(model, given.backend, wishes.merged(), wishes.plan)
         except (ModelError, UnsupportedError) as error:
             plain = self._instead_of_hal(error)

@@ -185,7 +185,11 @@ def test_added_initializers_replace_the_models(mlp, backend):
     weights, given = np.eye(8, dtype=np.float32), options()
     value = ort.OrtValue.ortvalue_from_numpy(weights)
     given.add_initializer("w", value)
-    (y,) = InferenceSession(mlp, given, backend=backend).run(None, {"x": X})
+    given.add_initializer("W", value)
+    session = InferenceSession(mlp, given, backend=backend)
+    unknown = session.session.report["SessionOptions.initializers"]
+    assert (unknown.value, unknown.status) == (["W"], "unsupported")
+    (y,) = session.run(None, {"x": X})
     assert y == pytest.approx(np.maximum(X + graphs.random(8, seed=2), 0))
 
 
