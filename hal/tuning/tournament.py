@@ -235,11 +235,12 @@ class Tournament:
             if ratio <= 1:
                 attempt.verdict = _why_slow(ratio, best)
                 return Result.SLOW
-            self.set_deadline()
+            if trusted:  # Any other would be lost for want of time.
+                self.set_deadline()
             judge = self._judge(incumbent)
             if not _passes(incumbent, judge):
                 if not trusted or (judge.missed and judge.hopeless):
-                    attempt.verdict = _why_inaccurate(judge) if judge.count else OUT_OF_TIME
+                    attempt.verdict = _why_inaccurate(judge)
                     return Result.INACCURATE
                 attempt.accuracy, incumbent.exact = entry.accuracy, not entry.lossy
             self.incumbent = incumbent

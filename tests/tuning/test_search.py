@@ -197,6 +197,10 @@ def test_a_search_that_runs_out_of_time_keeps_the_better_entry_and_says_so(tune,
     assert (again.file.parent / again.entry.derived.file).exists()
     assert re.search(r"incomplete.*need at least \d+ s more", again.notes[0])
 
+    other_budget = tune(min_cosine=0.5, time_limit=0.01).entry
+    assert (other_budget.derived, other_budget.budget) == (first.entry.derived, {"min_cosine": 0.5})
+    assert other_budget.accuracy.startswith("cosine")
+
     stricter = tune(max_error=1e-3, time_limit=0.01)
     assert (stricter.entry.derived, stricter.entry.lossy) == (None, False)
     assert "It replaces fake, rough (5.00x" in stricter.notes[-1]
