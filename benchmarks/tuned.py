@@ -215,11 +215,13 @@ def report(results):
                 for name, r in chosen.items()
             ),
         )
-        gains = [r["speedup"] for r in chosen.values() if r["in_mean"]]
+        # A speed that misses its budget is no gain.
+        counted = [r for r in chosen.values() if r["in_mean"]]
+        gains = [r["speedup"] | ({TUNED: 1} if misses(r, TUNED) else {}) for r in counted]
         if not gains:
             continue
         mean = statistics.geometric_mean(gain[TUNED] for gain in gains)
-        print(f"Geometric mean for {goal}: {mean:.2f}x {RAW}")
+        print(f"Geometric mean of {len(gains)} for {goal}: {mean:.2f}x {RAW}")
         if goal == "latency":
             mean = statistics.geometric_mean(
                 gain[TUNED] / max(1, gain.get(OPENVINO, 0)) for gain in gains
