@@ -176,7 +176,7 @@ def find_state(inputs: Outputs, outputs: Outputs) -> frozenset[str]:
     """The outputs that are fed back as inputs, such as a decoder's KV cache."""
 
     def continues(new: Array, old: Array) -> bool:
-        if new.ndim != old.ndim or new.ndim < 2 or new.shape[-1] != old.shape[-1]:
+        if new.ndim != old.ndim or new.ndim < 3 or new.shape[-1] != old.shape[-1]:
             return False
         return _is_float(old) and sum(map(int.__ne__, new.shape, old.shape)) <= 1
 

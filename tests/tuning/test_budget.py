@@ -109,6 +109,11 @@ def test_agreement_leaves_out_a_decoders_cache_unless_it_is_ruined(past):
         assert (judge.chance >= SURE) == passes
 
 
+def test_scores_are_not_taken_for_state_because_an_input_has_their_shape():
+    inputs = {"ids": np.ones((1, 8), int), "mask": np.ones((1, 8), np.float32)}
+    assert not find_state(inputs, {"scores": graphs.random(1, 8), "pooled": graphs.random(1, 2)})
+
+
 def test_only_the_outputs_named_are_judged():
     expected = {"y": np.float32([1, 0]), "z": np.float32([1, 0])}
     for outputs, passes in ((["y"], True), (["z"], False), ([], False)):
