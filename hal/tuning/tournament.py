@@ -250,7 +250,9 @@ class Tournament:
             attempt = self.attempt(f"{candidate.name} (in the file)")
             self._tried.append((dataclasses.replace(candidate, traits={}), attempt))
             self.arena.deadline = math.inf
-            self._play(candidate, attempt, contest)
+            failed = self._play(candidate, attempt, contest) is Result.FAILED
+            if failed and "max_batch" in candidate.fields:  # Dynamic int8 applies without it.
+                self.defend(candidate.without("max_batch"), entry, trusted)
 
     def _revive(self) -> None:
         """After a crash or a hang."""

@@ -258,7 +258,10 @@ class Tuner:
     ) -> TunedEntry:
         candidate, arena = winner.candidate, tournament.arena
         form = target.plugin.hook.hal_tuning_results_format()
-        results = form.check(tournament.tuning_results(winner)) if form else []
+        if old and winner is tournament.incumbent:  # Its trial has ended if it lost a race.
+            results = old.tuning_results
+        else:
+            results = form.check(tournament.tuning_results(winner)) if form else []
         file = candidate.derived
         derived = tuned_file.name_derived(self._path, file) if file else None
         ranges: dict[str, Any] = {}
@@ -274,9 +277,7 @@ class Tuner:
             split=Split.of(self.context),
             context=arena.fields(candidate),
             options=dict(candidate.options),
-            tuning_results=old.tuning_results
-            if old and winner is tournament.incumbent
-            else results,
+            tuning_results=results,
             derived=derived,
             lossy=not winner.exact,
             candidate=candidate.name,

@@ -23,8 +23,10 @@ from hal.model import read_model
 from hal.session.input_ranges import measure_ranges
 from hal.storage.cache import Cache
 from hal.tuning import tuned_file
+from hal.tuning.arena import Arena
 from hal.tuning.entry import Hardware, TunedEntry
 from hal.tuning.samples import gather
+from hal.tuning.trial import OutOfTime
 
 X = graphs.random(1, 8)
 
@@ -337,11 +339,33 @@ def test_damaged_embedded_tuning_names_the_key_and_the_fix():
         hal.load(model)
 
 
-@pytest.mark.filterwarnings("ignore:.*max_batch:hal.OptionWarning")
-def test_dynamic_int8_is_never_joined(tmp_path):
+def batched_dynamic_int8(tmp_path):
     text = """(float[batch, 8] x) => (float[batch, 8] y) {
         q, step, zero = DynamicQuantizeLinear(x) \n y = DequantizeLinear(q, step, zero) }"""
-    write(with_derived(tmp_path, graphs.model(text)) | {"context": {"max_batch": 2}})
+    return with_derived(tmp_path, graphs.model(text)) | {"context": {"max_batch": 2}}
+
+
+def test_an_entry_outlasts_a_batch_size_and_a_challenger_that_no_longer_hold(tmp_path, monkeypatch):
+    def race(arena, challenger, champion, rounds=1):
+        ratio = 1 if rounds > 3 else next(ratios, None)  # The last timing shows no gain.
+        if ratio is None:
+            raise OutOfTime
+        return ratio, ratio > 1
+
+    ratios = iter([2, 1.5])  # The entry's, and a challenger's.
+    monkeypatch.setattr(Arena, "race", race)
+    onnx.save(graphs.model("(float[batch, 8] x) => (float[batch, 8] y) { y = Abs(x) }"), "m.onnx")
+    old = batched_dynamic_int8(tmp_path) | {"budget": {"max_error": 100}}
+    write(old)
+    samples = graphs.random(12, 8)
+    tuning = hal.tune("m.onnx", samples, "tuned/t.json", backend="onnxruntime", max_error=100)
+    assert (tuning.entry.derived.model_dump(), tuning.entry.context) == (old["derived"], {})
+    assert any("timed again" in attempt.verdict for attempt in tuning.attempts)
+
+
+@pytest.mark.filterwarnings("ignore:.*max_batch:hal.OptionWarning")
+def test_dynamic_int8_is_never_joined(tmp_path):
+    write(batched_dynamic_int8(tmp_path))
     with load() as session:
         first, _ = session.map([X, X * 1000])
         assert np.allclose(first["y"], X, atol=0.05)
