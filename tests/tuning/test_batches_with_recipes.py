@@ -7,6 +7,7 @@ import pytest
 
 import hal
 from hal.plugin.tuning import Recipe
+from hal.tuning.budget import Budget
 from hal.tuning.recipes import Recipes
 from hal.tuning.tournament import Tournament
 
@@ -43,7 +44,7 @@ def test_a_winner_that_cannot_batch_keeps_no_later_recipe_from_its_best_batch(tm
         start_trial=lambda _: SimpleNamespace(alive=True, call=lambda *_, **__: None),
     )
     tournament = Tournament(arena, "b", math.inf, lambda _: None)
-    passing = SimpleNamespace(count=99, chance=1, exact=False)
+    passing = SimpleNamespace(count=99, chance=1, exact=False, budget=Budget())
     tournament.test = SimpleNamespace(new_judge=lambda: passing, samples=[], enough=0)
     tournament.challenge(tournament.fresh("b").changed("max_batch", "", {"max_batch": 8}))
     offered = [("b", Recipe(name, {})) for name in order]
