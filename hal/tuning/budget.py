@@ -116,6 +116,15 @@ def _chance_of_positions(shares: Sequence[float], least: float) -> float:
     return (_chance_of_share if whole else _chance_of_mean)(shares, least)
 
 
+def _chance_of_drop(drops: Sequence[float], most: float) -> float:
+    """A right-or-wrong score seldom changes, so a few samples show too little spread.
+
+    It gets one more loss and one more gain, as in Bonett and Price's interval for paired shares.
+    """
+    unseen = [-1, 1] if most and all(drop in (-1, 0, 1) for drop in drops) else []
+    return _chance_of_mean([-drop for drop in (*drops, *unseen)], -most)
+
+
 def _chance_of_bound(errors: Sequence[float], most: float) -> float:
     """That a new sample stays within the bound: it is as likely as any other to be the worst."""
     return len(errors) / (len(errors) + 1) if max(errors) <= most else 0.0
@@ -162,7 +171,7 @@ _CRITERIA = {
         "metric drop",
         lambda a: True,
         lambda actual, expected: 0,  # The caller's metric measures it, over all outputs at once.
-        lambda drops, most: _chance_of_mean([-drop for drop in drops], -most),
+        _chance_of_drop,
         max,
     ),
 }

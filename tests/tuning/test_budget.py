@@ -57,6 +57,15 @@ def test_a_metric_gets_each_samples_position():
     assert judged([FLIPPED, SAME] * 10, metric, max_drop=0.1).hopeless
 
 
+def test_a_few_unchanged_answers_do_not_show_that_accuracy_holds():
+    def metric(_, outputs):
+        return outputs["y"].argmax() == 0
+
+    few, many = (judged([SAME] * count, metric, max_drop=0.01) for count in (20, 120))
+    assert few.chance < SURE <= many.chance
+    assert (few.missed, few.samples_needed()) == (False, 120)
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_one_new_nan_or_infinity_disqualifies(value):
     assert judged([SAME] * 99 + [([value, 0], [1, 0])], min_agreement=0.5).chance == 0
