@@ -1,4 +1,4 @@
-"""Noticing inputs unlike those that a static int8 model was calibrated on, which it gets wrong."""
+"""Noticing inputs unlike those that an int8 model was tuned on, which it gets wrong."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hal.model import Description
 from hal.tensors import Array, Feeds
 
 _MARGIN = 0.25  # Of the range's width, on each side.
@@ -18,6 +19,12 @@ class InputRange(NamedTuple):
     high: float
     least_peak: float
     """The largest magnitude in the faintest row that isn't all zeros. 0 if there is none."""
+
+
+def is_calibrated(model: Description) -> bool:
+    """Whether it quantises to set ranges, as static int8 does."""
+    names = (name.rpartition(".")[2] for name in model.operators)
+    return any(name.startswith(("Quantize", "QLinear")) for name in names)
 
 
 def _range_of(array: Array) -> InputRange:

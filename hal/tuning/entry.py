@@ -115,7 +115,7 @@ class TunedEntry(_Record):
     judged_outputs: list[str] = []
     """The only ones that the budget covers, if any are named."""
     input_ranges: dict[str, tuple[float, float, float]] = {}
-    """For static int8, each float input's `InputRange` over the samples."""
+    """For int8, each float input's `InputRange` over the samples."""
     complete: bool = True
     """False if the search ran out of time."""
 
@@ -164,6 +164,13 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
+def _from_format_1(entry: TunedEntry) -> TunedEntry:
+    """Its agreement counted positions, so a new search mustn't take it for that of samples."""
+    renamed = {"min_agreement": "min_position_agreement"}
+    budget = {renamed.get(name, name): limit for name, limit in entry.budget.items()}
+    return entry.model_copy(update={"budget": budget})
+
+
 def parse(content: bytes) -> list[TunedEntry]:
     """Raises ValueError, with the cause."""
     if len(content) > MAX_BYTES:
@@ -173,7 +180,8 @@ def parse(content: bytes) -> list[TunedEntry]:
         version = document.get("format") if isinstance(document, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise ValueError(f"it has format {version}, from a later hal: upgrade hal")
-        return _Document.model_validate(document).entries
+        entries = _Document.model_validate(document).entries
+        return list(map(_from_format_1, entries)) if version == 1 else entries
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"])) or "the top level"

@@ -26,6 +26,11 @@ def _other_cpu(entry: TunedEntry) -> str:
     return f"it was tuned on a CPU that differs in {', '.join(different)}" if different else ""
 
 
+def _other_goal(entry: TunedEntry, context: Context) -> str:
+    reason = f"it was tuned for {entry.goal}: set tuning_goal={entry.goal!r} to use it"
+    return "" if entry.goal == context.tuning_goal else reason
+
+
 def _other_precision(entry: TunedEntry, context: Context) -> str:
     for name, value in context.given().items():
         if name not in PRECISION[entry.hardware.device]:
@@ -85,7 +90,7 @@ def _pick(
     objections: list[Callable[[TunedEntry], str]] = [
         lambda e: "" if e.model == model.identity else NO_ENTRY,
         _other_cpu,
-        lambda e: "" if e.goal == context.tuning_goal else f"it was tuned for {e.goal}",
+        lambda e: _other_goal(e, context),
         lambda e: "" if backend in (None, e.backend) else f"it chose {e.backend}, not {backend}",
         lambda e: _other_split(e, context),
         lambda e: _other_device(e, context),

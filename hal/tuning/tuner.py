@@ -14,7 +14,7 @@ from hal.config.context import Context
 from hal.errors import ContextError, InputError, RunError
 from hal.model import Description, Model, read_model
 from hal.progress import Progress, silent
-from hal.session.input_ranges import measure_ranges
+from hal.session.input_ranges import is_calibrated, measure_ranges
 from hal.session.plan import Plan
 from hal.session.session import Session
 from hal.storage import locking
@@ -267,7 +267,7 @@ class Tuner:
         ranges: dict[str, Any] = {}
         if old and derived and derived == old.derived and old.input_ranges:
             ranges = old.input_ranges
-        elif file and candidate.lossy and self._is_calibrated(file):
+        elif file and candidate.lossy and self._needs_ranges(file):
             ranges = measure_ranges(sample.read() for sample in arena.samples)
         return TunedEntry(
             model=self.model.identity,
@@ -290,12 +290,9 @@ class Tuner:
         )
 
     @staticmethod
-    def _is_calibrated(derived: Path) -> bool:
-        """Dynamic quantisation follows its inputs, and static has a set range."""
-        operators = read_model(derived, Cache(None)).description.operators
-        return any(
-            name.rpartition(".")[2].startswith(("Quantize", "QLinear")) for name in operators
-        )
+    def _needs_ranges(derived: Path) -> bool:
+        description = read_model(derived, Cache(None)).description
+        return is_calibrated(description) or description.quantises_dynamically
 
     def _take_notes(self, tournament: Tournament, new: TunedEntry, old: TunedEntry | None) -> None:
         if seconds := tournament.seconds_needed:

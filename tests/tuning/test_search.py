@@ -185,8 +185,8 @@ def test_a_recipe_that_misses_the_budget_keeps_its_worst_layers_in_float(tune, m
 
 def test_a_search_that_runs_out_of_time_keeps_the_better_entry_and_says_so(tune, monkeypatch):
     monkeypatch.setenv("FAKE_RECIPE", "1")
-    assert Tuner._is_calibrated(*Path(__file__).with_name("format1").glob("int8*.onnx"))
-    monkeypatch.setattr(Tuner, "_is_calibrated", lambda *_: True)
+    assert Tuner._needs_ranges(*Path(__file__).with_name("format1").glob("int8*.onnx"))
+    monkeypatch.setattr(Tuner, "_needs_ranges", lambda *_: True)
     first = tune(max_error=100)
     assert first.entry.input_ranges["x"][:2] == (np.min(SAMPLES), np.max(SAMPLES))
     assert (first.entry.candidate, first.entry.complete) == ("fake, rough", True)

@@ -27,6 +27,7 @@ from hal.tuning.arena import Arena
 from hal.tuning.entry import Hardware, TunedEntry
 from hal.tuning.samples import gather
 from hal.tuning.trial import OutOfTime
+from hal.tuning.tuner import Tuner
 
 X = graphs.random(1, 8)
 
@@ -106,7 +107,7 @@ def test_the_entry_chooses_the_backend_unless_the_caller_does():
         ({"hardware": {"instructions": [], "cores": 999}}, {}, "a CPU that differs"),
         ({"runtime_version": "0.1"}, {}, "is for onnxruntime 0.1"),
         ({"backend": "absent"}, {}, "it needs absent"),
-        ({}, {"tuning_goal": "throughput"}, "tuned for latency"),
+        ({}, {"tuning_goal": "throughput"}, "tuned for latency: set tuning_goal='latency'"),
         ({"lossy": True}, {"fast_math": False}, "conflicts with fast_math=False"),
         ({"context": {"cpu_fp16": True}}, {"cpu_fp16": False}, "conflicts with cpu_fp16=False"),
     ],
@@ -422,6 +423,29 @@ def test_a_request_outside_the_range_takes_no_other_out_of_its_batch(tmp_path):
         assert session.report["max_batch"].status == "emulated"
     for result, x, seed in zip(results, requests, [0, 0, 7, 7], strict=True):
         np.testing.assert_allclose(result["y"], graphs.mlp_result(x, seed), rtol=1e-4, atol=1e-5)
+
+
+def test_dynamic_int8_lets_no_row_spoil_the_rest_of_its_request(tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic("m.onnx", "int8.onnx")
+    assert Tuner._needs_ranges(Path("int8.onnx"))
+    batch = graphs.random(4, 8)
+    ranges = measure_ranges([{"x": batch}])
+    write(with_derived(tmp_path, onnx.load("int8.onnx")) | {"input_ranges": ranges})
+    uneven = batch * np.float32([[255], [1], [1], [1]])
+    with load() as session:
+        for x in (batch, uneven[:1]):
+            assert not np.allclose(session.run(x)["y"], graphs.mlp_result(x), 1e-4, 1e-4)
+        with pytest.warns(hal.BackendWarning, match="'x' spans"):
+            result = session.run(uneven)["y"]
+    np.testing.assert_allclose(result, graphs.mlp_result(uneven), rtol=1e-4, atol=1e-4)
+
+
+def test_the_agreement_of_format_1_is_read_as_that_of_positions():
+    write(entry(budget={"min_agreement": 0.99, "min_cosine": 0.9}))
+    (read,) = tuned_file.read_entries(Path("tuned/t.json"))
+    assert read.budget == {"min_position_agreement": 0.99, "min_cosine": 0.9}
 
 
 def test_files_that_the_first_release_wrote_open_and_apply(tmp_path, monkeypatch):
