@@ -146,7 +146,7 @@ def test_the_cached_network_is_written_and_read(on_gpu, tmp_path):
     with on_gpu(own={"cached_network_file": path}) as session:
         assert error_of(session) < 1e-4
     path.write_bytes(b"not a cached network")
-    with pytest.raises(hal.ModelError, match="ClContext"):
+    with pytest.raises(hal.BackendUnavailableError, match="ClContext"):
         on_gpu(own={"cached_network_file": path})
 
 
