@@ -318,3 +318,19 @@ def test_a_confident_answer_hides_no_effect_of_padding(shapes, output, head, poo
         results = [session.run(feeds) for feeds in requests]
     assert shapes == [(1, 8 if pooling == "ReduceMean" else 2)] * 2
     np.testing.assert_equal(results, [whole(model, feeds) for feeds in requests])
+
+
+@pytest.mark.filterwarnings("ignore::hal.OptionWarning")
+@pytest.mark.parametrize(("pooling", "lengths"), [("first", {16, 32}), ("mean", {9, 11, 17, 21})])
+def test_many_lengths_share_a_few_compiled_shapes(shapes, pooling, lengths):
+    model = encoder(pooling=pooling)
+    context = hal.Context(trim_padding=True, options={"openvino": {"static_shapes": True}})
+    requests = [padded(length, 4) for length in (5, 7, 9, 17)] + [padded(11), padded(21)]
+    with hal.load(model, "openvino", context) as session:
+        for feeds in requests:
+            actual, real = session.run(feeds), feeds["m"] == 1
+            expected = whole(model, feeds)
+            assert actual["map"].shape == expected["map"].shape
+            np.testing.assert_allclose(actual["y"][real], expected["y"][real], atol=1e-3)
+            np.testing.assert_allclose(actual["pooled"], expected["pooled"], atol=1e-3)
+    assert {length for _, length in shapes} == {5, 7} | lengths

@@ -78,10 +78,14 @@ def bucketed_groups(starts: Array, ends: Array, length: int, overhead: float) ->
         parts = [*np.split(np.argsort(ends - starts), count)]
     groups = []
     for rows, needed in (covering(starts, ends, rows) for rows in parts):
-        size = min(length, max(_SMALLEST_BUCKET, next_power_of_two(needed.stop - needed.start)))
+        size = min(length, bucket(needed.stop - needed.start))
         start = min(needed.start, length - size)
         groups.append(Group(rows, slice(start, start + size)))
     return groups
+
+
+def bucket(length: int) -> int:
+    return max(_SMALLEST_BUCKET, next_power_of_two(length))
 
 
 def next_power_of_two(length: int) -> int:

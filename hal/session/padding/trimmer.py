@@ -39,11 +39,17 @@ from hal.system import forking
 from hal.tensors import Array, Feeds
 
 _OPTION = "trim_padding"
+_EXACT_LENGTHS = 2
 _SIDES = {
     "right": "padding on the right",
     "left": "padding on the left",
     "inner": "padding after a gap in the mask",
 }
+
+
+def _pads_on_the_right(real: Array) -> bool:
+    """Whether every row has its real positions first, and then only padding."""
+    return bool(real.all() or (real[:, 0].all() and (real[:, :-1] >= real[:, 1:]).all()))
 
 
 def start_trimming(runner: Runner, resources: contextlib.ExitStack) -> Trimmer | None:
@@ -95,12 +101,38 @@ class Trimmer:
         self._passed: dict[Side, int] = learnt.get("passed", {})
         """The length up to which each side's check holds."""
         self._failed: dict[Side, str] = {}
+        self._lengths: set[int] = set()
+        """The first few that came, which are never rounded up."""
         self._attempts = 0
         self._warned = False
         self._report()
 
     def run(self, run: Run, feeds: Feeds) -> Outputs:
         real = self._real(feeds)
+        if real is not None and (longer := self._rounded_up(feeds, real)) and self.layout:
+            with contextlib.suppress(InputError):  # It may be too long for the model.
+                outputs = self._trim(run, longer, self._real(longer))
+                for name in outputs.keys() & self.layout.outputs.keys():
+                    outputs[name] = self.layout.crop(name, outputs[name], real.shape[1]).copy()
+                return outputs
+        return self._trim(run, feeds, real)
+
+    def _rounded_up(self, feeds: Feeds, real: Array) -> Feeds | None:
+        """Once lengths prove to vary, since a backend that compiles each shape keeps only a few."""
+        if not self._static_shapes:
+            return None
+        length, counts = real.shape[1], real.sum(axis=1)
+        if len(self._lengths) < _EXACT_LENGTHS:
+            self._lengths.add(length)
+        if length in (*self._lengths, grouping.bucket(length)) or not _pads_on_the_right(real):
+            return None
+        allowed = self._allows("right", feeds, counts)
+        if not (allowed and self.layout and self._real(feeds) is not None):
+            return None
+        longer = self.layout.pad(feeds, grouping.bucket(length))
+        return longer if self._allows("right", longer, counts) else None
+
+    def _trim(self, run: Run, feeds: Feeds, real: Array | None) -> Outputs:
         if real is None or real.all():
             return run(feeds)
         length, counts = real.shape[1], real.sum(axis=1)
@@ -157,7 +189,7 @@ class Trimmer:
             position: real
             for position, feeds in requests.items()
             if (real := self._real(feeds)) is not None
-            if real.all() or (real[:, 0].all() and (real[:, :-1] >= real[:, 1:]).all())
+            if _pads_on_the_right(real)
         }
         if len(reals) < 2:
             return []
