@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import onnxruntime_extensions
 
 import hal
 import provider_lanes
 from arm64_lane import arm64_python
+from custom_operators import LIBRARY_PATH
 from hal.config import registry
 from hal.runtime.remote import reuse_workers
 from hal_conformance.groups.scheduling import attention
@@ -58,7 +58,7 @@ OWN_COMPANY = {
     "gpu_graph_id": {"graph_capture": True},
 }
 OWN_SAMPLES = {
-    "custom_op_libraries": [onnxruntime_extensions.get_library_path()],
+    "custom_op_libraries": [LIBRARY_PATH],
     "properties": {"LOG_LEVEL": "LOG_ERROR"},
     "shrink_arenas": "cpu:0",
     "gpu_graph_id": -1,

@@ -81,5 +81,6 @@ def test_plugins_use_only_the_public_api_and_drivers_not_even_that():
             ours = {name for name in ours if name.startswith(("hal", ".."))}
         elif path.name != "driver.py":
             ours = {name for name in ours if not name.startswith("hal_")}
-            ours -= {"hal.plugin", "hal.plugin.graph", "hal.plugin.skeleton", "hal.plugin.tflite"}
+            public = ("", ".graph", ".optimizations", ".protos", ".skeleton", ".tflite")
+            ours -= {f"hal.plugin{part}" for part in public}
         assert not ours, path

@@ -15,8 +15,8 @@ def save_model(model: ir.Model, path: Path) -> None:
     """The model is spent: its initializers become references to external data beside `path`."""
     values: list[Any] = [
         value
-        for graph in model.graphs()
-        for value in graph.initializers.values()
+        # Not a subgraph's: ONNX's checker looks at those files, and refuses hard links.
+        for value in model.graph.initializers.values()
         if (tensor := value.const_value) is not None
         and tensor.dtype != ir.DataType.STRING
         and not isinstance(tensor, ir.ExternalTensor)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import shutil
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -23,7 +24,15 @@ def _stamp(path: Path) -> object:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def _can_hold_open(count: int) -> bool:
+    if sys.platform == "win32":  # There it would keep the caller from replacing them.
+        return False
+    return count < os.sysconf("SC_OPEN_MAX") // 4
+
+
 def _copy_open_file(source: int, target: Path) -> None:
+    if sys.platform == "win32":
+        raise NotImplementedError
     with target.open("wb") as file:  # By offset, since forked processes share the position.
         while chunk := os.pread(source, 1 << 20, file.tell()):
             file.write(chunk)
@@ -68,7 +77,7 @@ class Snapshot:
             for key, path in self._paths.items():
                 if size <= MAX_IN_MEMORY:
                     self._writers[key] = functools.partial(Path.write_bytes, data=path.read_bytes())
-                elif os.name == "posix" and len(self._paths) < os.sysconf("SC_OPEN_MAX") // 4:
+                elif _can_hold_open(len(self._paths)):
                     file = files.hold_open(path, held)
                     self._writers[key] = functools.partial(_copy_open_file, file)
                 else:

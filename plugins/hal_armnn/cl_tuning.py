@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-import filelock
 from pydantic import Field, StringConstraints, TypeAdapter, ValidationError
 
 from hal.plugin import ContextError, Request, ResultsFormat, replacing
@@ -132,6 +131,8 @@ def opened(request: Request, info: Mapping[str, Any]) -> None:
         raise ContextError(f"mlgo_cl_tuned_parameters_file {path} is damaged, or isn't MLGO")
     if info["tuned"] is None:
         return
+    import filelock  # Late, as importing it hooks every fork.
+
     path = request.options.cl_tuned_parameters_file
     try:
         with filelock.FileLock(path.with_name(f".{path.name}.lock")):

@@ -6,15 +6,15 @@ import json
 import numpy as np
 import onnx
 import onnxruntime
-import onnxruntime_extensions as extensions
 import pytest
 from onnx import TensorProto, helper
 
 import graphs
 import hal
+from custom_operators import LIBRARY_PATH, extensions
 
 X = graphs.random(2, 3)
-LIBRARY = {"onnxruntime": {"custom_op_libraries": [extensions.get_library_path()]}}
+LIBRARY = {"onnxruntime": {"custom_op_libraries": [LIBRARY_PATH]}}
 
 
 def described():

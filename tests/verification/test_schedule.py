@@ -147,7 +147,7 @@ def test_a_dropped_session_leaves_no_reference_behind(monkeypatch):
 
 
 @pytest.mark.parametrize("change", [os.remove, lambda path: onnx.save(graphs.mlp(seed=5), path)])
-def test_a_file_that_goes_after_loading_costs_only_the_checks(tmp_path, change):
+def test_a_file_that_goes_after_loading_is_still_verified(tmp_path, change):
     onnx.save(graphs.mlp(), path := tmp_path / "model.onnx")
     context = hal.Context(cache_dir=tmp_path / "cache")
     with hal.load(path, context=context) as session:
@@ -155,11 +155,7 @@ def test_a_file_that_goes_after_loading_costs_only_the_checks(tmp_path, change):
         for seed in range(5):
             x = graphs.random(2, 8, seed=seed)
             np.testing.assert_allclose(session.run(x)["y"], graphs.mlp_result(x), atol=1e-5)
-        assert session.report["verify"].status == "unsupported"
-    onnx.save(graphs.mlp(), path)
-    with hal.load(path, context=context) as session:
-        session.run(x)
-        assert session.report["verify"].reason.startswith("1 of")
+        assert session.report["verify"].reason.startswith("3 of")
 
 
 def test_a_reference_that_runs_out_of_memory_blames_nobody(load_fake, monkeypatch):
