@@ -97,7 +97,7 @@ class Tournament:
         self._untried: list[str] = []
         """The kind of each step that there was no time for."""
         defaults, attempt = Candidate(backend), self.attempt(backend)
-        attempt.speedup, attempt.accuracy = 1.0, "the reference"
+        attempt.speedup, attempt.accuracy = 1.0, "the original results"
         self._tried = [(defaults, attempt)]
         with self.step("trial", attempt):
             self.baseline = self.champion = arena.enter(defaults, attempt, None)
