@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hal.model import Description
+from hal.model import Description, Model
 from hal.tensors import Array, Feeds
 
 _MARGIN = 0.25  # Of the range's width, on each side.
@@ -53,6 +53,27 @@ def measure_ranges(samples: Iterable[Feeds]) -> dict[str, InputRange]:
         )
         for name, ranges in seen.items()
     }
+
+
+def representable_ranges(model: Model) -> dict[str, InputRange]:
+    """What each input's own QuantizeLinear can hold, for an entry that has no measured ranges."""
+    from onnx.numpy_helper import to_array
+
+    graph, ranges = model.proto().graph, {}
+    stored = {tensor.name: tensor for tensor in graph.initializer if not tensor.external_data}
+    origins = {spec.name: spec.name for spec in model.description.inputs}
+    for node in graph.node:
+        if not (node.input and (name := origins.get(node.input[0]))):
+            continue
+        if node.op_type in ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"):
+            origins[node.output[0]] = name
+        elif node.op_type == "QuantizeLinear" and len(stored.keys() & node.input[1:]) == 2:
+            scale, zero = (to_array(stored[operand]) for operand in node.input[1:])
+            if zero.dtype.kind in "iu":
+                steps, offset = np.iinfo(zero.dtype), zero.astype(float)
+                low, high = ((end - offset) * scale for end in (steps.min, steps.max))
+                ranges[name] = InputRange(float(low.min()), float(high.max()), 0)
+    return ranges
 
 
 def out_of_range(feeds: Feeds, ranges: Mapping[str, InputRange]) -> str:

@@ -9,7 +9,7 @@ from hal.config.report import Outcome, Status
 from hal.errors import ContextError, Error, ModelError, UnsupportedError
 from hal.model import Model
 from hal.plugin.tuning import Variant
-from hal.session.input_ranges import InputRange
+from hal.session.input_ranges import InputRange, is_calibrated, representable_ranges
 from hal.session.plan import Plan
 from hal.storage.cache import Cache
 from hal.tuning.embedding import checked_results, embedded_entries
@@ -139,6 +139,9 @@ def _check_options(entry: TunedEntry, model: Model, target: Target) -> None:
 def _plan(entry: TunedEntry, model: Model, runs: Model, context: Context, source: str) -> Plan:
     _check_options(entry, model, Target.of(entry.backend, context))
     ranges = {name: InputRange(*each) for name, each in entry.input_ranges.items()}
+    has_floats = any(spec.dtype and spec.dtype.kind == "f" for spec in model.description.inputs)
+    if entry.derived and has_floats and not ranges and is_calibrated(runs.description):
+        ranges = representable_ranges(runs)  # Format 1 stored none.
     plan = Plan.tuned(
         model,
         runs,

@@ -460,6 +460,9 @@ def test_files_that_the_first_release_wrote_open_and_apply(tmp_path, monkeypatch
     with hal.load("old/mlp.onnx", context=hal.Context(tuned_file="old/int8.json")) as session:
         assert 1e-5 < np.abs(session.run(X)["y"] - exact).max() < 0.1 * np.abs(exact).max()
         assert session.report["threads"].source == "tuned file"
+        with pytest.warns(hal.BackendWarning, match="calibrated on -2.99 to 2.42"):
+            scaled = session.run(X * 255)["y"]
+        np.testing.assert_allclose(scaled, graphs.mlp_result(X * 255), atol=1e-2)
     with hal.load("old/embedded.onnx") as session:
         np.testing.assert_allclose(session.run(X)["y"], exact, atol=1e-5)
         assert session.report["onnxruntime.spinning"].source == "model"
