@@ -10,6 +10,7 @@ import zipfile
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import numpy_helper
@@ -43,6 +44,11 @@ class NodeCase:
                 graph.initializer.append(numpy_helper.from_array(feeds.pop(value.name), value.name))
                 graph.input.remove(value)
         return model, feeds, data["outputs"]
+
+
+def depends_on_ml_dtypes(name: str) -> bool:
+    """These expect floats out of range to wrap before ml_dtypes 0.7, and to saturate from then."""
+    return bool(re.match(r"test_cast(like)?_FLOAT(16)?_to_U?INT[24]", name))
 
 
 def _freezable(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
@@ -80,7 +86,8 @@ def _generate() -> bytes:
 
 @functools.cache
 def _archive() -> zipfile.ZipFile:
-    path = files.cache_folder() / "conformance" / f"onnx-{onnx.__version__}-{_LAYOUT}.cases"
+    makers = f"onnx-{onnx.__version__}-ml_dtypes-{ml_dtypes.__version__}"
+    path = files.cache_folder() / "conformance" / f"{makers}-{_LAYOUT}.cases"
     with contextlib.suppress(OSError):
         seal, _, content = path.read_bytes().partition(b"\n")
         if seal == files.digest_bytes(content).encode():

@@ -17,6 +17,7 @@ from hal.runtime.catalogue import examine
 from hal.runtime.connect import locate
 from hal.system import cpu
 from hal_conformance.case import Case, cases_of
+from hal_conformance.node_cases import depends_on_ml_dtypes
 from hal_conformance.pool import Pool
 from hal_conformance.results import DEFAULT_TIMEOUT, GROUPS, Result, Run
 
@@ -97,6 +98,7 @@ class Suite:
         ran = {result.name for result in results if result.form != "constant"}
         needed = {result.name for result in results if result.outcome == "permitted"}
         stale = (set(self._backend.known_differences) & ran) - needed
+        stale = {name for name in stale if not depends_on_ml_dtypes(name)}
         reason = "it passes now: remove it from known_differences"
         return tuple(
             dataclasses.replace(result, outcome="wrong", reason=reason)
