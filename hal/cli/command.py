@@ -64,9 +64,10 @@ class ContextCommand(click.Command):
         for param in self.get_params(ctx):
             if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
                 sections.setdefault(getattr(param, "section", "Options"), []).append(record)
-        for heading, records in sections.items():
+        headings = list(sections)
+        for heading in headings[:2] + sorted(headings[2:]):  # The backends' come last.
             with formatter.section(heading):
-                formatter.write_dl(records)
+                formatter.write_dl(sections[heading])
 
 
 def _may_be_bare(option: click.Option | None) -> bool:

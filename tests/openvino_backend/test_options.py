@@ -82,8 +82,8 @@ def test_properties_reach_the_runtime(monkeypatch):
         "compile_model",
         lambda *a: compiled.append(compile_model(*a)) or compiled[-1],
     )
-    with_properties('{"CPU_DENORMALS_OPTIMIZATION": true}').close()
-    assert compiled[0].get_property("CPU_DENORMALS_OPTIMIZATION")
+    with_properties('{"CPU_SPARSE_WEIGHTS_DECOMPRESSION_RATE": "0.5"}').close()
+    assert compiled[0].get_property("CPU_SPARSE_WEIGHTS_DECOMPRESSION_RATE") == 0.5
     with pytest.raises(hal.UnsupportedError, match="NO_SUCH_HINT"):
         with_properties({"NO_SUCH_HINT": True})
     with pytest.raises(hal.ContextError, match="use threads"):
