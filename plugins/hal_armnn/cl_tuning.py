@@ -135,7 +135,8 @@ def opened(request: Request, info: Mapping[str, Any]) -> None:
 
     path = request.options.cl_tuned_parameters_file
     try:
-        with filelock.FileLock(path.with_name(f".{path.name}.lock")):
+        target = path.resolve()  # So that every link to the file takes the same lock.
+        with filelock.FileLock(target.with_name(f".{target.name}.lock")):
             before = _read(path) if path.exists() else None
             if (table := parsed(info["tuned"]) | (before or {})) != before:
                 with replacing(path) as file:

@@ -1,9 +1,11 @@
+import functools
 import json
 import subprocess
 import sys
 import warnings
 from types import SimpleNamespace
 
+import filelock
 import numpy as np
 import onnx
 import pytest
@@ -195,6 +197,18 @@ def test_update_mode_keeps_what_the_file_has_or_has_gained(tmp_path):
     path.write_text("other;0;0;0\r\n")
     cl_tuning.opened(request, {"bad_heuristics": False, "tuned": "lws\nnew;8;2;1\n"})
     assert path.read_text() == on_mali(own)[1]["table"] == "lws\nnew;8;2;1\nother;0;0;0\n"
+
+
+def test_a_link_to_the_file_takes_the_same_lock(tmp_path, monkeypatch):
+    path, link = tmp_path / "parameters", tmp_path / "link"
+    link.symlink_to(path)
+    request, _ = on_mali({"cl_tuned_parameters_file": link, "cl_tuned_parameters_mode": "update"})
+    monkeypatch.setattr(filelock, "FileLock", functools.partial(filelock.FileLock, timeout=0))
+    with (
+        filelock.FileLock(tmp_path / ".parameters.lock"),
+        pytest.raises(hal.ContextError, match="could not be acquired"),
+    ):
+        cl_tuning.opened(request, {"bad_heuristics": False, "tuned": "lws\nnew;8;2;1\n"})
 
 
 @pytest.mark.parametrize(
