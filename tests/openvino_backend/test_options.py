@@ -109,8 +109,8 @@ def test_compiled_models_are_cached_and_a_damaged_one_is_compiled_again(tmp_path
     assert stamp_after_a_run() == (blob, written)
     content, middle = blob.read_bytes(), blob.stat().st_size // 2
     blob.chmod(0o600)
-    blob.write_bytes(content[:middle] + b"\x7f" * 64 + content[middle + 64 :])
-    stamp_after_a_run()
+    blob.write_bytes(damaged := content[:middle] + b"\x7f" * 64 + content[middle + 64 :])
+    assert stamp_after_a_run()[0].read_bytes() != damaged
 
 
 def test_an_absent_device_is_an_error():
