@@ -58,7 +58,7 @@ def _serves(offer: Mapping[str, Any], device: str, vendor: str | None, options: 
 
 def _chosen_natively(native: Mapping[str, str]) -> list[str]:
     """The devices that CoreML's or OpenVINO's own options name."""
-    units = {"CPUOnly": "CPU", "CPUAndGPU": "GPU", "CPUAndNeuralEngine": "NPU", "ALL": "NPU"}
+    units = {"CPUOnly": "CPU", "CPUAndGPU": "GPU", "CPUAndNeuralEngine": "NPU", "ALL": "NPU GPU"}
     text = units.get(native.get("MLComputeUnits", ""), native.get("device_type", ""))
     return [x.lower().replace(".", ":") for x in re.findall(r"CPU|[GN]PU(?:\.[0-9]{1,4})?", text)]
 

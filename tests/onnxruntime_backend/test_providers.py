@@ -187,13 +187,16 @@ def on_the_cpu(monkeypatch):
     return open_network
 
 
+TIMINGS = "TensorrtExecutionProvider_cache_sm90.timing"
+
+
 @pytest.mark.parametrize(
     ("when", "complaint", "damaged"),
     [
         ("before_load", "TensorRT EP could not deserialize engine from cache: x", "engine"),
-        ("before_load", "TensorRT EP could not create timing cache: x", "timing"),
+        ("before_load", f"TensorRT EP could not create timing cache: x/{TIMINGS}", "timing"),
         ("before_run", "TensorRT EP Failed to Build Engine.", "engine"),
-        ("before_run", "TensorRT EP could not create timing cache: x", "timing"),
+        ("before_run", f"TensorRT EP could not create timing cache: x/{TIMINGS}", "timing"),
         ("before_load", "CUDA failure 2: out of memory", None),
         ("before_run", "TensorRT EP failed to build engine.", None),
     ],
@@ -208,6 +211,7 @@ def test_only_a_damaged_cache_is_deleted(asked, on_the_cpu, tmp_path, when, comp
     for path in files.values():
         path.parent.mkdir()
         path.touch()
+    (another_gpus := files["timing"].with_name(TIMINGS.replace("90", "86"))).touch()
 
     def fail():
         if not damaged or files[damaged].exists():
@@ -221,8 +225,24 @@ def test_only_a_damaged_cache_is_deleted(asked, on_the_cpu, tmp_path, when, comp
             network = on_the_cpu(arguments, **{when: fail})
             network.run(feeds)
     assert [kind for kind, path in files.items() if not path.exists()] == [damaged] * bool(damaged)
+    assert another_gpus.exists()
     if damaged:
         np.testing.assert_allclose(network.run(feeds)[0], graphs.mlp_result(feeds["x"]), atol=1e-5)
+
+
+def test_a_damaged_cache_cannot_keep_tensorrt_from_starting(asked, monkeypatch, tmp_path):
+    own = {"provider": "trt", "trt_min_subgraph_size": 1, "trt_dump_subgraphs": True}
+    chain, tried = asked(own, cache_dir=tmp_path)["device"]["chain"], {}
+
+    def session_on(chain, place, source, options):
+        tried.update(chain[0][1])
+        return sessions.new_session(source, options)
+
+    monkeypatch.setattr(providers, "session_on", session_on)
+    monkeypatch.setattr(providers, "_READIERS", {})
+    providers._try(chain, ("gpu", 0), False)
+    assert tried["trt_min_subgraph_size"] == "1"
+    assert not [name for name in tried if "cache" in name or "dump" in name]
 
 
 @pytest.fixture
@@ -281,6 +301,13 @@ def coreml(units, form):
             {"devices": "gpu,npu,cpu"},
             "cpu",
             coreml("CPUOnly", "MLProgram"),
+        ),
+        (
+            "CoreML",
+            {"provider": "coreml", "provider_options": {"MLComputeUnits": "ALL"}},
+            {"devices": "gpu"},
+            "gpu",
+            coreml("ALL", "MLProgram"),
         ),
         ("Dml", {"provider": "directml", "device_id": 2}, {}, "gpu:2", {"device_id": "2"}),
         (

@@ -14,7 +14,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from . import hardware, vulkan
+from . import hardware, tensorrt, vulkan
 from .causes import cause_of
 from .hardware import CUDA, QNN, TENSORRT, WEBGPU
 from .sessions import CPU, Source, new_session, session_options
@@ -115,6 +115,7 @@ _READIERS: dict[str, Callable[[int], dict[str, Any]]] = {
 def _try(chain: Chain, place: Place, verbose: bool) -> dict[str, Any]:
     name, options = chain[0][0], session_options({RECORD_ASSIGNMENT: "1"})
     options.log_severity_level = _ERROR
+    chain = [(provider, tensorrt.without_files(native)) for provider, native in chain]
     said: list[str] = []
     failure = []
     try:

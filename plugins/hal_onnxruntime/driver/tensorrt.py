@@ -12,13 +12,19 @@ _COMPLAINTS = {
 }
 
 
+def without_files(options: Mapping[str, str]) -> dict[str, str]:
+    """For a trial, which no damaged cache may fail, and which should leave nothing behind."""
+    filed = ("trt_engine_cache_", "trt_timing_cache_", "trt_dump_")
+    return {name: value for name, value in options.items() if not name.startswith(filed)}
+
+
 def discard_damaged(error: Exception, options: Mapping[str, str]) -> bool:
     """Delete the cache that the error blames, and say whether there was one."""
     for complaint, option in _COMPLAINTS.items():
         if complaint in str(error) and option in options:
-            # The folder of timings is shared, and may be the user's.
-            pattern = "*" if "engine" in option else "TensorrtExecutionProvider_cache_*.timing"
-            found = list(Path(options[option]).glob(pattern))
+            found = list(Path(options[option]).glob("*"))
+            if "timing" in option:  # Other GPUs share this folder, and it may be the user's.
+                found = [x for x in found if x.suffix == ".timing" and x.name in str(error)]
             for path in found:
                 shutil.rmtree(path, True) if path.is_dir() else path.unlink(missing_ok=True)
             return bool(found)
