@@ -8,19 +8,19 @@ from typing import Any
 from hal.plugin import BackendUnavailableError, Context, kind_of
 from hal_onnxruntime.options import OnnxRuntimeOptions, short_name
 
-_BUILD = "`pip uninstall -y onnxruntime && pip install onnxruntime-{}`"
-_GPU_BUILD = _BUILD.format("gpu")
 _USUAL = ("cuda", "webgpu", "qnn")
-# The kind of device, the vendor if it has only one, and how to get it.
+_PLUGINS = ("webgpu", "qnn")  # The other wheels each replace the runtime.
+# The kind of device, the vendor if it has only one, and the wheel that has it.
 _KNOWN = {
-    "cuda": ("gpu", "nvidia", _GPU_BUILD),
-    "trt": ("gpu", "nvidia", _GPU_BUILD),
-    "webgpu": ("gpu", None, "`pip install onnxruntime-ep-webgpu`"),
-    "migraphx": ("gpu", "amd", _BUILD.format("migraphx")),
-    "dml": ("gpu", None, _BUILD.format("directml")),
-    "openvino": ("gpu", "intel", _BUILD.format("openvino")),
-    "cann": ("npu", "huawei", _BUILD.format("cann")),
-    "qnn": ("npu", "qualcomm", "`pip install onnxruntime-qnn`"),
+    "cuda": ("gpu", "nvidia", "onnxruntime-gpu"),
+    "trt": ("gpu", "nvidia", "onnxruntime-gpu"),
+    "webgpu": ("gpu", None, "onnxruntime-ep-webgpu"),
+    "migraphx": ("gpu", "amd", "onnxruntime-migraphx"),
+    "rocm": ("gpu", "amd", "onnxruntime-rocm"),
+    "dml": ("gpu", None, "onnxruntime-directml"),
+    "openvino": ("gpu", "intel", "onnxruntime-openvino"),
+    "cann": ("npu", "huawei", "onnxruntime-cann"),
+    "qnn": ("npu", "qualcomm", "onnxruntime-qnn"),
 }
 
 
@@ -81,6 +81,35 @@ def _present(offer: Mapping[str, Any]) -> str:
     return f"{where} ({', '.join(filter(None, details))})".removesuffix(" ()")
 
 
+def _how_to_get(provider: str, runtime: Mapping[str, Any]) -> list[str]:
+    """Nothing if it is there, or if one of the runtime's `problems` already gives the command."""
+    import difflib
+
+    installed = list(map(short_name, runtime["providers"]))
+    if provider in installed:
+        return []
+    if provider == "coreml":
+        return ["CoreML comes only with the runtime's wheel for macOS"]
+    if provider not in _KNOWN:
+        nearest = difflib.get_close_matches(provider, [*installed, *_KNOWN, "coreml"], n=1)
+        return [f"The nearest name is {name}" for name in nearest]
+    command = f"pip install {_KNOWN[provider][2]}"
+    if any(command in problem for problem in runtime["problems"]):
+        return []
+    if provider not in _PLUGINS:
+        builds = {_KNOWN[name][2] for name in installed if name in _KNOWN and name not in _PLUGINS}
+        command = f"pip uninstall -y {' '.join(['onnxruntime', *sorted(builds)])} && {command}"
+    return [f"For {provider}, run `{command}`"]
+
+
+def why_passed_over(provider: str, runtime: Mapping[str, Any]) -> str:
+    """For a provider that was named, when the CPU's is used instead."""
+    if provider in map(short_name, runtime["providers"]):
+        return f"{provider} has none of the devices listed, so the CPU stands in"
+    absent = f"{provider} isn't installed, so the CPU stands in"
+    return ". ".join([absent, *runtime["problems"], *_how_to_get(provider, runtime)])
+
+
 def _unavailable(context: Context, options: Any, runtime: Mapping[str, Any]) -> Exception:
     named, listed = options.provider, "devices" in context.given()
     offers = runtime["offers"]
@@ -92,15 +121,15 @@ def _unavailable(context: Context, options: Any, runtime: Mapping[str, Any]) -> 
         f"for the provider {named}" * bool(named),
     ]
     kinds = set(map(kind_of, context.devices))
-    fixes = [
-        f"For {provider}, run {command}"
-        for provider, (kind, vendor, command) in _KNOWN.items()
-        if provider not in map(short_name, runtime["providers"])
-        and (provider == named if named else kind in kinds and provider != "trt")
-        and (named or provider in _USUAL or (vendor and vendor == context.vendor))
+    suitable = [
+        provider
+        for provider, (kind, vendor, _) in _KNOWN.items()
+        if kind in kinds
+        and provider not in ("trt", "rocm")
+        and (provider in _USUAL or (vendor and vendor == context.vendor))
         and (vendor is None or context.vendor in (None, vendor))
-        and not (command == _GPU_BUILD and runtime["problems"])
     ]
+    fixes = [fix for name in ([named] if named else suitable) for fix in _how_to_get(name, runtime)]
     if any(not x["automatic"] and x["kind"] in kinds - {"cpu"} for x in offers) and not named:
         fixes.append("To name one, set the option `provider`")
     if listed and "cpu" not in kinds:

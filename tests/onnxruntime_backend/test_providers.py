@@ -109,6 +109,32 @@ def test_nothing_stands_in_unasked(own, fields):
         hal.load(graphs.mlp(), context=hal.Context(options={"onnxruntime": own}, **fields))
 
 
+@pytest.mark.parametrize(
+    ("provider", "advice"),
+    [
+        ("CoreML", "wheel for macOS"),
+        ("cudda", "nearest name is cuda"),
+        ("rocm", "pip install onnxruntime-rocm`"),
+        ("directml", "uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-direc"),
+    ],
+)
+def test_an_absent_provider_comes_with_advice(provider, advice):
+    options = {"onnxruntime": {"provider": provider}}
+    with pytest.raises(hal.BackendUnavailableError, match=advice):
+        hal.load(graphs.mlp(), context=hal.Context(options=options))
+    with pytest.warns(hal.OptionWarning, match=f"isn't installed.*{advice}"):
+        hal.load(graphs.mlp(), context=hal.Context(options=options, devices=["gpu", "cpu"])).close()
+
+
+def test_a_wheel_that_was_installed_over_gets_only_the_command_that_restores_it(monkeypatch):
+    problems = [*hardware._overwritten(["onnxruntime_openvino-1.24.1.dist-info"], set())]
+    monkeypatch.setattr(runner, "probe", lambda *_: hardware.probe() | {"problems": problems})
+    context = hal.Context(options={"onnxruntime": {"provider": "openvino"}})
+    with pytest.raises(hal.BackendUnavailableError, match="installed over") as caught:
+        hal.load(graphs.mlp(), context=context)
+    assert str(caught.value).count("pip install") == 1
+
+
 def test_cuda_is_exact_by_default(chain):
     assert chain(devices="gpu") == {
         CUDA: {

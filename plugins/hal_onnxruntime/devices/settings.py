@@ -8,7 +8,7 @@ from hal.plugin import ContextError, Request, Settings, kind_of
 from hal_onnxruntime.devices import vendors
 from hal_onnxruntime.native_keys import as_text
 from hal_onnxruntime.options import TENSORRT_OPTIONS
-from hal_onnxruntime.providers import Choice
+from hal_onnxruntime.providers import Choice, why_passed_over
 from hal_onnxruntime.run_settings import pass_through
 
 CUDA = "CUDAExecutionProvider"
@@ -130,7 +130,7 @@ def _report_choice(request: Request, choice: Choice) -> None:
     if options.provider in (None, choice.provider):
         request.applied("provider", choice.hardware, choice.provider)
     else:
-        reason = f"{options.provider} has none of the devices listed, so the CPU stands in"
+        reason = why_passed_over(options.provider, request.runtime)
         request.unsupported("provider", reason, choice.provider)
     for name, value in (("vendor", context.vendor), ("device_id", options.device_id)):
         if value is not None and choice.device == "cpu":
