@@ -72,6 +72,7 @@ def _never_run() -> dict[str, str]:
             ("CoreML", "DirectML", "MIGraphX", "ROCm", "CANN"),
             "It has never run: only the options that it is given are tested.",
         ),
+        "Any other provider": "It has never run, and hal doesn't set its precision.",
         "OpenVINO's provider": "It has run on the CPU only.",
         "QNN": "It has run on its emulator only.",
         **dict.fromkeys(("npu_frequency", "htp_perf_mode", "htp_perf_mode_post_run"), qnn),

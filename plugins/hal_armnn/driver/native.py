@@ -118,6 +118,8 @@ class Heuristics:
         getter = "_ZNK11arm_compute11CLScheduler15gemm_heuristicsEv"
         at = _call(getter, numbered, returns=c_size_t)
         words = ctypes.cast(_scheduler(), ctypes.POINTER(c_void_p))
+        if not 0 < at < _OBJECT_WORDS:
+            raise NotImplementedError("this build's scheduler has another layout")
         with _scheduler_turn:
             before, words[at] = words[at], ctypes.addressof(self._this)
             try:

@@ -16,7 +16,7 @@ import numpy as np
 
 from . import native
 from .loaded import LoadedNetwork, probe_network
-from .probing import in_child
+from .probing import in_child, try_heuristics
 from .runtime import Record, path_of, shared_runtime
 from .times import kernel_times, wall_times
 
@@ -84,7 +84,7 @@ class Network:
         shared_runtime(True, self._settings["gpu_profiling"])  # It loads the Compute Library.
         self._tuner = native.Tuner(table)
         if heuristics:
-            found = in_child(lambda: iter([{"valid": native.Heuristics(heuristics).valid}]))
+            found = in_child(lambda: try_heuristics(heuristics))
             self._heuristics = native.Heuristics(heuristics) if found.get("valid") else None
             self.info["bad_heuristics"] = not self._heuristics
 

@@ -59,6 +59,13 @@ def _try_gpu() -> Iterator[Record]:
     yield {"gpu_tuner": right and tuner.table() == table}
 
 
+def try_heuristics(path: str) -> Iterator[Record]:
+    heuristics = native.Heuristics(path)
+    with heuristics.in_use():
+        valid = heuristics.valid
+    yield {"valid": valid}
+
+
 def _has_log() -> Iterator[Record]:
     native.set_log(False)
     yield {"log": True}
