@@ -16,6 +16,8 @@ import numpy as np
 import openvino as ov
 
 _CORE = ov.Core()
+# Its first use makes a C++ static, which deadlocks with the GIL if two threads get there at once.
+_ = ov.Tensor(ov.Type.f32, [1]).data
 _OWNER = os.getpid()
 _LARGE_RUN = 16 << 20
 _RUNS_PER_COUNTER = 100
@@ -214,6 +216,8 @@ class Network:
         self._busy[request] = False
         try:
             request.infer(share_outputs=True)
+            if self._busy[request]:  # A cancelled run can return as usual, with stale outputs.
+                raise InterruptedError
         except (RuntimeError, MemoryError):
             self.compiled = None  # It is left with some of its shapes and counters updated.
             if self._busy[request]:
