@@ -91,7 +91,11 @@ def hal_configure_run(request: RunRequest) -> dict[str, Any] | None:
 
 @_hookspec
 def hal_check_node(node: ir.Node) -> str | None:
-    """Say why the runtime can't be trusted with this node, or return None if it can."""
+    """Say why the runtime can't be trusted with this node, or return None if it can.
+
+    hal then tries to compute the node through others. Raise UnsupportedError with the reason to
+    refuse it outright, so that it isn't rewritten.
+    """
 
 
 @_hookspec
@@ -110,7 +114,8 @@ def hal_open(
 ) -> dict[str, Any]:
     """Give the keyword arguments of the driver's `open_network`.
 
-    `folder` and `prepared` come from `hal_prepare`, and `settings` is `Settings.open`.
+    `folder` and `prepared` come from `hal_prepare`, and are None and empty without it. `settings`
+    is the dict `Settings.open`, not the `Settings`.
     """
 
 

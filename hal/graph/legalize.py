@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from hal.errors import ModelError
+from hal.errors import ModelError, UnsupportedError
 from hal.graph.building import inference
 from hal.graph.building.allowance import Allowance
 from hal.graph.building.builder import Builder, NotApplicableError, Rewrite, detach, folded
@@ -15,6 +15,7 @@ from hal.graph.nodes import is_tensor, nested, origin, signature, static_shape, 
 from hal.graph.rewrites import shared_rewrites
 
 Check = Callable[[ir.Node], str | None]
+"""Gives the reason to rewrite a node. It raises UnsupportedError to refuse one outright."""
 MAX_DEPTH = 12
 
 
@@ -54,7 +55,11 @@ class _Search:
         # An earlier rewrite may have made its inputs constant.
         if constants := folded(node, self._allowance):
             return _Replacement([], [*constants])
-        if (reason := self._check(node) or self._check_inside(node)) is None:
+        try:
+            reason = self._check(node) or self._check_inside(node)
+        except UnsupportedError as error:
+            return str(error)
+        if reason is None:
             return _Replacement([node], list(node.outputs))
         key = signature(node)
         if subgraphs(node):
@@ -77,7 +82,11 @@ class _Search:
     def _check_inside(self, node: ir.Node) -> str | None:
         """Subgraphs aren't rewritten, so the runtime has to take each of their nodes as it is."""
         for inner in itertools.islice(nested(node), 1, None):
-            if reason := inner.meta.get("refusal") or _untyped(inner) or self._check(inner):
+            try:
+                reason = inner.meta.get("refusal") or _untyped(inner) or self._check(inner)
+            except UnsupportedError as error:
+                reason = str(error)
+            if reason:
                 return f"its subgraph has a {inner.op_type} that is refused: {reason}"
         return None
 

@@ -32,7 +32,9 @@ _ENOUGH_AGREEING = 3
 class Lowered:
     model: ir.Model
     constants: dict[str, Array]
-    """The model's outputs that are the same on every run, which the graph leaves out."""
+    """The model's outputs that are the same on every run, which the graph leaves out.
+
+    They may be all of them, and then the graph is empty."""
     limits: list[Guard]
     renamed: dict[str, str]
     """The graph's name for each output that is also an input, as two values can't share one."""
@@ -80,37 +82,17 @@ def refused_in(draft: Draft, plugin: Plugin, name: str) -> tuple[list[Guard], di
     return limits, legalize(draft, lambda node: hook.hal_check_node(node=node), hook.hal_rewrites())
 
 
-def _computes(draft: Draft) -> bool:
-    return any(constant(value) is None for value in draft.outputs.values())
-
-
-def _simplified(model: Model, shapes: Shapes | None) -> Draft:
-    draft = simplify(model, shapes)
-    if not _computes(draft) and {"Shape", "Size"}.issuperset(model.description.operators):
-        return simplify(model, shapes, verbatim=True)  # The runtime may have these itself.
-    return draft
-
-
 def lower(model: Model, plugin: Plugin, shapes: Shapes | None) -> Lowered:
     require_tensors(model, plugin)
-    draft = _simplified(model, shapes)
+    draft = simplify(model, shapes)
     with blaming(model.name):
         marks = add_marks(draft)
     limits, refused = refused_in(draft, plugin, model.name)
     if refused and marks:  # The runtime may lack only what the marks need.
-        draft, marks = _simplified(model, shapes), []
+        draft, marks = simplify(model, shapes), []
         limits, refused = refused_in(draft, plugin, model.name)
     if refused:
         raise unsupported(plugin.name, refusals_of(refused))
-    if not _computes(draft):
-        reason = "its outputs are constant: nothing is left to compute"
-        if any(0 in shape for shape in (shapes or {}).values()):
-            reason = "it has no empty tensors, and these inputs leave nothing else to compute"
-        raise _refuse_whole(model, plugin.name, reason)
-    if any(
-        v.dtype == ir.DataType.STRING and constant(v) is not None for v in draft.outputs.values()
-    ):
-        raise _refuse_whole(model, plugin.name, "one of its outputs is constant text")
     arrays = {name: constant(value) for name, value in draft.outputs.items()}
     constants = {name: array for name, array in arrays.items() if array is not None}
     inputs = [spec.name for spec in model.description.inputs]

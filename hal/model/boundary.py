@@ -18,14 +18,22 @@ def save_boundary(
     constants: Mapping[str, Array],
 ) -> dict[str, Any]:
     """The record that `Boundary` reads. `outputs` are the model's, as far as they are known."""
-    if constants:
-        np.savez(folder / "constant-outputs.npz", *constants.values())
+    texts = {name: array for name, array in constants.items() if array.dtype.kind in "OSU"}
+    numbers = {name: array for name, array in constants.items() if name not in texts}
+    if numbers:  # As bytes, since the format has no bfloat16 or float8.
+        raw = (np.frombuffer(array.tobytes(), np.uint8) for array in numbers.values())
+        np.savez(folder / "constant-outputs.npz", *raw)
     return {
         "network_inputs": [spec.to_json() for spec in network_inputs],
         "network_outputs": list(network_outputs),
         "outputs": [spec.to_json() for spec in outputs],
-        "constants": list(constants),
+        "constants": [TensorSpec(n, x.dtype, x.shape).to_json() for n, x in numbers.items()],
+        "texts": {name: [x.shape, list(map(_text, x.flat))] for name, x in texts.items()},
     }
+
+
+def _text(item: str | bytes) -> str:
+    return item.decode(errors="surrogateescape") if isinstance(item, bytes) else item
 
 
 class Boundary:
@@ -37,10 +45,15 @@ class Boundary:
         self._network_outputs = record["network_outputs"]
         specs = map(TensorSpec.from_json, record["outputs"])
         self._outputs = [(spec, spec.static_shape) for spec in specs]
-        self._constants: dict[str, Array] = {}
+        self._constants: dict[str, Array] = {
+            name: np.array(items, object).reshape(shape)
+            for name, (shape, items) in record["texts"].items()
+        }
         if record["constants"]:
             with np.load(folder / "constant-outputs.npz") as saved:
-                self._constants = dict(zip(record["constants"], saved.values(), strict=True))
+                for fields, raw in zip(record["constants"], saved.values(), strict=True):
+                    spec = TensorSpec.from_json(fields)
+                    self._constants[spec.name] = raw.view(spec.dtype).reshape(spec.shape)
 
     def inward(self, feeds: Feeds) -> Feeds:
         narrowed = {}

@@ -19,7 +19,8 @@ class Guard(NamedTuple):
     """A run fails if the tensor holds NaN, or a number outside `low` to `high` inclusive."""
 
     tensor: str | int
-    """The name of one of the model's inputs, or a position among the network's results."""
+    """The name of an input of the model or an output of the network, or a position among the
+    network's results."""
     low: float
     high: float
     problem: str

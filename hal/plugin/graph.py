@@ -8,9 +8,9 @@ from hal.graph.analysis.masking import Marks
 from hal.graph.building.builder import Builder, Rewrite
 from hal.graph.building.editing import Editor, Splicer, all_nodes, take_over
 from hal.graph.building.inference import definition
-from hal.graph.guards.alarms import Alarms, guard_inner_indices
-from hal.graph.guards.integers import guard_integers, has_constant_beyond_int32, narrow_inputs
-from hal.graph.guards.nan import guard_nan
+from hal.graph.guards.alarms import Alarms
+from hal.graph.guards.declared import add_guards
+from hal.graph.guards.integers import has_constant_beyond_int32
 from hal.graph.int8 import exact_integer_product, mend_quantised, qlinear_as_qdq
 from hal.graph.lowering import unsupported
 from hal.graph.narrowing import narrow
@@ -57,6 +57,7 @@ __all__ = [
     "Origin",
     "Rewrite",
     "Splicer",
+    "add_guards",
     "all_nodes",
     "all_tensors",
     "attribute",
@@ -67,9 +68,6 @@ __all__ = [
     "dimensions",
     "exact_integer_product",
     "greater_as_less",
-    "guard_inner_indices",
-    "guard_integers",
-    "guard_nan",
     "has_constant_beyond_int32",
     "integers",
     "is_float",
@@ -78,7 +76,6 @@ __all__ = [
     "mend_quantised",
     "named",
     "narrow",
-    "narrow_inputs",
     "non_negative",
     "operand",
     "origin",

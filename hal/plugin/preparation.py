@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from hal.config.registry import Plugin
+from hal.errors import BackendUnavailableError
 from hal.model import Model
 from hal.model.boundary import save_boundary
 from hal.model.guards import Guard
@@ -20,7 +24,13 @@ if TYPE_CHECKING:
     from hal.graph import Lowered
 
 
+class _NothingToCompute(Exception):
+    """Ends `hal_prepare` early. Few runtimes take an empty graph, and none is needed."""
+
+
 class Preparation:
+    """The input of `hal_prepare`: one model to convert, and the folder to put it in."""
+
     def __init__(
         self,
         plugin: Plugin,
@@ -32,6 +42,7 @@ class Preparation:
         kept: bool,
     ) -> None:
         self.model = model
+        """The caller's model, one that tuning derived from it, or a piece of either."""
         self.settings = settings
         """`Settings.prepare`, from `hal_configure`."""
         self.folder = folder
@@ -64,6 +75,9 @@ class Preparation:
         The plugin may change it further. The driver's network must take and give this graph's
         inputs and outputs as `hal_prepare` leaves them. Their names and shapes have to stay, but
         their dtypes may be narrowed: hal then checks and casts the values on each run.
+
+        hal supplies the outputs that are constant. If all of them are, this call doesn't return,
+        and no network is opened.
         """
         from hal.graph import lower
 
@@ -76,11 +90,16 @@ class Preparation:
                 else TensorSpec(spec.name, spec.dtype, None)
                 for spec in self.model.description.outputs
             ]
+        if not self._lowered.model.graph.outputs:
+            raise _NothingToCompute
         return self._lowered.model
 
     def run(self) -> dict[str, Any]:
         """Have the plugin prepare the model, and give the record to cache."""
-        record: dict[str, Any] = {"prepared": self._plugin.hook.hal_prepare(job=self) or {}}
+        record: dict[str, Any] = {}
+        with contextlib.suppress(_NothingToCompute):
+            record["prepared"] = self._plugin.hook.hal_prepare(job=self) or {}
+        guards, outputs = self._guards, [spec.name for spec in self.model.description.outputs]
         if lowered := self._lowered:
             graph = lowered.model.graph
             inputs, outputs = list(map(_spec, graph.inputs)), [x.name or "" for x in graph.outputs]
@@ -88,13 +107,23 @@ class Preparation:
                 self.folder, inputs, outputs, self._outputs, lowered.constants
             )
             # Indices first, as a bad one may be the cause of any other trouble.
-            self._guards[:0] = [
-                guard._replace(tensor=outputs.index(name))
-                if (name := str(guard.tensor)) in outputs
-                else guard
-                for guard in lowered.limits
-            ]
-        return record | {"guards": self._guards}
+            guards = [*lowered.limits, *guards]
+        return record | {"guards": [self._resolved(guard, outputs) for guard in guards]}
+
+    def _resolved(self, guard: Guard, outputs: list[str]) -> Guard:
+        """As JSON, with a position in place of an output's name."""
+        tensor, low, high, problem = guard
+        inputs = [spec.name for spec in self.model.description.inputs]
+        if not isinstance(tensor, str):
+            tensor = int(tensor)
+        elif tensor in outputs and tensor not in inputs:
+            tensor = outputs.index(tensor)
+        elif tensor not in inputs and outputs:  # A runtime's own format may not list them.
+            raise BackendUnavailableError(
+                f"the {self._plugin.name} plugin is broken: it guards {tensor!r}, which is no "
+                "input of the model and no output of the network"
+            )
+        return Guard(tensor, np.asarray(low).item(), np.asarray(high).item(), problem)
 
 
 def _spec(value: ir.Value) -> TensorSpec:

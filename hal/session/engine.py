@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -27,7 +27,7 @@ from hal.model.boundary import Boundary
 from hal.model.guards import Guard
 from hal.plugin.preparation import Preparation
 from hal.plugin.request import Request, Settings
-from hal.runtime.base import Call, Compute, Runtime, closed_error
+from hal.runtime.base import Call, Compute, Network, Runtime, closed_error
 from hal.storage import files
 from hal.storage.cache import Build, Cache, CacheEntry
 from hal.storage.fingerprint import code_beside, own_code
@@ -147,6 +147,22 @@ class EngineFactory:
         ]
 
 
+class _NoNetwork:
+    """For a model whose outputs are all constant."""
+
+    def __init__(self) -> None:
+        self.info: Mapping[str, Any] = {}
+
+    def run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+        return []
+
+    def ask(self, method: str) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
 class SingleNetwork:
     """One open network."""
 
@@ -154,53 +170,59 @@ class SingleNetwork:
         self.entry = entry
         self._factory = factory
         self._timed: TimedNetwork | None = None
-        record, folder = (entry.record, entry.folder) if entry else ({}, None)
-        converted, openings = "boundary" in record, itertools.count()
+        self.network: Network = _NoNetwork()
+        record = entry.record if entry else {"prepared": {}}
+        try:
+            if "prepared" in record:
+                self._open(record["prepared"])
+        except BaseException as error:
+            self.close()
+            if isinstance(error, UnsupportedError):
+                raise factory.add_fallback_hint(error) from error.__cause__
+            raise
+        run: Compute = self.network.run
+        if factory.profiler:
+            nodes = len(factory.model.description.nodes)
+            self._timed = factory.profiler.timed(
+                self.network, factory.label, factory.request, nodes
+            )
+            run = self._timed.run
+        self.run = self._guarded(run, record)
+
+    def _open(self, prepared: dict[str, Any]) -> None:
+        factory, entry, openings = self._factory, self.entry, itertools.count()
 
         def arguments() -> dict[str, Any]:
             if next(openings) and entry:
                 entry.check_unchanged()
             return factory.plugin.hook.hal_open(  # type: ignore[no-any-return]
                 model=factory.model,
-                folder=folder,
-                prepared=record.get("prepared", {}),
+                folder=entry.folder if entry else None,
+                prepared=prepared,
                 settings=factory.settings.open,
             )
 
-        try:
-            self.network = network = factory.runtime.open(arguments)
-        except BaseException as error:
-            if entry:
-                entry.release()
-            if isinstance(error, UnsupportedError):
-                raise factory.add_fallback_hint(error) from error.__cause__
-            raise
-        try:
-            factory.plugin.hook.hal_opened(
-                request=factory.request, prepared=record.get("prepared", {}), info=network.info
-            )
-        except BaseException:
-            self.close()
-            raise
-        run: Compute = network.run
-        if factory.profiler:
-            nodes = len(factory.model.description.nodes)
-            self._timed = factory.profiler.timed(network, factory.label, factory.request, nodes)
-            run = self._timed.run
+        self.network = factory.runtime.open(arguments)
+        factory.plugin.hook.hal_opened(
+            request=factory.request, prepared=prepared, info=self.network.info
+        )
+
+    def _guarded(self, run: Compute, record: Mapping[str, Any]) -> Compute:
+        """From the model's inputs to its outputs, with the guards enforced."""
+        factory, converted = self._factory, "boundary" in record
         guards = [Guard(*fields) for fields in record.get("guards", ())]
-        outputs = factory.model.description.outputs or network.info.get("outputs", ())
+        outputs = factory.model.description.outputs or self.network.info.get("outputs", ())
         count = len(record["boundary"]["network_outputs"] if converted else outputs)
         positions = [guard.tensor for guard in guards if isinstance(guard.tensor, int)]
-        if converted or factory.request.isolated:
+        if converted or positions or factory.request.isolated:
             run = _with_results_checked(run, factory, max([count - 1, *positions]) + 1)
-        if not (converted and folder):
-            self.run = enforce(guards, run, count)
-            return
+        if not (converted and self.entry):
+            return enforce(guards, run, count)
         # Inputs are checked as the caller gave them, and results as the network gives them.
         run = enforce([guard for guard in guards if guard.tensor in positions], run, count)
-        boundary = Boundary(record["boundary"], folder, factory.plugin.name)
+        boundary = Boundary(record["boundary"], self.entry.folder, factory.plugin.name)
         early = [guard for guard in guards if guard.tensor not in positions]
-        self.run = enforce(early, _across(boundary, run, factory.request), len(outputs))
+        return enforce(early, _across(boundary, run, factory.request), len(outputs))
 
     def describe(self) -> Description:
         return Description.from_json(self.network.info)
@@ -234,17 +256,22 @@ def _across(boundary: Boundary, run: Compute, request: Request) -> Compute:
 
 
 def _with_results_checked(run: Compute, factory: EngineFactory, count: int) -> Compute:
-    specs = factory.model.description.outputs
+    name, specs = factory.plugin.name, factory.model.description.outputs
     plain = all(spec.kind == "tensor" and not spec.optional for spec in specs)
     kinds = (np.ndarray, np.generic) if plain else object
 
     def checked(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
         results = run(feeds, call)
-        listed = isinstance(results, list | tuple)
-        if listed and len(results) != count:
-            raise RunError(f"{factory.plugin.name} gave {len(results)} outputs, not {count}")
-        if not (listed and all(isinstance(result, kinds) for result in results)):
-            raise RunError(f"{factory.plugin.name} didn't give an array for each output")
+        if not isinstance(results, list | tuple):
+            came = f"a {type(results).__name__}"
+            raise RunError(f"{name} gave {came}, not a list of {count} outputs")
+        if len(results) != count:
+            raise RunError(f"{name} gave {len(results)} outputs, not {count}")
+        if others := [type(x).__name__ for x in results if not isinstance(x, kinds)]:
+            raise RunError(
+                f"{name} gave {count - len(others)} arrays for {count} outputs, "
+                f"and a {others[0]} in place of another"
+            )
         return results
 
     return checked

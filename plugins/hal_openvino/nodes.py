@@ -92,20 +92,16 @@ def origins(graph: ir.Graph) -> dict[str, tuple[str, str]]:
 def adapt(graph: ir.Graph, fp16: bool, avoid_saturation: bool) -> list[Guard]:
     """Work around its kernels, and guard what it would lose: wide integers, NaN, fp16 overflow."""
     tools.mend_quantised(graph, avoid_saturation)
-    nodes, alarms = tools.all_nodes(graph), tools.Alarms(graph)
-    tools.guard_inner_indices(alarms)  # First, as a bad one may be the cause of any other trouble.
-    tools.guard_nan(alarms, nodes, _HIDING_NAN.split(), fp16)
-    tools.guard_integers(alarms, nodes)
-    tools.narrow_inputs(alarms)
+    guards = tools.add_guards(graph, _HIDING_NAN.split(), fp16=fp16, int32=True)
     tools.bound_loops(graph)
     tools.greater_as_less(graph)  # With AVX-512, NaN passes its Greater.
     editor = tools.Editor(graph)
-    for node in nodes:
+    for node in tools.all_nodes(graph):
         if node.op_type == "If" and (test := node.inputs[0]) and len(test.shape or ()) > 1:
             editor.amend_input(node, 0, lambda b, x: b.Reshape(x, [1]))  # It takes one axis only.
         if node.op_type == "TopK":  # Verification can't see another order inside a subgraph.
             node.attributes["sorted"] = ir.AttrInt64("sorted", 1)
-    return alarms.guards
+    return guards
 
 
 REWRITES = {

@@ -22,6 +22,7 @@ from graph.lowered import (
 )
 from graphs import mlp, model, random
 from hal.graph import check_ahead, legalize, simplify
+from hal.plugin import Refusal
 from hal.plugin.graph import attribute, constant, dimensions, narrow, origin, static_shape
 
 X = {"x": random(2, 6)}
@@ -52,10 +53,40 @@ def test_outputs_that_are_inputs_repeats_or_constants():
         assert list(result.constants) == ["d"]
 
 
-def test_a_model_with_nothing_to_compute_is_refused():
-    with pytest.raises(hal.UnsupportedError, match="constant"):
-        lowered(graph("y = Neg(w)", w=random(2, 2)))
-    assert operators(lowered(graph("y = Shape(x)", "int64[2] y"))) == ["Shape"]
+def test_a_model_with_nothing_to_compute_leaves_an_empty_graph():
+    result = lowered(graph("y = Shape(x)", "int64[2] y"))
+    assert (operators(result), result.constants["y"].tolist()) == ([], [2, 6])
+
+
+def outright(*op_types, rewritten=()):
+    def check(node):
+        if node.op_type in op_types:
+            raise hal.UnsupportedError("never")
+        return without(*rewritten)(node)
+
+    return check
+
+
+def test_a_node_that_is_refused_outright_is_not_rewritten():
+    proto = graph("[soft] a = Softplus(x) \n y = Neg(a)")
+    assert "Softplus" not in operators(lowered(proto, without("Softplus")))
+    own = {"Softplus": lambda b, node: b.op("Exp", node.inputs[0])}
+    with pytest.raises(hal.UnsupportedError) as caught:
+        lowered(proto, outright("Softplus"), rewrites=own)
+    assert caught.value.refusals == (Refusal("soft", "Softplus", "never"),)
+
+
+def test_an_outright_refusal_inside_a_rewrite_ends_only_that_rewrite():
+    own = {"Neg": lambda b, node: b.op("Sub", 0, node.inputs[0])}
+    check = outright("Sub", rewritten=["Neg"])
+    assert operators(lowered(graph("y = Neg(x)"), check, rewrites=own)) == ["Mul"]
+
+
+def test_an_outright_refusal_inside_a_subgraph_names_the_inner_node():
+    body = """y = If(c) <then_branch = t () => (float[2, 6] a) { a = Neg(x) },
+                         else_branch = e () => (float[2, 6] b) { b = Abs(x) }>"""
+    with pytest.raises(hal.UnsupportedError, match="subgraph has a Neg that is refused: never"):
+        lowered(graph(body, inputs="float[2, 6] x, bool c"), outright("Neg"))
 
 
 def test_random_huge_and_quantized_constants_are_not_folded():

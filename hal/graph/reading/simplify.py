@@ -77,19 +77,21 @@ def _drop_unused_extras(nodes: list[ir.Node], outputs: set[ir.Value]) -> None:
             node.resize_outputs(1)
 
 
-def simplify(model: Model, shapes: Shapes | None = None, *, verbatim: bool = False) -> Draft:
+def simplify(model: Model, shapes: Shapes | None = None) -> Draft:
     """Raise ModelError if the model is invalid or can't take these shapes.
 
     A node that can't be brought to the newest form stays, with the reason in `meta["refusal"]`.
-    With `verbatim`, nothing is folded.
     """
-    return read(model, model.proto(), shapes, verbatim=verbatim)[0]
+    return read(model, model.proto(), shapes)[0]
 
 
 def read(
     model: Model, proto: onnx.ModelProto, shapes: Shapes | None, *, verbatim: bool = False
 ) -> tuple[Draft, Scope]:
-    """Like `simplify`, and it gives what became of each of the model's values, by name."""
+    """Like `simplify`, and it gives what became of each of the model's values, by name.
+
+    With `verbatim`, nothing is folded.
+    """
     graph = proto.graph
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
     reader = Reader(opset_of(proto.opset_import, 1), Weights(model.external_files), functions)
