@@ -353,6 +353,17 @@ class Judge:
             for name, scores in self._values.items()
         )
 
+    @property
+    def excess(self) -> float:
+        """How many times the error is what the budget allows, where that can be said."""
+        ratios = [1.0]
+        for name, scores in self._values.items():
+            criterion, limit = _CRITERIA[name], self.budget.limits[name]
+            perfect = float(criterion.worst is min)
+            if limit != perfect:
+                ratios.append((criterion.summary(scores) - perfect) / (limit - perfect))
+        return max(filter(math.isfinite, ratios))
+
     def samples_needed(self) -> int | None:
         """About how many like these would make us sure, unless that is out of reach."""
         return next((self.count * n for n in (2, 3, 4, 6, 10) if self._chance(n) >= SURE), None)

@@ -13,7 +13,9 @@ from hal.tuning.arena import LEAST_GAIN, Attempt, Candidate
 from hal.tuning.tournament import Result, Tournament, failure
 from hal.tuning.trial import Trial
 
-_HALVINGS = 8
+_MOST_STEPS = 8
+_SMALL_EXCESS = 4
+"""Another recipe of the same family seldom divides the error by more."""
 _WITHIN_REACH = 0.6
 _LARGEST_BATCH = 128
 
@@ -45,7 +47,7 @@ class Recipes:
         for (owner, _), recipes in grouped.items():
             if runners := [name for name in backends if name == owner or _runs(name, recipes[0])]:
                 families.append(family := _Family(self, owner, recipes, runners))
-                family.result = family.try_recipe(recipes[0])
+                family.start()
         for family in sorted(families, key=lambda family: -family.speedup):
             family.refine()
 
@@ -124,6 +126,13 @@ class _Family:
     """Of the first recipe."""
     speedup: float = 0
     """The most that any of them has shown, within the budget or not."""
+    excess: float = 1
+    """The first recipe's error, as a multiple of what the budget allows."""
+
+    def start(self) -> None:
+        self.result = self.try_recipe(self.recipes[0])
+        if self.result is Result.INACCURATE:
+            self.excess = self.search.tournament.excess
 
     def refine(self) -> None:
         tournament, result = self.search.tournament, self.result
@@ -131,33 +140,41 @@ class _Family:
         missed = result is Result.INACCURATE
         if missed and self.speedup < LEAST_GAIN * (tournament.champion.attempt.speedup or 1):
             return
+        far_off = self.excess > _SMALL_EXCESS and not exhaustive
+        if far_off and self._keep_sensitive_layers_in_float():
+            return
         for recipe in self.recipes[1:]:
             if result in (Result.SLOW, Result.UNTRIED) or (result is Result.WON and not exhaustive):
                 return
             result = self.try_recipe(recipe)
             missed |= result is Result.INACCURATE
-        if missed and result is not Result.SLOW and (result is not Result.WON or exhaustive):
-            self._keep_sensitive_layers_in_float(self.recipes[0])
+        unsolved = result is not Result.SLOW and (result is not Result.WON or exhaustive)
+        if missed and unsolved and not far_off:
+            self._keep_sensitive_layers_in_float()
 
-    def _keep_sensitive_layers_in_float(self, recipe: Recipe) -> None:
-        tournament = self.search.tournament
+    def _keep_sensitive_layers_in_float(self) -> bool:
+        """Gives whether there was a ranking of the layers to go by."""
+        tournament, recipe = self.search.tournament, self.recipes[0]
         attempt = tournament.attempt(f"{recipe.name}, sensitive layers in float")
         derived = self.search.derive("hal_rank_layers", self.owner, recipe, (), attempt)
         ranking = (derived and derived[1]) or ()
         layers = [name for name, _ in ranking]
-        error = list(itertools.accumulate(share for _, share in ranking))
-        # Each step halves the error that is left.
-        steps = range(1, _HALVINGS + 1)
-        counts = {sum(e < error[-1] * (1 - 0.5**step) for e in error) + 1 for step in steps}
-        rapid, too_few = tournament.arena.context.tuning_level == "rapid", 0
-        for count in sorted(count for count in counts if count < len(layers)):
+        errors = list(itertools.accumulate(share for _, share in ranking))
+        rapid, too_few, excess = tournament.arena.context.tuning_level == "rapid", 0, self.excess
+        for _ in range(_MOST_STEPS if ranking else 0):
+            # Aim inside the budget, since the layers' errors add up only roughly.
+            left = (errors[-1] - [0, *errors][too_few]) / (1.5 * excess)
+            count = max(too_few, sum(error < errors[-1] - left for error in errors)) + 1
+            if count >= len(layers):
+                break
             result = self.try_recipe(recipe, layers[:count])
             between = (too_few + count) // 2
             if result is Result.WON and between > too_few and not rapid:
                 self.try_recipe(recipe, layers[:between])
             if result is not Result.INACCURATE:
-                return
-            too_few = count
+                break
+            too_few, excess = count, tournament.excess
+        return bool(ranking)
 
     def try_recipe(self, recipe: Recipe, keep_float: Sequence[str] = ()) -> Result:
         """Derive one model, and give its best result on the runners."""

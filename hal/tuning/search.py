@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hal.config import registry
-from hal.plugin.tuning import Variant
+from hal.plugin.tuning import Recipe, Variant
 from hal.system import cpu
 from hal.tuning.arena import LEAST_GAIN, Attempt, Candidate, Contender
 from hal.tuning.entry import PRECISION
@@ -56,15 +56,17 @@ class Search:
 
     def _explore_cpu(self) -> None:
         tournament, first = self._tournament, self._tournament.baseline.candidate.backend
+        backends = [b for b in self._offers if b == first or self._takes_the_shapes(b)]
         self._try_trimming()
-        # Those with int8 kernels are the likely winners, and the rest are often slow to load.
-        likely = [b for b in self._offers if b == first or registry.plugin(b).backend.int8_kernels]
+        # Those with int8 are the likely winners, and the rest are often slow to load.
+        likely = [b for b in backends if b == first or self._has_int8(b)]
         working = [
             b for b in likely if tournament.challenge(self._recipes.base(b)) is not Result.FAILED
         ]
         self._recipes.try_all([b for b in working if self._within_reach(b)], lossy=False)
         if self._within_reach(leader := self._best.backend):
-            self._recipes.exact[leader] = self._try_variants(self._recipes.base(leader), exact=True)
+            base = self._recipes.base(leader)
+            self._recipes.exact[leader] = self._try_variants(base, lossy=False)
         if any("bf16" in feature for feature in cpu.features()):  # It needs no calibration.
             for backend in working:
                 self._try_precisions(backend, ["fast_math"])
@@ -72,7 +74,7 @@ class Search:
             self._recipes.try_all(likely, lossy=True)
         self._recipes.close()
         self._try_variants(self._best)
-        for backend in self._offers:
+        for backend in backends:
             self._try_backend(backend)
         self._turn_scheduling_knobs()
         self._try_variants(self._best)
@@ -104,17 +106,23 @@ class Search:
         best = self._tournament.speedup(self._best)
         return self._exhaustive or not speedup or speedup > _WITHIN_REACH * best
 
-    def _try_backend(self, backend: str) -> None:
-        tournament, plain = self._tournament, self._recipes.base(backend)
-        static = registry.plugin(backend).backend.static_shapes and len(self._offers) > 1
-        if static and tournament.arena.shapes > _MOST_SHAPES:
+    def _has_int8(self, backend: str) -> bool:
+        own = any(isinstance(offer, Recipe) and offer.lossy for offer in self._offers[backend])
+        return registry.plugin(backend).backend.int8_kernels or (own and self._has_budget)
+
+    def _takes_the_shapes(self, backend: str) -> bool:
+        static = registry.plugin(backend).backend.static_shapes
+        if refused := static and self._tournament.arena.shapes > _MOST_SHAPES:
             why = "not tried: it compiles a network for each shape, and the samples have many"
-            tournament.attempts.append(Attempt(backend, verdict=why))
-            return
+            self._tournament.attempts.append(Attempt(backend, verdict=why))
+        return not refused
+
+    def _try_backend(self, backend: str) -> None:
+        """Its speed in fp32 says nothing of its lossy candidates, so those are always tried."""
+        tournament, plain = self._tournament, self._recipes.base(backend)
         tournament.challenge(plain)
         if tournament.speedup(plain):
-            if self._within_reach(backend):
-                self._try_variants(plain)
+            self._try_variants(plain, lossy=None if self._within_reach(backend) else True)
             self._try_precisions(backend, PRECISION["cpu"])
 
     def _try_precisions(self, backend: str, names: Sequence[str]) -> None:
@@ -139,9 +147,9 @@ class Search:
             and fixed.isdisjoint({**offer.options, **offer.while_tuning})
         ]
 
-    def _try_variants(self, best: Candidate, exact: bool = False) -> Candidate:
-        """Gives `best` with those that won. With `exact`, lossy ones are left for later."""
-        for variant in (x for x in self._variants(best.backend) if not (exact and x.lossy)):
+    def _try_variants(self, best: Candidate, lossy: bool | None = None) -> Candidate:
+        """Gives `best` with those that won. `lossy` narrows them to one kind."""
+        for variant in (x for x in self._variants(best.backend) if lossy in (None, x.lossy)):
             candidate = best.joined(Candidate.of(best.backend, variant))
             if self._tournament.challenge(candidate) is Result.WON:
                 best = candidate

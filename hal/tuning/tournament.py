@@ -90,6 +90,8 @@ class Tournament:
         self.attempts: list[Attempt] = []
         self.incumbent: Contender | None = None
         """The tuned file's entry, if it still holds."""
+        self.excess = 1.0
+        """How many times the budget's error the last inaccurate challenger had."""
         self._deadline = deadline
         self._idle, self._sampled = [_idle_cores()], time.monotonic()
         self._seconds: dict[str, list[float]] = {}
@@ -212,7 +214,7 @@ class Tournament:
             return Result.WON
         if not judge.missed and time.monotonic() >= self.arena.deadline:
             raise OutOfTime
-        attempt.verdict = _why_inaccurate(judge)
+        attempt.verdict, self.excess = _why_inaccurate(judge), judge.excess
         return Result.INACCURATE
 
     def _judge(self, contender: Contender) -> Judge:

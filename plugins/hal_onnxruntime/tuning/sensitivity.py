@@ -87,7 +87,8 @@ def rank_layers(job: Derivation) -> list[tuple[str, float]]:
     run = runner(job, work.model, list(work.model.graph.outputs))
     all_off = dict.fromkeys(switches, np.array(False))
     errors, deadline = np.full(len(layers), 1e-30), time.monotonic() + _SECONDS
-    for feeds in job.samples[:_MOST_SAMPLES]:
+    # Each sample costs a run for every layer, so the small ones go first.
+    for feeds in sorted(job.samples[:_MOST_SAMPLES], key=lambda x: sum(map(np.size, x.values()))):
         expected = run(feeds | all_off)
         errors += [
             _relative_error(run(feeds | all_off | {on: np.array(True)}), expected)
