@@ -148,7 +148,7 @@ def hal_tuning_candidates(
 
 @_hookspec
 def hal_derive(job: Derivation) -> None:
-    """Carry out a recipe. The model it writes has the inputs and outputs of `job.model`."""
+    """Carry out a recipe: write its side file, or a model with the same inputs and outputs."""
 
 
 @_hookspec

@@ -9,6 +9,7 @@ import json
 import os
 import textwrap
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, Self
 
@@ -164,11 +165,47 @@ class Options(BaseModel):
         return repr(self)
 
 
+@dataclass(frozen=True)
+class Lossy:
+    """Marks a backend option that lowers precision, as in `Annotated[bool, Lossy()] = False`.
+
+    Every value but the default counts as lossy.
+    """
+
+    tolerance: float = 0.1
+    """What verification then allows, as a share of an output's scale. The default suits int8."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.tolerance < 1:
+            raise ValueError(f"a Lossy tolerance is between 0 and 1, not {self.tolerance}")
+
+
 class BackendOptions(Options):
     """What `Context(options={name: {...}})` takes for a backend. Plugins add their own fields."""
 
     python: str | None = None
     """The interpreter that has the runtime. Naming one runs the model in a worker."""
+
+    @classmethod
+    def lossy_fields(cls) -> dict[str, Lossy]:
+        """The options that are marked `Lossy`."""
+        fields = cls.model_fields.items()
+        return {name: x for name, field in fields for x in field.metadata if isinstance(x, Lossy)}
+
+    @classmethod
+    def lossy_among(cls, values: Mapping[str, Any]) -> list[str]:
+        """The names of those of these settings that lower precision."""
+        marked = {name: values[name] for name in cls.lossy_fields() if name in values}
+        return list(cls(**marked).lossy()) if marked else []
+
+    def lossy(self) -> dict[str, Lossy]:
+        """The options that are marked `Lossy` and aren't at their defaults."""
+        defaults = type(self).model_fields
+        return {
+            name: mark
+            for name, mark in self.lossy_fields().items()
+            if getattr(self, name) != defaults[name].get_default(call_default_factory=True)
+        }
 
 
 def overlaid(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:

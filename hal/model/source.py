@@ -40,6 +40,21 @@ _IMPOSTORS = {
 
 
 @dataclass(frozen=True)
+class SideFile:
+    """What a recipe wrote in place of an ONNX model. Its checksum has been checked."""
+
+    path: Path
+    """Where it was read from. Use `content`, which can't change."""
+    content: bytes = field(repr=False)
+    digest: str
+
+    @property
+    def format(self) -> str:
+        """The recipe's `side_file`."""
+        return self.path.suffix.removeprefix(".")
+
+
+@dataclass(frozen=True)
 class Model:
     format: str
     """`onnx`, `tflite`, or the extension of a runtime's own format."""
@@ -52,6 +67,8 @@ class Model:
     """Empty for a runtime's own format, which only its driver can describe."""
     size: int = 0
     """In bytes, with the external data."""
+    side_file: SideFile | None = None
+    """Set if the tuned entry in use came from a recipe of this backend's that writes one."""
 
     @property
     def name(self) -> str:
@@ -74,7 +91,9 @@ class Model:
 
     @property
     def digest(self) -> str:
-        return files.digest_json(self.digests)
+        return files.digest_json(
+            [self.digests, side.digest] if (side := self.side_file) else self.digests
+        )
 
     @property
     def identity(self) -> str:
@@ -110,6 +129,16 @@ class Model:
         from hal.model.onnx_format import parse
 
         return parse(self.read(), self.name)
+
+    def with_side_file(self, path: Path) -> Model:
+        if _peek(path)[1] > MAX_ONNX_BYTES:
+            raise ModelError(f"{path} is over the 2 GiB limit for a side file")
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise ModelError(f"can't read {path}: {error.strerror}") from None
+        side_file = SideFile(path, content, files.digest_bytes(content))
+        return dataclasses.replace(self, side_file=side_file)
 
     def check_unchanged(self) -> None:
         """Raise if reading the files again would give another model than the one loaded."""

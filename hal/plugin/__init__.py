@@ -32,7 +32,7 @@ For a runtime that reads its log level at import, a worker has `HAL_VERBOSE` set
 from hal.config.backend import API_VERSION, Backend, Flag, Optimizer
 from hal.config.context import Context
 from hal.config.devices import first_present, kind_of
-from hal.config.options import BackendOptions, Integer, Listed, Location, Options
+from hal.config.options import BackendOptions, Integer, Listed, Location, Lossy, Options
 from hal.errors import (
     BackendUnavailableError,
     BackendWarning,
@@ -48,6 +48,7 @@ from hal.errors import (
 from hal.hookspecs import hookimpl
 from hal.model import Model
 from hal.model.guards import Guard
+from hal.model.source import SideFile
 from hal.plugin.preparation import Preparation
 from hal.plugin.request import Request, RunRequest, Settings
 from hal.plugin.tuning import Derivation, ModelConfig, Recipe, ResultsFormat, Variant
@@ -78,6 +79,7 @@ __all__ = [
     "Interpreter",
     "Listed",
     "Location",
+    "Lossy",
     "Model",
     "ModelConfig",
     "ModelError",
@@ -92,6 +94,7 @@ __all__ = [
     "RunRequest",
     "RunTimeoutError",
     "Settings",
+    "SideFile",
     "TensorSpec",
     "UnsupportedError",
     "Variant",

@@ -1,12 +1,20 @@
 """What plugins offer the tuner and read from a model, and the job of deriving a model."""
 
+from __future__ import annotations
+
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hal.model import Model
-from hal.tensors import Feeds
+from hal.tensors import Feeds, Shapes
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+EXTENSION = r"[a-z0-9]{1,16}"
 
 
 @dataclass(frozen=True)
@@ -17,6 +25,7 @@ class Variant:
     options: Mapping[str, bool | int | float]
     """A tuned entry can set no other values than those that some variant does."""
     lossy: bool = False
+    """It needs an accuracy budget. One that switches a `Lossy` option on always does."""
     combines: bool = False
     """It may pay only together with others, so the search on an accelerator starts with it on."""
     while_tuning: Mapping[str, bool | int | float] = field(default_factory=dict)
@@ -25,7 +34,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A model that the plugin's `hal_derive` can make from the user's."""
+    """A model or a side file that the plugin's `hal_derive` can make from the user's model."""
 
     name: str
     parameters: Mapping[str, Any]
@@ -35,6 +44,20 @@ class Recipe:
     lossy: bool = True
     portable: bool = False
     """The model is standard quantised ONNX, so backends with `int8_kernels` try it too."""
+    side_file: str | None = None
+    """The extension of what it writes, if that isn't ONNX: the runtime's own format, or data such
+    as activation ranges. The plugin then gets the user's model, with this as `Model.side_file`."""
+
+    def __post_init__(self) -> None:
+        if self.side_file is None:
+            return
+        if self.side_file == "onnx" or not re.fullmatch(EXTENSION, self.side_file):
+            raise ValueError(
+                f"the side_file of the recipe {self.name!r} is {self.side_file!r}: "
+                "give an extension other than onnx, in lower case and with no dot"
+            )
+        if self.portable:
+            raise ValueError(f"the recipe {self.name!r} has a side file, so it can't be portable")
 
 
 @dataclass(frozen=True)
@@ -48,12 +71,18 @@ class Derivation:
     keep_float: frozenset[str]
     """Layers to leave as they are, by the names that `hal_rank_layers` gave."""
     target: Path
-    """The one ONNX file to write. Its folder may hold scratch files until tuning ends."""
+    """The one file to write. Its folder may hold scratch files until tuning ends."""
     threads: int
     call: Callable[..., Any]
     """Calls a function of the driver, as `Preparation.call` does."""
     memo: dict[Any, Any] = field(default_factory=dict)
     """Lasts from one job to the next on the same model, for work that recipes share."""
+    lower: Callable[[Shapes | None], ir.Model] | None = field(default=None, repr=False)
+
+    def graph(self, shapes: Shapes | None = None) -> ir.Model:
+        """The model as `Preparation.graph` rewrites it, for these input shapes if any are given."""
+        assert self.lower
+        return self.lower(shapes)
 
 
 @dataclass(frozen=True)

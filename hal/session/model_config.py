@@ -1,10 +1,12 @@
 """Configuration that a model carries in its runtime's own format."""
 
+import dataclasses
 import json
 from typing import Any
 
 from hal.config import registry
 from hal.config.context import Context
+from hal.config.options import BackendOptions
 from hal.config.report import Outcome, Status
 from hal.errors import ContextError, ModelError
 from hal.model import Model
@@ -38,10 +40,22 @@ def _outcomes(config: ModelConfig, backend: str) -> dict[str, Outcome]:
     }
 
 
+def _lossless(config: ModelConfig, kind: type[BackendOptions]) -> ModelConfig:
+    lossy = kind.lossy_among(config.options)
+    reason = "it lowers precision: set embedded_tuning='all' to accept that"
+    return dataclasses.replace(
+        config,
+        options={name: value for name, value in config.options.items() if name not in lossy},
+        ignored={**config.ignored, **dict.fromkeys(lossy, reason)},
+    )
+
+
 def _over(plan: Plan, config: ModelConfig) -> Plan:
-    tables = {"options": config.options, "run_options": config.run_options}
-    own: dict[str, Any] = {name: {plan.backend: table} for name, table in tables.items() if table}
     try:
+        if plan.context.embedded_tuning != "all":
+            config = _lossless(config, registry.plugin(plan.backend).backend.options)
+        tables = {"options": config.options, "run_options": config.run_options}
+        own: dict[str, Any] = {name: {plan.backend: x} for name, x in tables.items() if x}
         below = Context(**config.fields, **own)
     except ContextError as error:
         raise _malformed(plan.model, config.key, error) from None

@@ -132,8 +132,9 @@ class Plan:
         context = self.context
         if "cpu" not in context.devices:
             context = context.replace(devices=[*context.devices, "cpu"])
+        runs = self.model if self.runs.side_file else self.runs  # That is for the first backend.
         return self.replace(
-            backend=context.fallback, context=context, tuning_results=(), outcomes={}
+            runs=runs, backend=context.fallback, context=context, tuning_results=(), outcomes={}
         )
 
     def cured(self, cure: Cure) -> Self:

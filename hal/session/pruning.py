@@ -68,6 +68,7 @@ class PrunedCopies:
         model, context = plan.runs, plan.context
         self._possible = not (
             model.format != "onnx"
+            or model.side_file  # It is for the whole model.
             or model.size > _LARGEST_HELD_TWICE
             or model.description.random  # A copy would start the seeded sequence again.
             or context.dump_dir  # A dump has every output.

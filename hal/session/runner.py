@@ -82,7 +82,8 @@ def open_runner(plan: Plan, profiler: Profiler | None = None) -> Runner:
 
         compute = engine.run
         quantised = plan.runs is not plan.model and plan.runs.description.quantises
-        if quantised and not all(each.plugin.backend.refuses_nan for each in factories):
+        hides_nan = quantised and not all(each.plugin.backend.refuses_nan for each in factories)
+        if hides_nan or (plan.lossy and plan.runs.side_file):
             compute = _finite_only(compute, plan.model.description)
         if profiler:
             compute = profiler.whole_runs(compute)

@@ -178,7 +178,7 @@ class Arena:
 
     def _comparable(self, path: Path | None) -> str | None:
         """The model, with its noise fixed if it has any."""
-        if path is None or not self.model.description.random:
+        if path is None or path.suffix != ".onnx" or not self.model.description.random:
             return str(path) if path else None
         if path not in self._noiseless:
             from hal.graph.noise import save_with_fixed_noise

@@ -20,9 +20,9 @@ def embedded_entries(model: Model) -> list[TunedEntry]:
     text = model.description.tuning
     try:
         entries = [] if text is None else parse(text.encode())
-        if any(entry.derived for entry in entries):
-            raise ValueError("an entry names a derived model")
         for entry in entries:
+            if entry.derived:
+                raise ValueError(f"an entry names {entry.derived}")
             with contextlib.suppress(BackendUnavailableError):  # Then it is skipped anyway.
                 checked_results(entry)
     except (ValueError, ContextError) as error:
@@ -111,8 +111,8 @@ def embed(model: Model, tuned_file: Path, target: Path) -> list[TunedEntry]:
     for entry in entries:
         if entry.derived:
             raise UnsupportedError(
-                f"the entry {entry.candidate!r} runs a derived model, {entry.derived.file}, which "
-                "can't go inside this one: ship the tuned file's folder, or tune with --embeddable"
+                f"the entry {entry.candidate!r} needs {entry.derived}, which can't go inside this "
+                "model: ship the tuned file's folder, or tune with --embeddable"
             )
         try:
             checked_results(entry)

@@ -20,6 +20,7 @@ from pydantic import (
 
 from hal.config.context import Context
 from hal.errors import ContextError
+from hal.plugin.tuning import EXTENSION
 from hal.system import cpu
 
 FORMAT = 2
@@ -86,9 +87,17 @@ class Split(_Record):
 
 
 class Derived(_Record):
-    file: Annotated[str, StringConstraints(pattern=r"^\w[\w.-]{0,200}\.onnx$")]
-    """A name with no folder: it lies beside the tuned file."""
+    file: Annotated[str, StringConstraints(pattern=rf"^\w[\w.-]{{0,200}}\.{EXTENSION}$")]
+    """The name of a derived model, or else of a side file, in the tuned file's folder."""
     checksum: str
+
+    @property
+    def side_format(self) -> str | None:
+        extension = self.file.rpartition(".")[2]
+        return None if extension == "onnx" else extension
+
+    def __str__(self) -> str:
+        return f"the {'side file' if self.side_format else 'derived model'} {self.file}"
 
 
 class TunedEntry(_Record):

@@ -23,8 +23,9 @@ from hal.session.session import Session, runner_of
 from hal.storage import npz
 from hal.storage.cache import Cache
 from hal.system import cpu
-from hal.tensors import Feeds
+from hal.tensors import Feeds, Shapes
 from hal.tuning.samples import Spool
+from hal.tuning.tuned_file import model_to_run
 
 _sessions: list[Session] = []
 _timed: list[Feeds] = []
@@ -48,7 +49,7 @@ def load(
     given = Context.from_json(context)
     cache, formats = cache_for(given, in_memory=False), registry.plugin(backend).backend.formats
     original = read_model(model, cache, formats)
-    runs = read_model(derived, cache) if derived else original
+    runs = model_to_run(original, Path(derived), cache) if derived else original
     plan = with_model_config(Plan.tuned(original, runs, backend, given, source="tuner", **tuned))
     # A candidate whose own options have no effect is no candidate. The caller's may have none.
     own = {name: by if by == "tuner" else "default" for name, by in plan.sources.items()}
@@ -108,6 +109,12 @@ def derive(
     memo = _memo.setdefault(backend, {})
     plugin, given = registry.plugin(backend), Context.from_json(context)
     share = cpu.plan(given)
+
+    def lowered(shapes: Shapes | None) -> Any:
+        from hal.graph import lower
+
+        return lower(source, plugin, shapes).model
+
     with contextlib.closing(connect(plugin, given.without("timeout"), None)[1]) as runtime:
         job = Derivation(
             source,
@@ -118,5 +125,6 @@ def derive(
             share.threads,
             runtime.call,
             memo,
+            lowered,
         )
         return getattr(plugin.hook, hook)(job=job)

@@ -61,7 +61,7 @@ class Recipes:
     ) -> tuple[Path, Any] | None:
         """Call one of the owner's hooks. Gives where it was to write, and what it returned."""
         arena = self.tournament.arena
-        target = arena.folder / f"derived-{next(self._numbers)}.onnx"
+        target = arena.folder / f"derived-{next(self._numbers)}.{recipe.side_file or 'onnx'}"
         self.tournament.set_deadline()
         try:
             with self.tournament.step("derivation", attempt):

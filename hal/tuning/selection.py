@@ -8,7 +8,7 @@ from hal.config.context import Context
 from hal.config.report import Outcome, Status
 from hal.errors import ContextError, Error, ModelError, UnsupportedError
 from hal.model import Model
-from hal.plugin.tuning import Variant
+from hal.plugin.tuning import Recipe, Variant
 from hal.session.input_ranges import InputRange, is_calibrated, representable_ranges
 from hal.session.plan import Plan
 from hal.storage.cache import Cache
@@ -38,6 +38,15 @@ def _other_precision(entry: TunedEntry, context: Context) -> str:
         wants_fp32 = name == "fast_math" and not value
         if value != entry.context.get(name, False) or (wants_fp32 and entry.lowers_precision):
             return f"its precision conflicts with {name}={value}"
+    return ""
+
+
+def _other_lossy_option(entry: TunedEntry, context: Context) -> str:
+    """A caller who switches one off gets verified results, and not the rest of a lossy entry."""
+    given, target = context.options.get(entry.backend, {}), Target.of(entry.backend, context)
+    for name in target.lossy_among({x: entry.options[x] for x in given if x in entry.options}):
+        if given[name] != entry.options[name]:
+            return f"its precision conflicts with {entry.backend}.{name}={given[name]}"
     return ""
 
 
@@ -95,7 +104,7 @@ def _pick(
         lambda e: _other_split(e, context),
         lambda e: _other_device(e, context),
         lambda e: "" if backend else _better_device(e, model, context),
-        lambda e: _other_precision(e, context),
+        lambda e: _other_precision(e, context) or _other_lossy_option(e, context),
         lambda e: (
             "it lowers precision: set embedded_tuning='all' to accept that"
             if e.lowers_precision and not lossy_ok
@@ -117,30 +126,37 @@ def _pick(
     return nearest[1]
 
 
-def _check_options(entry: TunedEntry, model: Model, target: Target) -> None:
-    """Among a backend's switches are some that write files or lower precision."""
+def _check_offered(entry: TunedEntry, model: Model, target: Target) -> None:
+    """An entry may hold only what its plugin offers: other options write files or lose accuracy."""
+    side_format = entry.derived and entry.derived.side_format
+    if not (entry.options or side_format):
+        return
     try:
-        offers = target.offers(model, "exhaustive", one_shape=True) if entry.options else ()
+        offers = target.offers(model, "exhaustive", one_shape=True)
     except UnsupportedError:
         offers = ()
-    allowed = [
-        setting
-        for offer in offers
-        if isinstance(offer, Variant) and (entry.lossy or not offer.lossy)
-        for setting in offer.options.items()
-    ]
+    offers = [offer for offer in offers if entry.lossy or not offer.lossy]
+    if side_format and side_format not in (x.side_file for x in offers if isinstance(x, Recipe)):
+        raise ContextError(f"{entry.backend} doesn't take {entry.derived} in such an entry")
+    allowed = [item for x in offers if isinstance(x, Variant) for item in x.options.items()]
     if form := target.plugin.hook.hal_tuning_results_format():
         allowed += form.options.items()
     for name, value in entry.options.items():
-        if (name, value) not in allowed:
+        if (name, value) not in allowed or (not entry.lossy and target.lossy_among({name: value})):
             raise ContextError(f"tuning can't set {name!r:.80} to {value} in such an entry")
 
 
 def _plan(entry: TunedEntry, model: Model, runs: Model, context: Context, source: str) -> Plan:
-    _check_options(entry, model, Target.of(entry.backend, context))
+    _check_offered(entry, model, Target.of(entry.backend, context))
     ranges = {name: InputRange(*each) for name, each in entry.input_ranges.items()}
     has_floats = any(spec.dtype and spec.dtype.kind == "f" for spec in model.description.inputs)
-    if entry.derived and has_floats and not ranges and is_calibrated(runs.description):
+    if (
+        entry.derived
+        and not runs.side_file
+        and has_floats
+        and not ranges
+        and is_calibrated(runs.description)
+    ):
         ranges = representable_ranges(runs)  # Format 1 stored none.
     plan = Plan.tuned(
         model,
@@ -184,7 +200,7 @@ def existing_entry(
     found = _pick(read_entries(path, missing_ok=True), model, backend, context, lossy_ok=True)
     if isinstance(found, TunedEntry):
         with contextlib.suppress(ContextError):  # Tuning again is the cure for a damaged entry.
-            runs = read_derived(path, found.derived, Cache(None)) if found.derived else model
+            runs = read_derived(path, found.derived, model, Cache(None)) if found.derived else model
             return found, _plan(found, model, runs, context, "tuned file").runs
     return None
 
@@ -200,7 +216,7 @@ def select(model: Model, backend: str | None, context: Context, cache: Cache) ->
             # What nobody chose gives no warning.
             outcomes["tuned_file"] = Outcome(None, Status.UNSUPPORTED, NO_ENTRY, "default")
         if isinstance(found, TunedEntry):
-            runs = read_derived(path, found.derived, cache) if found.derived else model
+            runs = read_derived(path, found.derived, model, cache) if found.derived else model
             try:
                 plan = _plan(found, model, runs, context, "tuned file")
             except ContextError as error:

@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from hal.config import registry
 from hal.config.backend import DEFAULT_BACKEND
 from hal.config.context import Context
 from hal.config.devices import choose_device, kind_of
-from hal.errors import BackendUnavailableError, Error, UnsupportedError
+from hal.errors import BackendUnavailableError, ContextError, Error, UnsupportedError
 from hal.model import Model
 from hal.plugin.tuning import Recipe, Variant
 from hal.runtime.connect import runtime_facts
@@ -50,7 +50,15 @@ class Target:
 
     def offers(self, model: Model, level: str, one_shape: bool) -> Sequence[Variant | Recipe]:
         offered = self._ask("hal_tuning_candidates", model=model, level=level, one_shape=one_shape)
-        return list(offered or ())
+        return [
+            replace(offer, lossy=True)
+            if isinstance(offer, Variant) and self.lossy_among(offer.options)
+            else offer
+            for offer in offered or ()
+        ]
+
+    def lossy_among(self, options: Mapping[str, Any]) -> list[str]:
+        return self.plugin.backend.options.lossy_among(options)
 
     def _ask(self, hook: str, **arguments: Any) -> Any:
         return getattr(self.plugin.hook, hook)(
@@ -72,6 +80,11 @@ class Lineup:
         self.skipped: dict[str, str] = {}
         """Why each of the other backends stays out."""
         usable = self._usable(backend)
+        for name, target in usable.items():
+            for option in target.lossy_among(context.options.get(name, {})):
+                raise ContextError(
+                    f"tuning compares with fp32, so the lossy option {name}.{option} can't be set"
+                )
         self.device = min((each.kind for each in usable.values()), key=lambda k: rank(k, context))
         self.targets = {name: each for name, each in usable.items() if each.kind == self.device}
         """By backend, with the default first."""

@@ -1,4 +1,4 @@
-"""Reading and updating a tuned file and the derived models beside it."""
+"""Reading and updating a tuned file and the derived models and side files beside it."""
 
 import contextlib
 import re
@@ -27,27 +27,34 @@ def read_entries(path: Path, missing_ok: bool = False) -> list[TunedEntry]:
         ) from None
 
 
-def read_derived(path: Path, derived: Derived, cache: Cache) -> Model:
+def model_to_run(model: Model, derived: Path, cache: Cache) -> Model:
+    """What a recipe wrote, or else the caller's model with that as its side file."""
+    if derived.suffix == ".onnx":
+        return read_model(derived, cache)
+    return model.with_side_file(derived)
+
+
+def read_derived(path: Path, derived: Derived, model: Model, cache: Cache) -> Model:
     folder = path.resolve().parent
     file = path.with_name(derived.file)
     if not file.exists():
         file = folder / derived.file  # The tuned file is a link, and its models are by its target.
-    problem = f"{path} needs the derived model {derived.file} beside it"
+    problem = f"{path} needs {derived} beside it"
     if file.resolve().parent not in (folder, path.parent.resolve()):
         raise ContextError(f"{problem}, and that is a link to somewhere else")
     try:
-        model = read_model(file, cache)
+        runs = model_to_run(model, file, cache)
     except ModelError as error:
         raise ContextError(f"{problem}: {error}") from None
-    if model.digests != {"": derived.checksum}:
+    if ({"": runs.side_file.digest} if runs.side_file else runs.digests) != {"": derived.checksum}:
         raise ContextError(f"{problem}, and that file has changed: restore it, or tune again")
-    return model
+    return runs
 
 
 def name_derived(path: Path, model_file: Path) -> Derived:
     checksum = files.digest_file(model_file)
     stem = re.sub(r"\W+", "-", path.name, flags=re.ASCII).strip("-")[:100] or "tuned"
-    return Derived(file=f"{stem}.{checksum[:16]}.onnx", checksum=checksum)
+    return Derived(file=f"{stem}.{checksum[:16]}{model_file.suffix}", checksum=checksum)
 
 
 @contextlib.contextmanager
@@ -69,7 +76,7 @@ def update(
 ) -> None:
     """Change the entries as they are now, so that what another process has added is kept.
 
-    `model_file` is copied in as the derived model that `name_derived` names, with this `mode`.
+    `model_file` is copied in under the name that `name_derived` gives, with this `mode`.
     """
     path = path.resolve()
     with _locked(path):

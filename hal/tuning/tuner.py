@@ -82,7 +82,7 @@ def _placed(new: TunedEntry, others: list[TunedEntry]) -> list[TunedEntry]:
 
 def _as_candidate(entry: TunedEntry, runs: Model) -> Candidate:
     traits = {trait.partition("=")[0]: trait for trait in entry.candidate.split(", ")[1:]}
-    derived = runs.path if entry.derived else None
+    derived = (runs.side_file or runs).path if entry.derived else None
     lossy = entry.lowers_precision
     return Candidate(entry.backend, traits, entry.context, entry.options, derived, lossy)
 
@@ -291,6 +291,8 @@ class Tuner:
 
     @staticmethod
     def _needs_ranges(derived: Path) -> bool:
+        if derived.suffix != ".onnx":  # A side file may hold anything.
+            return True
         description = read_model(derived, Cache(None)).description
         return is_calibrated(description) or description.quantises_dynamically
 

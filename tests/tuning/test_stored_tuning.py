@@ -321,7 +321,7 @@ def test_an_entry_with_a_derived_model_cannot_be_embedded(tmp_path):
     original = (tmp_path / "m.onnx").read_bytes()
     write(with_derived(tmp_path))
     result = embed("m.onnx tuned/t.json")
-    assert (result.exit_code, "runs a derived model" in result.stderr) == (1, True)
+    assert (result.exit_code, "needs the derived model" in result.stderr) == (1, True)
     assert (tmp_path / "m.onnx").read_bytes() == original
 
 

@@ -12,6 +12,7 @@ from hal.errors import ModelError
 from hal.session.difference import FP32_TOLERANCE, QUANTISED_TOLERANCE, disagreement
 from hal.session.input_ranges import out_of_range
 from hal.session.runner import Runner
+from hal.session.verification.tolerance import lossy_options
 from hal.storage import files
 from hal.tensors import Array, Feeds, Shapes
 
@@ -60,7 +61,7 @@ class Batcher:
         self._names = [spec.name for spec in description.inputs]
         self.size = request.context.max_batch
         rough = runner.plan.lossy or description.quantises
-        reduced = request.context.cpu_fp16 or request.context.fast_math
+        reduced = request.context.cpu_fp16 or request.context.fast_math or lossy_options(request)
         self._tolerance = QUANTISED_TOLERANCE if rough or reduced else FP32_TOLERANCE
         self._proved = False
         self._compared: set[Hashable] = set()

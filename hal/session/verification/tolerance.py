@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hal.config import registry
 from hal.config.fields import PRECISION_FIELDS
+from hal.config.report import Status
 from hal.plugin.request import Request
 from hal.session.difference import (
     FP16_TOLERANCE,
@@ -37,15 +39,34 @@ FP16 = Precision(FP16_TOLERANCE, 2.0**-9, 4)
 QUANTISED = Precision(QUANTISED_TOLERANCE, 2.0**-8, 8)  # One step is 2**-8 of the largest value.
 
 
-def lowers_precision(request: Request) -> bool:
-    """Whether by request, or by the nature of the device."""
+def lossy_options(request: Request) -> dict[str, float]:
+    """The tolerance of each `Lossy` option that is in effect, by its name in the report."""
+    context = request.context
+    return {
+        key: mark.tolerance
+        for backend in sorted(context.options.keys() & {request.backend, context.fallback})
+        for name, mark in registry.plugin(backend).backend.options_in(context).lossy().items()
+        if (outcome := request.outcomes.get(key := f"{backend}.{name}"))
+        and outcome.status is not Status.UNSUPPORTED
+    }
+
+
+def _is_half(request: Request) -> bool:
     return request.device.startswith("npu") or any(map(request.report.in_effect, PRECISION_FIELDS))
 
 
+def lowers_precision(request: Request) -> bool:
+    """Whether by request, or by the nature of the device."""
+    return _is_half(request) or bool(lossy_options(request))
+
+
 def precision_of(request: Request) -> Precision:
-    if request.model.description.quantises:
-        return QUANTISED
-    return FP16 if lowers_precision(request) else FP32
+    quantised = request.model.description.quantises
+    usual = QUANTISED if quantised else FP16 if _is_half(request) else FP32
+    declared = max(lossy_options(request).values(), default=0)
+    if declared <= usual.tolerance:
+        return usual
+    return (FP16 if declared <= FP16.tolerance else QUANTISED)._replace(tolerance=declared)
 
 
 def tensors_of(values: Mapping[str, Any]) -> dict[str, Array]:
@@ -91,7 +112,7 @@ def _share(expected: Array, precision: Precision) -> float:
     if is_continuous(expected.dtype):
         return max(precision.tolerance, FP16_TOLERANCE if expected.itemsize < 4 else 0)
     in_steps = dtype_kind(expected.dtype) == "int" and expected.itemsize <= 2
-    return precision.tolerance if in_steps and precision is QUANTISED else 0
+    return precision.tolerance if in_steps and precision.noise == QUANTISED.noise else 0
 
 
 class Tolerance:

@@ -25,7 +25,7 @@ from hal.runtime.local import LocalRuntime
 from hal.session.engine import EngineFactory
 from hal.session.plan import Cure, Plan
 from hal.session.verification.checker import Checker, NoReference, Open, Undecided, Verdict
-from hal.session.verification.tolerance import lowers_precision, precision_of
+from hal.session.verification.tolerance import lossy_options, lowers_precision, precision_of
 from hal.storage import files
 from hal.storage.cache import CacheEntry
 from hal.system import forking, greenlets
@@ -335,11 +335,12 @@ class Verifier:
             self._request.unsupported("verify", reason + cures, False)
             return
         later = len(progress.shapes) - len(progress.distinct)
+        lossy = "".join(f"; {name} lowers precision" for name in lossy_options(self._request))
         self._request.emulated(
             "verify",
             f"{len(progress.distinct)} of the first {DISTINCT_INPUTS} distinct inputs"
             f"{f', and {later} of later shapes,' if later else ''} checked against the reference, "
-            f"within {self._precision.tolerance:g} of each output's scale{cures}",
+            f"within {self._precision.tolerance:g} of each output's scale{lossy}{cures}",
         )
 
     def _mismatch_error(self, feeds: Feeds, results: Sequence[Any]) -> MismatchError:

@@ -50,7 +50,7 @@ class Upload:
                 if entry.derived and entry.model == model.identity:
                     # If it is missing, that matters only to a worker that picks this entry.
                     with contextlib.suppress(ContextError):
-                        self._add(read_derived(path, entry.derived, cache), "tuning")
+                        self._add(read_derived(path, entry.derived, model, cache), "tuning")
             self._files[_TUNED_FILE] = (content := path.read_bytes(), files.digest_bytes(content))
         if context.cache and cache.folder is None:
             context = context.replace(cache=False)  # There it is a file, but it may be secret.
@@ -63,6 +63,9 @@ class Upload:
         )
 
     def _add(self, model: Model, folder: str) -> str:
+        if side := model.side_file:
+            self._files[name := f"{folder}/{side.path.name}"] = (side.path, side.digest)
+            return name
         name = f"{folder}/{model.path.name if model.path else f'model.{model.format}'}"
         self._files[name] = (model.path or model.read(), model.digests[""])
         for location, path in model.external_files.items():
