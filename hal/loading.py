@@ -54,7 +54,7 @@ def plan_for(model: Model, backend: str | None, context: Context) -> Plan:
     else:
         from hal.tuning.selection import select
 
-        plan = select(model, backend, context, cache_for(context, not model.origin))
+        plan = select(model, backend, context, cache_for(context, model))
     return with_model_config(plan).replace(asked_backend=backend, asked_context=context)
 
 
@@ -74,5 +74,5 @@ def _load(model: Model, backend: str | None, context: Context, planner: Planner)
         if missing and context.tuning_mode == "update":
             from hal.tuning.updating import UpdatingSession
 
-            return UpdatingSession(plan, again, backend, context, planner)
+            return UpdatingSession(plan, again, planner)
         return Session(plan, again)

@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,12 @@ from hal.errors import ContextError, RunError
 from hal.plugin.request import Request
 from hal.runtime.base import Call
 from hal.session.plan import Plan
+from hal.session.scheduling.batching import Results
 from hal.storage import files
 from hal.system import forking
 from hal.tensors import Feeds
 
 _numbers = itertools.count(1)
-_Started = tuple[str, Feeds]
-"""A request under way: the prefix of its dumps, and its inputs."""
 
 
 def _harmless(text: str) -> str:
@@ -59,19 +58,28 @@ class Dumper:
 
             self._recorder = Recorder(plan, plan.context.record_dir)
 
-    def save_inputs(self, feeds: Feeds, call: Call | None) -> _Started:
-        """Before the run, which may crash."""
+    def around(
+        self, run: Callable[[], Results], requests: Sequence[Feeds], call: Call | None
+    ) -> Results:
+        """The inputs are saved before the run, which may crash."""
+        prefixes = [self._save_inputs(feeds, call) for feeds in requests]
+        results = run()
+        for index, (prefix, feeds) in enumerate(zip(prefixes, requests, strict=True)):
+            # Only a request that succeeded is recorded, since tuning runs every sample.
+            if not isinstance(results[index], Exception):
+                self._save_outputs(prefix, feeds, results[index])
+        return results
+
+    def _save_inputs(self, feeds: Feeds, call: Call | None) -> str:
         if not self._folder:
-            return "", feeds
+            return ""
         # Containers that share a folder often share a process id too.
         unique = f"{time.strftime('%Y%m%dT%H%M%S')}-{next(_numbers):06}-{os.urandom(3).hex()}"
         prefix = "-".join(filter(None, [self._name, unique, _harmless((call and call.tag) or "")]))
         _save(self._folder / f"{prefix}.inputs.npz", feeds)
-        return prefix, feeds
+        return prefix
 
-    def save_outputs(self, started: _Started, outputs: Mapping[str, Any]) -> None:
-        """After a run that succeeded. Only these are recorded, since tuning runs every sample."""
-        prefix, feeds = started
+    def _save_outputs(self, prefix: str, feeds: Feeds, outputs: Any) -> None:
         if self._folder:
             _save(self._folder / f"{prefix}.outputs.npz", outputs)
         if self._recorder and (failure := self._recorder.add(feeds)):

@@ -46,7 +46,8 @@ class Engine(Protocol):
     entry: CacheEntry | None
     """Where notes about this model on this backend are kept."""
 
-    run: Compute
+    @property
+    def run(self) -> Compute: ...
 
     def ask(self, method: str) -> list[Any]:
         """Join the lists that this method of each open network gives."""
@@ -289,14 +290,13 @@ class PerShape:
     ) -> None:
         """`expected` gives the placement until the first run."""
         self.entry: CacheEntry | None = entry
-        self.run: Compute = self._run
         self._model = model
         self._open_for = open_for
         self._placement = expected
         self._open: dict[tuple[tuple[int, ...], ...], Engine] = {}
         self._lock = forking.Lock()
 
-    def _run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+    def run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
         shapes = {spec.name: feeds[spec.name].shape for spec in self._model.description.inputs}
         key = tuple(shapes.values())
         with self._lock:

@@ -16,7 +16,11 @@ from hal.storage import files
 from hal.storage.cache import Cache
 
 
-def cache_for(context: Context, in_memory: bool) -> Cache:
+def cache_for(context: Context, model: "Model | ModelSource") -> Cache:
+    """A model in memory may be a secret, so only `cache_dir` puts it on the disk."""
+    in_memory = not isinstance(
+        model.origin if isinstance(model, Model) else model, str | os.PathLike
+    )
     if not context.cache or (in_memory and context.cache_dir is None):
         return Cache(None)
     return Cache(context.cache_dir or files.cache_folder())
@@ -26,9 +30,7 @@ def read_for(source: ModelSource, context: Context, *backends: str | None) -> Mo
     """Read a model through the context's cache, in any format that one of these backends takes."""
     plugins = [registry.plugin(DEFAULT_BACKEND if name is None else name) for name in backends]
     formats = tuple(name for plugin in plugins for name in plugin.backend.formats)
-    return read_model(
-        source, cache_for(context, not isinstance(source, str | os.PathLike)), formats
-    )
+    return read_model(source, cache_for(context, source), formats)
 
 
 def _set_by(context: Context, source: str) -> dict[str, str]:
@@ -103,6 +105,9 @@ class Plan:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    def cache(self) -> Cache:
+        return cache_for(self.context, self.model)
+
     def over(self, below: Context, source: str) -> Self:
         """With the settings of `below`, wherever it has none of its own."""
         fields = below.given() | self.context.given()
@@ -121,11 +126,11 @@ class Plan:
         return self.replace(tuning_results=results, sources={**self.sources, **named})
 
     def for_copy(self, **changes: Any) -> Self:
-        """For a further network of the same session, which does no accounting or dumping."""
+        """For a further network of the same session, which leaves dumps and queues to that."""
         alone: dict[str, Any] = {"streams": 1, "max_batch": 1, "run_options": {}}
         context = self.context.without("dump_dir", "record_dir", "trim_padding")
         context = context.replace(**alone | changes)
-        return self.replace(context=context, sources={}, outcomes={}, quiet=True)
+        return self.replace(context=context, sources={}, outcomes={}, input_ranges={}, quiet=True)
 
     def for_fallback(self) -> Self:
         """What the chosen backend's device leaves over may always go to the CPU."""

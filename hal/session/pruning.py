@@ -6,18 +6,17 @@ work runs on a pruned copy of the model, which is opened, cached and verified li
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
 
-from hal.errors import Error
+from hal.errors import Error, UnsupportedError
 from hal.model import Model
-from hal.runtime.base import closed_error
-from hal.session.plan import Plan, cache_for
-from hal.session.relaxing import Answer, Open
+from hal.session.copies import Copies, Copy
+from hal.session.plan import Plan
 from hal.storage import files
 from hal.storage.cache import CacheEntry
-from hal.system import forking
 
 _OPEN_COPIES = 4
 _REMEMBERED = 256
@@ -56,15 +55,13 @@ def prune(model: Model, outputs: Iterable[str]) -> Any:
     return proto if any(whole - kept >= share * whole > 0 for whole, kept, share in work) else None
 
 
-class PrunedCopies:
-    """One for each of the first few selections that it pays for."""
+class Pruner:
+    """Opens a copy for each of the first few selections that it pays for."""
 
     def __init__(self, plan: Plan, entry: CacheEntry | None) -> None:
-        self._plan, self._entry = plan, entry
-        self._answers: dict[frozenset[str], Answer | None] = {}
-        self._resources = contextlib.ExitStack()
-        self._lock = forking.Lock()
-        self._closed = False
+        self._entry = entry
+        self._outputs = len(plan.runs.description.outputs)
+        self._pays: dict[frozenset[str], bool] = {}
         model, context = plan.runs, plan.context
         self._possible = not (
             model.format != "onnx"
@@ -77,47 +74,31 @@ class PrunedCopies:
 
     def may_pay(self, outputs: frozenset[str]) -> bool:
         """It is quick, and never waits."""
-        if outputs in self._answers:
-            return self._answers[outputs] is not None
-        fewer = 0 < len(outputs) < len(self._plan.runs.description.outputs)
-        return fewer and self._possible and len(self._answers) < _REMEMBERED
+        if outputs in self._pays:
+            return self._pays[outputs]
+        return self._possible and 0 < len(outputs) < self._outputs and len(self._pays) < _REMEMBERED
 
-    def get(self, outputs: frozenset[str], open_plan: Open) -> Answer | None:
-        if outputs not in self._answers and self.may_pay(outputs):
-            with self._lock:
-                if self._closed:
-                    raise closed_error()
-                if outputs not in self._answers:
-                    self._answers[outputs] = self._open(outputs, open_plan)
-        return self._answers.get(outputs)
-
-    def _open(self, outputs: frozenset[str], open_plan: Open) -> Answer | None:
-        from hal.model.editing import as_model
-
-        plan, entry = self._plan, self._entry
-        futile = f"unpruned-{files.digest_json(sorted(outputs))}"
-        full = sum(map(bool, self._answers.values())) >= _OPEN_COPIES
-        if full or (entry and entry.read_note(futile)):
-            return None
-        # Whatever keeps a copy from opening, the whole model still gives the answer.
-        with contextlib.suppress(Error, OSError, MemoryError), contextlib.ExitStack() as resources:
-            plan.runs.check_unchanged()
-            if (proto := prune(plan.runs, outputs)) is None:
-                if entry:
-                    entry.write_note(futile, True)
-                return None
-            cache = cache_for(plan.context, in_memory=plan.model.path is None)
-            runs = resources.enter_context(as_model(proto, plan.runs, cache))
-            # Two objects mark a model that tuning derived, which has guards of its own.
-            model = runs if plan.runs is plan.model else dataclasses.replace(runs)
-            copy = plan.for_copy(cache_dir=cache.folder)
-            answer = open_plan(copy.replace(model=model, runs=runs, input_ranges={}), resources)
-            self._resources.push(resources.pop_all())
-            return answer
+    def copy(self, copies: Copies[Copy], outputs: frozenset[str]) -> Copy | None:
+        try:
+            if self.may_pay(outputs):
+                return copies.get(outputs, functools.partial(self._plan, outputs))
+        except (Error, OSError, MemoryError):  # The whole model still gives the answer.
+            self._pays[outputs] = False
         return None
 
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._answers.clear()
-            self._resources.close()
+    def _plan(self, outputs: frozenset[str], plan: Plan, resources: contextlib.ExitStack) -> Plan:
+        from hal.model.editing import as_model
+
+        entry, futile = self._entry, f"unpruned-{files.digest_json(sorted(outputs))}"
+        if sum(self._pays.copy().values()) >= _OPEN_COPIES or (entry and entry.read_note(futile)):
+            raise UnsupportedError("another copy doesn't pay")
+        plan.runs.check_unchanged()
+        if (proto := prune(plan.runs, outputs)) is None:
+            if entry:
+                entry.write_note(futile, True)
+            raise UnsupportedError("this copy doesn't pay")
+        self._pays[outputs], cache = True, plan.cache()
+        runs = resources.enter_context(as_model(proto, plan.runs, cache))
+        # Two objects mark a model that tuning derived, which has guards of its own.
+        model = runs if plan.runs is plan.model else dataclasses.replace(runs)
+        return plan.for_copy(cache_dir=cache.folder).replace(model=model, runs=runs)

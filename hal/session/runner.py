@@ -21,7 +21,7 @@ from hal.runtime.connect import connect, probe
 from hal.runtime.local import LocalRuntime
 from hal.session import reporting
 from hal.session.engine import Engine, EngineFactory, SingleNetwork, enforce
-from hal.session.plan import Plan, cache_for
+from hal.session.plan import Plan
 from hal.session.verification import Verifier, start_verifying
 from hal.system import cpu
 
@@ -130,8 +130,7 @@ def _configure(
     settings = plugin.hook.hal_configure(request=request) or Settings()
     request.outcomes.update(plan.outcomes)
     reporting.report_device_options(request)
-    cache = cache_for(context, in_memory=plan.model.origin is None)
-    return EngineFactory(plugin, runtime, request, settings, cache, profiler, model)
+    return EngineFactory(plugin, runtime, request, settings, plan.cache(), profiler, model)
 
 
 def _open_engine(

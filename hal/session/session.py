@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 from hal.config.context import Context
 from hal.config.report import Placement, Report
-from hal.errors import ContextError, Error, InputError, RunError, suggest
+from hal.errors import ContextError, Error, InputError, ModelError, RunError, suggest
 from hal.model import Description
+from hal.plugin.request import Request
 from hal.runtime.base import Call, Compute, closed_error
 from hal.session import reporting
-from hal.session.dumps import Dumper
+from hal.session.copies import Copies
 from hal.session.inputs import InputChecker, RelaxedFeeds
 from hal.session.plan import Plan
-from hal.session.pruning import PrunedCopies
+from hal.session.pruning import Pruner
 from hal.session.range_guard import RangeGuard
-from hal.session.relaxing import Answer, RelaxedCopies
+from hal.session.relaxing import relaxed_copy
 from hal.session.run_options import RunOptionsTranslator
 from hal.session.runner import Runner, open_runner
-from hal.session.scheduling.batching import Batcher, Outputs
-from hal.session.scheduling.scheduler import Scheduler, Select, Stream, stream_plans
+from hal.session.scheduling.batching import Batcher, Outputs, Results
 from hal.system import forking
 from hal.tensors import Feeds, TensorSpec
 
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from hal.config.run_options import RunOptions
     from hal.session.profile import Profile
     from hal.session.profiler import Profiler
+    from hal.session.scheduling.scheduler import Scheduler, Select
 
 
 def closed(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
@@ -57,14 +58,19 @@ class Session:
         plan: Plan,
         reload: Callable[[], Session] | None = None,
         profiler: Profiler | None = None,
+        resources: contextlib.ExitStack | None = None,
     ) -> None:
-        """`profiler` is that of the session which this is a further network for."""
+        """`profiler` and `resources` are for a copy, which is a further network of a session."""
         context = plan.context
         self._reload, self._id = reload, os.urandom(16)
         self._lock = forking.Lock()  # Held for whole loads, which would stall an event loop.
         self._scheduler_lock = forking.Lock()
-        self._resources = contextlib.ExitStack()
-        self._dumper = Dumper(plan) if context.dump_dir or context.record_dir else None
+        self._resources = resources or contextlib.ExitStack()
+        self._dumper = None
+        if context.dump_dir or context.record_dir:
+            from hal.session.dumps import Dumper
+
+            self._dumper = Dumper(plan)
         if context.profiling and not profiler:
             from hal.session.profiler import Profiler
 
@@ -112,14 +118,12 @@ class Session:
             return self._answer(self._check(inputs), None)
         select, call = self._select(outputs, options)
         feeds = self._check(inputs)
-        if options is None and self._plain:
+        if self._plain and not (call and call.timeout):
             return select(self._answer(feeds, call))
-        if (dumper := self._dumper) is None or self._compute is closed:
-            return select(self._trimmed(self._serve, feeds, call))
-        prefix = dumper.save_inputs(feeds, call)
-        results = self._trimmed(self._serve, feeds, call)
-        dumper.save_outputs(prefix, results)
-        return select(results)
+        if self._dumper is None or self._compute is closed:
+            return select(self._trimmed(None, call, feeds))
+        (results,) = self._dumper.around(lambda: [self._trimmed(None, call, feeds)], [feeds], call)
+        return select(cast(Outputs, results))
 
     def submit(
         self,
@@ -130,7 +134,7 @@ class Session:
     ) -> Future[Outputs]:
         """Like `run`, in the background. The inputs are copied. It waits if the queue is full."""
         select, call = self._select(outputs, options)
-        return self._started_scheduler().submit(inputs, select, call)
+        return self._started_scheduler().submit(self._run_all, inputs, select, call)
 
     async def run_async(
         self,
@@ -141,7 +145,7 @@ class Session:
     ) -> Outputs:
         """Like `run`, for asyncio. Cancelling it withdraws a request that hasn't started."""
         select, call = self._select(outputs, options)
-        return await self._started_scheduler().run_async(inputs, select, call)
+        return await self._started_scheduler().run_async(self._run_all, inputs, select, call)
 
     def map(
         self,
@@ -155,7 +159,7 @@ class Session:
         A bad request raises when its turn comes, and the iterator can go on after it.
         """
         select, call = self._select(outputs, options)
-        return self._started_scheduler().map(requests, select, call)
+        return self._started_scheduler().map(self._run_all, requests, select, call)
 
     def profile(self) -> Profile:
         """The times of the latest runs. It needs `Context(profiling=True)`."""
@@ -216,13 +220,11 @@ class Session:
 
                 trimmer = start_trimming(runner, opened)
             batcher = Batcher(runner, trimmer)
-            streams = stream_plans(plan, request)
+            streams = _stream_plans(plan, request)
             reporting.report_unmentioned(request)
             run_options = RunOptionsTranslator(runner.factories)
-            relaxed = RelaxedCopies(plan, request.warn)
-            opened.callback(relaxed.close)
-            pruned = PrunedCopies(plan, runner.engine.entry)
-            opened.callback(pruned.close)
+            copies = Copies(plan, functools.partial(_open_copy, runner, self._profiler))
+            opened.callback(copies.close)
             for model in (plan.model, plan.runs) if self._reload else ():
                 self._resources.callback(model.snapshot.keep(runner.factories[0].cache))
             self._resources.push(opened.pop_all())
@@ -237,13 +239,12 @@ class Session:
             self._check = InputChecker.for_model(description).check
             self._runner, self._batcher, self._streams = runner, batcher, streams
             self._run_options, self._trimmer = run_options, trimmer
-            self._relaxed, self._pruned = relaxed, pruned
-            self._plain = not (self._dumper or run_options.default or trimmer)
-            self._isolated: Session | None = None
+            self._copies, self._pruner = copies, Pruner(plan, runner.engine.entry)
+            self._range_guard = RangeGuard(plan, request) if plan.input_ranges else None
+            self._plain = not (self._dumper or run_options.default or trimmer or self._range_guard)
             self._scheduler: Scheduler | None = None
             self._compute = runner.compute
             self._verifier = runner.verifier
-            self._range_guard = RangeGuard(plan, request, self._copy) if plan.input_ranges else None
             if self._dumper:
                 self._dumper.request = request
 
@@ -265,37 +266,43 @@ class Session:
             if name not in self._output_names:
                 hint = suggest(str(name), self._output_names)
                 raise InputError(f"unknown output {name!r}: {hint}")
-        if self._pruned.may_pay(wanted := frozenset(names)):
+        if self._pruner.may_pay(wanted := frozenset(names)):
             call = dataclasses.replace(call, outputs=wanted) if call else _only(wanted)
         return lambda everything: {name: everything[name] for name in names}, call
 
-    def _trimmed(self, serve: Stream, feeds: Feeds, call: Call | None) -> Outputs:
+    def _run_all(self, stream: int, requests: list[Feeds], call: Call | None) -> Results:
+        """For the scheduler."""
+        each = functools.partial(self._trimmed, stream, call)
+        run = functools.partial(self._batcher.run_all, each, requests)
+        return self._dumper.around(run, requests, call) if self._dumper else run()
+
+    def _trimmed(self, stream: int | None, call: Call | None, feeds: Feeds) -> Outputs:
         """Above verification, which so checks each run on the inputs that it really had."""
         if self._trimmer is None or self._compute is closed:
-            return serve(feeds, call)
-        return self._trimmer.run(lambda part: serve(part, call), feeds)
+            return self._serve(feeds, call, stream)
+        return self._trimmer.run(lambda part: self._serve(part, call, stream), feeds)
 
-    def _serve(self, feeds: Feeds, call: Call | None) -> Outputs:
-        """Only a worker can be stopped, so a run with a timeout goes to a copy in one."""
-        if not (call and call.timeout and self._run_options.can_isolate):
-            return self._answer(feeds, call)
-        with self._lock:
-            if self._isolated is None:
-                self._isolated = self._copy(self._runner.plan.for_copy(isolate=True))
-            isolated = self._isolated
-        return isolated._answer(feeds, call)
+    def _serve(self, feeds: Feeds, call: Call | None, stream: int | None = None) -> Outputs:
+        """Hand the request to the copy that is for it, if there is one."""
+        copies, guard = self._copies, self._range_guard
+        if guard and type(feeds) is dict and (original := guard.diverts(copies, feeds)):
+            return original._serve(feeds, call)
+        # A stream is opened by its first request, and so on its own thread.
+        if stream is not None and stream < len(plans := self._streams):
+            return copies.get(stream, lambda *_: plans[stream])._serve(feeds, call)
+        if call and call.timeout and self._run_options.can_isolate:  # Only a worker can be stopped.
+            isolated = copies.get("isolated", lambda plan, _: plan.for_copy(isolate=True))
+            return isolated._answer(feeds, call)
+        return self._answer(feeds, call)
 
     def _answer(self, feeds: Feeds, call: Call | None) -> Outputs:
-        """Run on the network that suits the request, and verify the result."""
+        """Run on the model that suits the request, and verify the result."""
         if type(feeds) is RelaxedFeeds:
-            return self._relaxed.answer(feeds, call, self._answer, self._open_edited)
-        if self._range_guard and (original := self._range_guard.diverts(feeds)):
-            self._require_open()
-            return original._serve(feeds, call)
+            return self._answer_relaxed(feeds, call)
         if call and (wanted := call.outputs):
             call = None if call is _only(wanted) else call  # Any other call takes a slower path.
-            if pruned := self._pruned.get(wanted, self._open_edited):
-                return pruned(feeds, call)
+            if pruned := self._pruner.copy(self._copies, wanted):
+                return pruned._answer(feeds, call)
         verifier = self._verifier  # First, so that it is never newer than the network.
         results = self._compute(feeds, call)
         names = self._output_names
@@ -309,47 +316,58 @@ class Session:
                 self._open(self._runner.plan.cured(verifier.cure))
         return self._answer(feeds, call)
 
+    def _answer_relaxed(self, feeds: RelaxedFeeds, call: Call | None) -> Outputs:
+        runner, session = self._runner, self
+        try:
+            if runner.plan.model.format == "onnx":  # No other can be edited: its runtime decides.
+                session = relaxed_copy(self._copies, feeds.specs, runner.request.warn)
+            return session._answer(dict(feeds), call)
+        except (InputError, ModelError) as error:
+            if not feeds.doubt:
+                raise
+            raise InputError(f"{feeds.doubt}, and the model can't run so: {error}") from error
+
     def _wait_for_checks(self) -> None:
         """They would disturb a timing."""
         if self._verifier:
             self._verifier.wait()
 
-    # Further networks
-
-    def _copy(self, plan: Plan) -> Session:
-        """A further network for this session, which is closed with it."""
-        self._require_open()
-        copy = self._resources.enter_context(Session(plan, profiler=self._profiler))
-        if plan.runs is self._runner.plan.runs:
-            copy._verifier, copy._range_guard = self._verifier, self._range_guard
-        return copy
-
-    def _stream(self, plan: Plan) -> Stream:
-        """It is opened by its first request, and so on its own thread."""
-        opened: list[Session] = []
-
-        def serve(feeds: Feeds, call: Call | None) -> Outputs:
-            if not opened:
-                with self._lock:
-                    opened.append(self._copy(plan))
-            return opened[0]._serve(feeds, call)
-
-        return serve
-
-    def _open_edited(self, plan: Plan, resources: contextlib.ExitStack) -> Answer:
-        return resources.enter_context(Session(plan, profiler=self._profiler))._answer
-
     def _started_scheduler(self) -> Scheduler:
         with self._scheduler_lock:
             self._require_open()
             if (scheduler := self._scheduler) is None:
-                streams = [self._stream(plan) for plan in self._streams] or [self._serve]
-                if self._trimmer:
-                    streams = [functools.partial(self._trimmed, stream) for stream in streams]
-                scheduler = Scheduler(self._check, streams, self._batcher, self._dumper, self.close)
+                with forking.postponed():
+                    from hal.session.scheduling.scheduler import Scheduler
+
+                streams = len(self._streams) or 1
+                scheduler = Scheduler(self._check, streams, self._batcher, self.close)
                 self._resources.callback(scheduler.close)
                 self._scheduler = scheduler
             return scheduler
+
+
+def _open_copy(
+    of: Runner, profiler: Profiler | None, plan: Plan, resources: contextlib.ExitStack
+) -> Session:
+    copy = Session(plan, None, profiler, resources)
+    if plan.runs is of.plan.runs:
+        copy._verifier = of.verifier
+    return copy
+
+
+def _stream_plans(plan: Plan, request: Request) -> list[Plan]:
+    """A network for each stream, with its share of threads and cores. None for just one stream."""
+    count = plan.context.streams
+    if count == 1:
+        return []
+    plans = []
+    for index in range(count):
+        threads = len(range(index, request.threads, count)) or 1
+        cores = request.cores and request.cores[index % len(request.cores) :: count]
+        plans.append(plan.for_copy(threads=threads, cores=cores))
+    shares = ", ".join(str(stream.context.threads) for stream in plans)
+    request.emulated("streams", f"each has its own copy of the network, with {shares} threads")
+    return plans
 
 
 def runner_of(session: Session) -> Runner:

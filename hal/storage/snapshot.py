@@ -95,17 +95,17 @@ class Snapshot:
         """`build` starts again if a file changes under it, or the cache would get another model."""
 
         def attempt(folder: Path) -> dict[str, Any]:
-            before = self.paths()
-            try:
-                record = build(folder)
-                if self.paths(by_content=True) is before:
-                    return record
-            except Exception:
-                if self.paths() is before:
-                    raise
-            for item in folder.iterdir():
-                (shutil.rmtree if item.is_dir() else os.unlink)(item)
-            return attempt(folder)
+            while True:
+                before = self.paths()
+                try:
+                    record = build(folder)
+                    if self.paths(by_content=True) is before:
+                        return record
+                except Exception:
+                    if self.paths() is before:
+                        raise
+                for item in folder.iterdir():
+                    (shutil.rmtree if item.is_dir() else os.unlink)(item)
 
         return attempt
 

@@ -47,7 +47,7 @@ def load(
     `varied` says that the timed samples make the network run on different shapes.
     """
     given = Context.from_json(context)
-    cache, formats = cache_for(given, in_memory=False), registry.plugin(backend).backend.formats
+    cache, formats = cache_for(given, model), registry.plugin(backend).backend.formats
     original = read_model(model, cache, formats)
     runs = model_to_run(original, Path(derived), cache) if derived else original
     plan = with_model_config(Plan.tuned(original, runs, backend, given, source="tuner", **tuned))

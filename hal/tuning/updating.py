@@ -22,12 +22,9 @@ class UpdatingSession(Session):
         self,
         plan: Plan,
         reload: Callable[[], Session],
-        backend: str | None,
-        context: Context,
         plan_for: Callable[[Model, str | None, Context], Plan],
     ) -> None:
         super().__init__(plan, reload)
-        self._asked = (plan.model, backend, context)
         self._plan_for = plan_for
         self._pending = True
 
@@ -87,7 +84,8 @@ class UpdatingSession(Session):
     def _tune_once(self, inputs: Any) -> None:
         from hal.tuning.tuner import Tuner
 
-        model, backend, context = self._asked
+        plan = self._runner.plan
+        model, backend, context = plan.model, plan.asked_backend, plan.asked_context or plan.context
         with self._lock:
             if not self._pending or self._compute is closed:
                 return

@@ -11,7 +11,7 @@ from typing import Any
 from hal.config.report import Placement
 from hal.errors import InputError, RunTimeoutError, UnsupportedError
 from hal.model import Description
-from hal.runtime.base import Call, Compute, closed_error
+from hal.runtime.base import Call, closed_error
 from hal.session.engine import Engine
 from hal.session.inputs import InputChecker
 from hal.storage.cache import CacheEntry
@@ -77,7 +77,6 @@ class Chain:
     ) -> None:
         """`place` merges the links' placements into the whole model's."""
         self.entry: CacheEntry | None = entry
-        self.run: Compute = self._run if len(links) > 1 else self._run_whole
         self._links = links
         self._timeout = timeout
         self._place = place
@@ -99,10 +98,9 @@ class Chain:
             return lambda: call
         return functools.partial(_remaining, call or Call(), timeout, time.monotonic())
 
-    def _run_whole(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
-        return self._links[0].run(feeds, lambda: call)
-
-    def _run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+    def run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+        if len(self._links) == 1:
+            return self._links[0].run(feeds, lambda: call)
         values, calls = dict(feeds), self._calls(call)
         for link, reads, writes, check, spent in self._stages:
             results = link.run(check({name: values[name] for name in reads}), calls)

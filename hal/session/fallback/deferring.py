@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from hal.config.report import Placement
 from hal.errors import InputError, ModelError, UnsupportedError
 from hal.model import Model
-from hal.runtime.base import Call, Compute, StandIn, closed_error
+from hal.runtime.base import Call, StandIn, closed_error
 from hal.session.engine import OPEN_NETWORKS_PER_SESSION, Engine, PerShape
 from hal.storage.cache import CacheEntry
 from hal.system import greenlets
@@ -47,7 +48,7 @@ class Deferred(PerShape):
         self._seen: dict[tuple[tuple[int, ...], ...], _Shape] = {}
         self._preparer = threading.Thread()
 
-    def _run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+    def run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
         key = tuple(feeds[name].shape for name in self._names)
         with self._lock:
             if self.entry is None:
@@ -67,7 +68,7 @@ class Deferred(PerShape):
                 self._placement = engine.placement
                 return engine.run(feeds, call)
             results = StandIn(self._fallback.run(feeds, call))
-            self._placement = lambda: _because(shape.refusal or _NOT_READY, self._fallback)
+            self._placement = partial(_because, shape.refusal or _NOT_READY, self._fallback)
             shape.runs += idle
             # At 2, 4, 8 and so on, so that shapes that keep displacing each other do so ever less.
             if idle and shape.runs > 1 and shape.runs.bit_count() == 1 and not shape.refusal:
@@ -112,13 +113,12 @@ class RecurringOnly:
 
     def __init__(self, model: Model, split: Engine, fallback: Engine) -> None:
         self.entry: CacheEntry | None = split.entry
-        self.run: Compute = self._run
         self._names = [spec.name for spec in model.description.inputs]
         self._split, self._fallback = split, fallback
         self._seen: set[tuple[object, ...]] = set()
         self._was_new = False
 
-    def _run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
+    def run(self, feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
         key = tuple(getattr(feeds.get(name), "shape", None) for name in self._names)
         self._was_new = new = bool(self._seen) and key not in self._seen
         if new and len(self._seen) >= _SHAPES_REMEMBERED:

@@ -26,8 +26,13 @@ _IDLE_SECONDS = 0.1
 """How long a thread waits for more work, and so the most that it delays the process's exit."""
 _THREAD_NAME = "hal-stream"
 
+RunAll = Callable[[int, list[Feeds], Call | None], Results]
+"""Runs requests on the stream of that index."""
+
 
 class WorkItem(NamedTuple):
+    run: RunAll
+    """Only this keeps the session alive, so one that is dropped goes with its last request."""
     requests: list[Feeds]
     call: Call | None
     finish: Callable[[Results], Any]
@@ -36,15 +41,9 @@ class WorkItem(NamedTuple):
 
 
 class StreamPool:
-    def __init__(
-        self,
-        streams: int,
-        max_batch: int,
-        run: Callable[[int, list[Feeds], Call | None], Results],
-        abort: Callable[[], None],
-    ) -> None:
-        """`run` runs requests on a stream. `abort` ends all work, when Ctrl-C has ended Python."""
-        self._max_batch, self._run, self._abort = max_batch, run, abort
+    def __init__(self, streams: int, max_batch: int, abort: Callable[[], None]) -> None:
+        """`abort` ends all work, when Ctrl-C has ended Python."""
+        self._max_batch, self._abort = max_batch, abort
         self._capacity = _QUEUED_BATCHES_PER_STREAM * streams * max_batch
         self._lock = threading.RLock()  # Re-entrant, since a signal handler may close the session.
         self._has_work = threading.Condition(self._lock)
@@ -131,21 +130,21 @@ class StreamPool:
         return batch
 
     def _complete(self, stream: int, batch: list[WorkItem]) -> None:
+        """It empties the batch, or an idle thread would keep the session."""
         if not batch:
             return
         requests = [feeds for item in batch for feeds in item.requests]
         try:
-            results = self._run(stream, requests, batch[0].call)
+            results = batch[0].run(stream, requests, batch[0].call)
         except Exception as error:
             results = [error] * len(requests)
-        start = 0
-        for item in batch:
-            end = start + len(item.requests)
+        while batch:
+            item = batch.pop(0)
             try:
-                item.future.set_result(item.finish(results[start:end]))
+                item.future.set_result(item.finish([results.pop(0) for _ in item.requests]))
             except Exception as error:
                 item.future.set_exception(error)
-            start = end
+        del item  # An error's traceback has this frame, so the future would be in a cycle.
 
     def close(self) -> None:
         """Requests that are still queued then fail, as their session is closed."""

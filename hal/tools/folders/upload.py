@@ -40,7 +40,7 @@ class Upload:
                 "run `hal tune` on each kind of machine first, and use tuning_mode='use'"
             )
         model = read_for(source, context, backend)
-        cache = cache_for(context, in_memory=model.path is None)
+        cache = cache_for(context, model)
         self._files: dict[str, tuple[Path | bytes, str]] = {}
         name = self._add(model, "model")
         if path := context.tuned_file:
