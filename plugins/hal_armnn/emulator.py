@@ -48,14 +48,16 @@ def _launcher(folder: Path, cpu: str) -> bytes:
 
 
 def install(folder: Path, progress: Progress) -> Path:
-    """Gives the interpreter. It does nothing if an earlier install in this folder finished."""
-    folder = folder.absolute()
-    if not all((folder / name).exists() for name in CPUS):
+    """Gives the interpreter. It downloads nothing if an earlier install in this folder finished."""
+    folder = folder.resolve()
+    if not (folder / _QEMU).exists():
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         installer.install(folder, _ARM64, progress)
         _install_qemu(folder, progress)
-        for name, cpu in CPUS.items():
-            _write_program(folder / name, _launcher(folder, cpu))
+    for name, cpu in CPUS.items():
+        path, launcher = folder / name, _launcher(folder, cpu)
+        if not path.exists() or path.read_bytes() != launcher:  # The folder may have moved.
+            _write_program(path, launcher)
     return folder / "python"
 
 
