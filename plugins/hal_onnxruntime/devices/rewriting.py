@@ -163,6 +163,15 @@ def _refuse_empty_tensors(graph: ir.Graph) -> None:
             raise UnsupportedError(f"qnn can't take {value.name!r}, which is an empty tensor")
 
 
+def _keep_subgraphs_whole(graph: ir.Graph) -> None:
+    """OpenVINO's provider compiles parts of a subgraph, and then can't read the node around them.
+
+    A guard is enough to split one into parts. It leaves alone those of this one name.
+    """
+    for subgraph in graph.subgraphs():
+        subgraph.name = "tf2onnx"
+
+
 def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
     """Write the graph to open, and declare its guards."""
     description, fp16 = job.model.description, job.settings["device"]["fp16"]
@@ -181,6 +190,8 @@ def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
         checks = Checks(graph, on_cpu=False)
         _add_guards(NanFlow(checks), job.settings["device"], set(halved))
         half.halve(checks, halved)
+        if job.settings["device"]["provider"] == "openvino":
+            _keep_subgraphs_whole(graph)
         graph.sort()
         (job.folder / GRAPH).write_bytes(serialise())
     job.guard(*checks.guards)
