@@ -65,6 +65,7 @@ _ANY_TIME: dict[str, type[errors.Error]] = {
 }
 _MACHINE_FAULTS = dict.fromkeys(("MemoryError", "OSError"), errors.BackendUnavailableError)
 WHILE_LOADING = _ANY_TIME | _MACHINE_FAULTS | {"Exception": errors.ModelError}
+WHILE_LOADING["ContextError"] = errors.ContextError  # A driver's own class, for a native option.
 WHILE_RUNNING = _ANY_TIME | {"ValueError": errors.InputError, "Exception": errors.RunError}
 
 

@@ -22,6 +22,7 @@ DEFAULT_LIMIT_MB = 10_240
 MAX_ENTRIES = 2000
 # Only these and hal's temporary folders are ever deleted, so `cache_dir` may hold other things too.
 _ENTRY = ".hal-entry"
+_SHARED = ".hal-shared"  # A runtime fills it for all models, so it has no manifest.
 _MANIFEST = "manifest.json"
 _NEARLY_FULL = 1 << 30
 _LAST_BLOCK = 4096
@@ -227,9 +228,10 @@ class Cache:
 
     def _by_age(self) -> Iterator[tuple[float, Path, int]]:
         found = []
-        for folder in self.folder.glob(f"*{_ENTRY}") if self.folder else ():
+        for folder in self.folder.glob("*.hal-*") if self.folder else ():
             with contextlib.suppress(OSError):
-                found.append((folder.stat().st_mtime, folder, _size(folder)))
+                if folder.suffix in (_ENTRY, _SHARED):
+                    found.append((folder.stat().st_mtime, folder, _size(folder)))
         yield from sorted(found)
 
     def _evict(self, limit: int) -> None:
@@ -244,10 +246,8 @@ class Cache:
     def listings(self) -> Iterator[Listing]:
         """Every entry, least recently used first."""
         for last_used, folder, size in self._by_age():
-            manifest = _read_checksummed(folder / _MANIFEST) or {
-                "model": "(damaged)",
-                "backend": "",
-            }
+            name = f"({folder.stem if folder.suffix == _SHARED else 'damaged'})"
+            manifest = _read_checksummed(folder / _MANIFEST) or {"model": name, "backend": ""}
             yield Listing(folder.stem, manifest["model"], manifest["backend"], size, last_used)
 
     def clear(self) -> None:

@@ -39,7 +39,8 @@ class Choice:
 def _number(offer: Mapping[str, Any], device: str, options: Any) -> int:
     """The device's, if the caller gave one. Only some providers' devices can be counted."""
     native = "" if offer["counted"] else options.provider_options.get("device_id", "")
-    numbers = (device.partition(":")[2], options.device_id, native, offer["index"])
+    asked = 0 if "device_type" in options.provider_options else options.device_id  # It overrules.
+    numbers = (device.partition(":")[2], asked, native, offer["index"])
     return next(int(number) for number in numbers if str(number).isdecimal())
 
 
@@ -70,7 +71,13 @@ def _wanted(context: Context, options: Any, runtime: Mapping[str, Any]) -> list[
         return [x for x in native if not listed or {x, kind_of(x)} & {*context.devices}]
     if named is None or listed:
         return list(context.devices)
-    return [x["kind"] for x in runtime["offers"] if short_name(x["provider"]) == named]
+    kinds = [x["kind"] for x in runtime["offers"] if short_name(x["provider"]) == named]
+    # These two choose among GPUs and NPUs, so they rule out the CPU of a provider that has those.
+    if (options.device_id is not None or context.vendor) and (
+        named in _KNOWN or {*kinds} - {"cpu"}
+    ):
+        return [kind for kind in kinds if kind != "cpu"]
+    return kinds
 
 
 def _present(offer: Mapping[str, Any]) -> str:

@@ -72,10 +72,40 @@ def test_intels_provider_computes_in_fp32_and_a_missing_gpu_is_an_error(lane):
         with load(graphs.mlp(256), verify=False, strict=True) as session:
             assert np.abs(session.run(x)["y"] - graphs.mlp_result(x)).max() < 1e-3
             assert not any(node.reason for node in session.placement)
-        with pytest.raises(hal.BackendUnavailableError):
+        with pytest.raises(hal.BackendUnavailableError, match="has no gpu:7"):
             load(graphs.mlp(), devices="gpu:7")
         with load(graphs.mlp(), devices=["gpu:7", "cpu"]) as session:
             assert session.report["onnxruntime.provider"].value == "openvino"
+    """)
+
+
+@pytest.mark.full
+def test_intels_provider_runs_guarded_subgraphs(lane):
+    lane(INTELS, "openvino").script(f"""
+        sys.path.append({str(TESTS.parent / "benchmarks")!r})
+        import published, pytest
+        with load(published.path("silero"), verify=False) as session:
+            for feeds in published.inputs("silero"):
+                results = session.run(feeds)
+                for name, expected in published.reference("silero", feeds).items():
+                    np.testing.assert_allclose(results[name], expected, atol=1e-3)
+            with pytest.raises(hal.InputError, match="NaN"):
+                session.run(feeds | {{"input": feeds["input"] * np.nan}})
+    """)
+
+
+@pytest.mark.full
+def test_bad_provider_options_are_named_and_nothing_stands_in(lane):
+    lane(INTELS, "openvino").script("""
+        import pytest
+        unknown = '{"CPU": {"UNKNOWN": "1"}}'
+        for bad in ({"bogus": 1}, {"num_streams": "x"}, {"load_config": unknown}):
+            for fields in ({}, {"devices": "gpu,cpu", "fallback": "openvino"}):
+                with pytest.raises(hal.ContextError, match=f"provider_options .*{[*bad][0]}"):
+                    load(graphs.mlp(), {"provider_options": bad}, **fields)
+        model = graphs.model("(float[n] samples) => (float[n] y) { y = Abs(samples) }")
+        with load(model, {"provider_options": {"reshape_input": "samples[2]"}}) as session:
+            assert session.run(np.float32([-1, 2]))["y"].tolist() == [1, 2]
     """)
 
 

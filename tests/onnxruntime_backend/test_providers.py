@@ -20,6 +20,7 @@ import hal
 from hal.plugin import Preparation
 from hal.runtime.local import LocalRuntime
 from hal.session import runner
+from hal.storage.cache import Cache
 from hal_onnxruntime.driver import hardware, opening, providers, sessions
 from hal_onnxruntime.driver.hardware import CUDA, QNN, TENSORRT, WEBGPU
 
@@ -77,14 +78,13 @@ def chain(asked):
     [
         ({}, {"devices": "gpu"}, CUDA, 0),
         ({}, {"devices": "gpu:1"}, CUDA, 1),
-        ({}, {"devices": ["gpu:2", "npu", "cpu"]}, QNN, 0),
+        ({}, {"devices": ["gpu:2", "npu", "cpu"], "fast_math": True}, QNN, 0),
         ({}, {"devices": "gpu", "vendor": "AMD"}, WEBGPU, 0),
-        ({}, {"devices": ["gpu", "npu"], "vendor": "qualcomm"}, QNN, 0),
+        ({}, {"devices": ["gpu", "npu"], "vendor": "qualcomm", "fast_math": True}, QNN, 0),
         ({"provider": "trt", "device_id": 1}, {}, TENSORRT, 1),
         ({"provider": "webgpu"}, {"devices": ["npu", "gpu"]}, WEBGPU, 0),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*compute floats in fp16")
 def test_the_choice(asked, own, fields, provider, index):
     device = asked(own, **fields)["device"]
     assert (device["chain"][0][0], device["index"]) == (provider, index)
@@ -190,7 +190,19 @@ def test_models_share_tensorrts_timings(chain, named, tmp_path):
         chain(own, graphs.mlp(seed=seed), cache_dir=tmp_path)[TENSORRT]["trt_timing_cache_path"]
         for seed in (0, 1)
     }
-    assert folders == {str(tmp_path / ("timings" if named else "tensorrt-timings"))}
+    assert folders == {str(tmp_path / ("timings" if named else "tensorrt-timings.hal-shared"))}
+
+
+def test_tensorrts_timings_are_listed_evicted_and_cleared(chain, tmp_path, monkeypatch):
+    folder = Path(chain({"provider": "trt"}, cache_dir=tmp_path)[TENSORRT]["trt_timing_cache_path"])
+    cache = Cache(tmp_path)
+    monkeypatch.setenv("HAL_CACHE_MB", "1")
+    for remove in (lambda: chain(devices="gpu", cache_dir=tmp_path), cache.clear):
+        folder.mkdir()
+        (folder / TIMINGS).write_bytes(bytes(2 << 20))
+        assert ("(tensorrt-timings)", 2 << 20) in [(x.model, x.bytes) for x in cache.listings()]
+        remove()
+        assert not folder.exists()
 
 
 @pytest.fixture
@@ -214,14 +226,24 @@ def on_the_cpu(monkeypatch):
 
 
 TIMINGS = "TensorrtExecutionProvider_cache_sm90.timing"
+NODE = "TensorrtExecutionProvider_TRTKernel_graph_main_123_1_1"
+ENGINE = f"{NODE}_fp16_sm90.engine"
 
 
 @pytest.mark.parametrize(
     ("when", "complaint", "damaged"),
     [
-        ("before_load", "TensorRT EP could not deserialize engine from cache: x", "engine"),
+        (
+            "before_load",
+            f"TensorRT EP could not deserialize engine from cache: x/{ENGINE}",
+            "engine",
+        ),
         ("before_load", f"TensorRT EP could not create timing cache: x/{TIMINGS}", "timing"),
-        ("before_run", "TensorRT EP Failed to Build Engine.", "engine"),
+        (
+            "before_run",
+            f"Name:'{NODE}' Status Message: TensorRT EP Failed to Build Engine.",
+            "engine",
+        ),
         ("before_run", f"TensorRT EP could not create timing cache: x/{TIMINGS}", "timing"),
         ("before_load", "CUDA failure 2: out of memory", None),
         ("before_run", "TensorRT EP failed to build engine.", None),
@@ -231,13 +253,14 @@ def test_only_a_damaged_cache_is_deleted(asked, on_the_cpu, tmp_path, when, comp
     arguments = asked({"provider": "trt"}, cache_dir=tmp_path)
     native, feeds = arguments["device"]["chain"][0][1], {"x": graphs.random(2, 8)}
     files = {
-        kind: Path(native[f"trt_{kind}_cache_path"], f"TensorrtExecutionProvider_cache_sm90.{kind}")
-        for kind in ("engine", "timing")
+        kind: Path(native[f"trt_{kind}_cache_path"], name)
+        for kind, name in (("engine", ENGINE), ("timing", TIMINGS))
     }
     for path in files.values():
         path.parent.mkdir()
         path.touch()
     (another_gpus := files["timing"].with_name(TIMINGS.replace("90", "86"))).touch()
+    (another_parts := files["engine"].with_name(ENGINE.replace("_1_1", "_1_10"))).touch()
 
     def fail():
         if not damaged or files[damaged].exists():
@@ -252,6 +275,7 @@ def test_only_a_damaged_cache_is_deleted(asked, on_the_cpu, tmp_path, when, comp
             network.run(feeds)
     assert [kind for kind, path in files.items() if not path.exists()] == [damaged] * bool(damaged)
     assert another_gpus.exists()
+    assert another_parts.exists()
     if damaged:
         np.testing.assert_allclose(network.run(feeds)[0], graphs.mlp_result(feeds["x"]), atol=1e-5)
 
@@ -266,7 +290,8 @@ def test_a_damaged_cache_cannot_keep_tensorrt_from_starting(asked, monkeypatch, 
 
     monkeypatch.setattr(providers, "session_on", session_on)
     monkeypatch.setattr(providers, "_READIERS", {})
-    providers._try(chain, ("gpu", 0), False)
+    monkeypatch.setattr(providers, "_started", {})
+    providers.start(chain, ("gpu", 0), True, False)
     assert tried["trt_min_subgraph_size"] == "1"
     assert not [name for name in tried if "cache" in name or "dump" in name]
 
@@ -275,9 +300,13 @@ def test_a_damaged_cache_cannot_keep_tensorrt_from_starting(asked, monkeypatch, 
 def build(monkeypatch):
     """Describes a vendor's build, by the provider that it adds."""
 
-    def describe(name):
+    def describe(name, intels=("CPU", "GPU.0", "GPU.1", "NPU")):
         monkeypatch.setattr(hardware.platform, "machine", lambda: "arm64")
-        offers = [x for one in ("CPU", name) for x in hardware._other(f"{one}ExecutionProvider")]
+        monkeypatch.setattr(hardware, "started_in", set())
+        native = hardware.ort.capi._pybind_state
+        monkeypatch.setattr(native, "get_available_openvino_device_ids", lambda: intels, False)
+        full = [f"{one}ExecutionProvider" for one in ("CPU", name)]
+        offers = [x for one in full for x in hardware._FINDERS.get(one, hardware._other)(one)]
         facts = hardware.probe() | {"offers": offers}
         monkeypatch.setattr(runner, "probe", lambda *_: facts)
         return f"{name}ExecutionProvider"
@@ -358,6 +387,13 @@ def coreml(units, form):
             "gpu:1",
             {"device_type": "GPU.1", "precision": "FP32"},
         ),
+        (
+            "OpenVINO",
+            {"provider": "openvino", "device_id": 1},
+            {},
+            "gpu:1",
+            {"device_type": "GPU.1", "precision": "FP32"},
+        ),
     ],
 )
 def test_vendors_providers(asked, build, name, own, fields, device, native):
@@ -367,10 +403,28 @@ def test_vendors_providers(asked, build, name, own, fields, device, native):
     assert f"{given['kind']}:{given['index']}".removesuffix(":0") == device
 
 
-def test_the_neural_engines_fp16_is_never_silent(asked, build):
-    build("CoreML")
-    with pytest.warns(hal.BackendWarning, match="computes in fp16"):
-        asked(devices="npu")
+def test_the_neural_engine_gets_no_fp16_unasked(chain, build):
+    provider = build("CoreML")
+    with pytest.warns(hal.BackendWarning, match="keeps float32 nodes off it"):
+        assert chain(devices="npu") == {provider: coreml("CPUAndNeuralEngine", "MLProgram")}
+
+
+@pytest.mark.parametrize("own", [{}, {"provider": "openvino"}])
+def test_an_npu_with_only_fp16_is_passed_over_unless_the_caller_opts_in(asked, build, own):
+    if own:
+        build("OpenVINO")
+    with pytest.raises(hal.BackendUnavailableError, match="set fast_math=True"):
+        asked(own, devices="npu")
+    assert (asked(own, devices="npu,cpu")["device"] or {"kind": "cpu"})["kind"] == "cpu"
+    assert asked(own, devices="npu", fast_math=True)["device"]["kind"] == "npu"
+    halves = graphs.model("(float16[2] x) => (float16[2] y) { y = Neg(x) }")
+    assert asked(own, halves, devices="npu")["device"]["kind"] == "npu"
+
+
+def test_openvinos_absent_gpu_is_neither_listed_nor_replaced(asked, build):
+    build("OpenVINO", ["CPU"])
+    with pytest.raises(hal.BackendUnavailableError, match=r"only cpu, openvino \([^)]*\)(\.|$)"):
+        asked({"provider": "openvino", "device_id": 0})
 
 
 def test_directml_runs_one_call_at_a_time(asked, build, on_the_cpu, tmp_path):
@@ -395,16 +449,15 @@ def test_tensorrt_is_given_no_weight_to_clamp(chain):
 def test_a_real_npus_fp16_is_never_silent(asked, monkeypatch, tmp_path):
     guards = []
     monkeypatch.setattr(Preparation, "guard", lambda _, *more: guards.extend(more))
-    with pytest.warns(hal.BackendWarning, match="compute floats in fp16"):
-        asked(devices="npu", cache_dir=tmp_path)
+    with pytest.warns(hal.BackendWarning, match="computes floats in fp16"):
+        asked({"provider_options": {"backend_type": "htp"}}, devices="npu", cache_dir=tmp_path)
     assert (0, -65504, 65504) in [guard[:3] for guard in guards]
 
 
 def test_each_frequency_has_its_mode(chain):
     for level, mode in enumerate(["power_saver", "balanced", "high_performance", "burst"], 1):
-        asked = chain(devices="npu", npu_frequency=level, fast_math=level > 3)[QNN]
-        fp16 = str(int(level > 3))
-        assert asked == {"enable_htp_fp16_precision": fp16, "htp_performance_mode": mode}
+        asked = chain(devices="npu", npu_frequency=level, fast_math=True)[QNN]
+        assert asked == {"enable_htp_fp16_precision": "1", "htp_performance_mode": mode}
 
 
 def test_provider_options_are_added_and_override_nothing(chain):

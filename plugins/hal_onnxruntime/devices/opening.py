@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hal.plugin import Request
+from hal.plugin import BackendUnavailableError, Request
 from hal_onnxruntime.providers import Choice, choose
 
 GRAPH = "device.onnx"
@@ -18,20 +18,22 @@ def arguments(
     settings: Mapping[str, Any],
 ) -> dict[str, Any]:
     device = dict(settings["device"])
+    if obstacle := device.pop("obstacle"):  # Raised this late, it lets the next device stand in.
+        raise BackendUnavailableError(obstacle)
     (name, native), *others = device["chain"]
     # Engines are for one model, and timings for all. A folder that is kept is in hal's cache.
     shared = folder.parent if prepared["kept"] else folder
-    folders = {}
+    folders: dict[str, str] = {}
     for option, root in device.pop("caches").items():
         if option == "trt_timing_cache_path":
-            folders[option] = root or str(shared / "tensorrt-timings")
+            folders[option] = root or str(shared / "tensorrt-timings.hal-shared")
         else:
             folders[option] = str(Path(root, prepared["identity"]) if root else folder / "tensorrt")
-    native = native | folders
-    if prepared["beyond_fp16"] and "trt_fp16_enable" in native:
-        native["trt_fp16_enable"] = "False"
+    clamps = prepared["beyond_fp16"] and "trt_fp16_enable" in native
+    late = folders | ({"trt_fp16_enable": "False"} if clamps else {})
     device |= {
-        "chain": [[name, native], *others],
+        "chain": [[name, native | late], *others],
+        "defaults": device["defaults"] | late,
         "folders": sorted(set(folders.values())),
         "capture": device["capture"] and not prepared["unrepeatable"],
         "names": prepared["names"],

@@ -25,6 +25,9 @@ _USERS = {
     "prefer_nhwc": (*_NVIDIA, "webgpu"),
     "graph_capture": ("cuda", "webgpu"),
 }
+# With one of these, the caller has picked the NPU or its precision, as on the raw runtime.
+_NATIVE_OPT_INS = {"backend_path", "backend_type", "soc_model", "device_type"}
+_NATIVE_OPT_INS |= {"ModelFormat", "precision", "precision_mode"}
 Chain = dict[str, dict[str, Any]]
 """Native options by provider, in the order in which they are offered the nodes."""
 
@@ -80,41 +83,46 @@ def _webgpu(request: Request, choice: Choice) -> Chain:
     return {choice.native: native}
 
 
-def _has_only_fp16(request: Request, choice: Choice) -> bool:
+def _qnn_is_a_chip(request: Request, choice: Choice) -> bool:
     """The emulator computes in fp32, unless it is told to be one particular chip."""
     is_chip = not choice.emulated or "soc_model" in request.options.provider_options
     return choice.provider == "qnn" and is_chip
 
 
 def _qnn(request: Request, choice: Choice) -> Chain:
-    context, fp16 = request.context, _has_only_fp16(request, choice)
+    context, fp16 = request.context, _qnn_is_a_chip(request, choice)
     native: dict[str, Any] = {"enable_htp_fp16_precision": context.fast_math and fp16}
     if context.npu_frequency:
         native["htp_performance_mode"] = mode = _PERFORMANCE_MODES[context.npu_frequency]
         request.applied("npu_frequency", f"QNN's performance mode is {mode}")
-    if context.fast_math and not fp16:
-        request.unsupported("fast_math", "the emulator computes in fp32")
-    elif context.fast_math:
-        request.applied("fast_math", "the NPU computes in fp16")
-    elif fp16:
-        _report_unasked_fp16(request, "most of Qualcomm's NPUs compute floats in fp16")
+    if not fp16:
+        request.if_set(request.unsupported, fast_math="the emulator computes in fp32")
     return {choice.native: native}
-
-
-def _report_unasked_fp16(request: Request, fact: str) -> None:
-    request.unsupported("fast_math", reason := f"{fact}, whatever is asked", True)
-    if "fast_math" not in request.context.given() and not request.model.description.quantises:
-        request.warn(f"{reason}: set fast_math=True to accept that")
 
 
 def _vendors(request: Request, choice: Choice) -> Chain:
-    native = vendors.native_options(request, choice)
-    if vendors.computes_in_fp16(native) and choice.device.startswith("npu"):
-        if request.context.fast_math:
-            request.applied("fast_math", "the NPU computes in fp16")
-        else:
-            _report_unasked_fp16(request, "the NPU computes in fp16")
-    return {choice.native: native}
+    return {choice.native: vendors.default_options(request, choice)}
+
+
+def _check_npu_fp16(request: Request, choice: Choice) -> str | None:
+    """Report an NPU that computes in fp16. Gives an obstacle if the caller hasn't opted in."""
+    fact, description = (
+        f"{choice.provider}'s NPU computes floats in fp16",
+        request.model.description,
+    )
+    if request.context.fast_math:
+        request.applied("fast_math", fact)
+        return None
+    request.unsupported("fast_math", f"{fact}, whatever is asked", True)
+    specs = (*description.inputs, *description.outputs)
+    if description.quantises or not any(x.dtype in ("float32", "float64") for x in specs):
+        return None
+    advice = f"{fact}: set fast_math=True to accept that"
+    if _NATIVE_OPT_INS.isdisjoint(request.options.provider_options):
+        return advice
+    if "fast_math" not in request.context.given():
+        request.warn(advice)
+    return None
 
 
 _TRANSLATORS: dict[str, Callable[[Request, Choice], Chain]] = {
@@ -158,7 +166,7 @@ def _configure_cpu(request: Request) -> None:
 def _fp16(request: Request, choice: Choice, native: dict[str, Any]) -> str | None:
     """Who puts the model into fp16: the `provider`, or we in the `graph`."""
     halves = native.get("trt_fp16_enable") or vendors.computes_in_fp16(native)
-    if halves or _has_only_fp16(request, choice):
+    if halves or _qnn_is_a_chip(request, choice):
         return "provider"
     if request.context.gpu_fp16 and choice.provider in ("cuda", "webgpu"):
         request.applied("gpu_fp16")
@@ -175,11 +183,13 @@ def configure_device(request: Request, choice: Choice) -> Settings | None:
         return None
     chain = _TRANSLATORS.get(choice.provider, _vendors)(request, choice)
     own = chain[choice.native]
-    fp16 = _fp16(request, choice, own)
+    defaults = {key: as_text(key, value) for key, value in own.items()}
     reserved = {*own, *CACHES} if choice.provider in _TRANSLATORS else set()
     if taken := sorted(options.provider_options.keys() & reserved):
         raise ContextError(f"provider_options can't have {taken[0]!r}: hal's own options set it")
     own |= pass_through(request, "provider_options", options.provider_options)
+    fp16 = _fp16(request, choice, own)
+    npu_fp16 = fp16 == "provider" and kind_of(choice.device) == "npu"
     texts = [[name, {k: as_text(k, v) for k, v in items.items()}] for name, items in chain.items()]
     caches = {
         path: getattr(options, path) and os.fspath(getattr(options, path))
@@ -192,6 +202,8 @@ def configure_device(request: Request, choice: Choice) -> Settings | None:
         prepare={"provider": choice.provider, "fp16": fp16, "engines_for": built_for},
         open={
             "chain": texts,
+            "defaults": defaults,
+            "obstacle": _check_npu_fp16(request, choice) if npu_fp16 else None,
             "kind": kind_of(choice.device),
             "index": choice.index,
             "named": options.provider is not None,

@@ -11,11 +11,11 @@ _NUMBERED = ("cann", "dml", "migraphx", "nvtensorrtrtx", "rocm")
 
 
 def _wants_fp16(request: Request, choice: Choice) -> bool:
-    """An NPU has nothing else."""
-    kind = kind_of(choice.device)
-    if kind == "gpu":
-        request.if_set(request.applied, gpu_fp16=f"{choice.provider} computes in fp16")
-    return kind == "npu" or (kind == "gpu" and request.context.gpu_fp16)
+    switch = {"gpu": "gpu_fp16", "npu": "fast_math"}.get(kind_of(choice.device))
+    if switch and request.is_set(switch):
+        request.applied(switch, f"{choice.provider} computes in fp16")
+        return True
+    return False
 
 
 def _coreml(request: Request, choice: Choice) -> Native:
@@ -24,12 +24,18 @@ def _coreml(request: Request, choice: Choice) -> Native:
         units = "ALL"
     # Only an ML Program keeps the model's types. Off the CPU, the older format computes in fp16.
     form = "NeuralNetwork" if _wants_fp16(request, choice) else "MLProgram"
+    decided = "fast_math" in request.context.given() or request.options.provider_options
+    if choice.device == "npu" and not decided:
+        request.warn(
+            "the Neural Engine has only fp16, so CoreML keeps float32 nodes off it: set "
+            "fast_math=True to run them there"
+        )
     return {"MLComputeUnits": units, "ModelFormat": form}
 
 
 def _openvino(request: Request, choice: Choice) -> Native:
     device = choice.device.upper().replace(":", ".")
-    precision = "FP16" if _wants_fp16(request, choice) else "FP32"
+    precision = "FP16" if _wants_fp16(request, choice) or device.startswith("NPU") else "FP32"
     native = {"device_type": device, "precision": precision}
     return native | {"num_of_threads": request.threads} if device == "CPU" else native
 
@@ -48,15 +54,15 @@ def _directml(request: Request, choice: Choice) -> Native:
 _TRANSLATORS = {"cann": _cann, "coreml": _coreml, "dml": _directml, "openvino": _openvino}
 
 
-def native_options(request: Request, choice: Choice) -> Native:
-    """Defaults only, which `provider_options` replace."""
+def default_options(request: Request, choice: Choice) -> Native:
+    """`provider_options` replace these."""
     names = ("fast_math", "cpu_fp16", "gpu_fp16", "npu_frequency")
     reason = f"for {choice.provider}, set it through provider_options"
     request.if_set(request.unsupported, **dict.fromkeys(names, reason))
     native: Native = {"device_id": choice.index} if choice.provider in _NUMBERED else {}
     if translate := _TRANSLATORS.get(choice.provider):
         native |= translate(request, choice)
-    return native | dict(request.options.provider_options)
+    return native
 
 
 def computes_in_fp16(native: Native) -> bool:

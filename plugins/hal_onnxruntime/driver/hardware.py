@@ -1,4 +1,4 @@
-"""Which providers and devices there are. Nothing here starts a GPU, so forking stays safe."""
+"""Which providers and devices there are, found without starting a GPU where that can be done."""
 
 import contextlib
 import ctypes
@@ -33,14 +33,13 @@ _VENDORS = {
     "MIGraphX": ("gpu", "amd"),
     "Nnapi": ("npu", ""),
     "NvTensorRTRTX": ("gpu", "nvidia"),
-    "OpenVINO": ("cpu gpu npu", "intel"),
     "ROCM": ("gpu", "amd"),
     "Rknpu": ("npu", "rockchip"),
     "VSINPU": ("npu", "verisilicon"),
     "VitisAI": ("npu", "amd"),
 }
 _AUTOMATIC = ("CANN", "CoreML", "Dml", "MIGraphX", "ROCM")
-_TAKES_A_NUMBER = ("CANN", "Dml", "MIGraphX", "NvTensorRTRTX", "OpenVINO", "ROCM")
+_TAKES_A_NUMBER = ("CANN", "Dml", "MIGraphX", "NvTensorRTRTX", "ROCM")
 # The wheels that install the same module as the plain one, each with a provider that it adds.
 _BUILDS = {
     "cann": "CANNExecutionProvider",
@@ -54,6 +53,8 @@ _BUILDS = {
 }
 _PCI_VENDORS = {0x1002: "amd", 0x106B: "apple", 0x10DE: "nvidia", 0x8086: "intel"}
 Offer = dict[str, Any]
+started_in: set[int] = set()
+"""The processes that have started a device. Their children can't use one."""
 
 
 def _offer(provider: str, kind: str, index: int, vendor: str, hardware: str, **more: Any) -> Offer:
@@ -176,8 +177,27 @@ def _other(provider: str) -> Iterator[Offer]:
             yield _offer(provider, kind, 0, vendor, "", automatic=automatic, counted=counted)
 
 
+def _openvino(provider: str) -> Iterator[Offer]:
+    """The runtime lists the devices of the plugin, but not those of Intel's own build."""
+    if plugged_devices(provider):
+        yield from _other(provider)
+        return
+    names = ["CPU"]
+    with contextlib.suppress(Exception):  # The CPU has to work whatever is wrong with a driver.
+        names = ort.capi._pybind_state.get_available_openvino_device_ids()
+    if names != ["CPU"]:
+        started_in.add(os.getpid())
+    for name in names:
+        kind, _, index = name.lower().partition(".")
+        if kind in ("cpu", "gpu", "npu"):
+            # An NPU's suffix is its model, and no number.
+            yield _offer(
+                provider, kind, int(index or 0) * (kind == "gpu"), "intel", "", automatic=False
+            )
+
+
 # In order of preference.
-_FINDERS = {CUDA: _nvidia, TENSORRT: _nvidia, WEBGPU: _webgpu, QNN: _qnn}
+_FINDERS = {CUDA: _nvidia, TENSORRT: _nvidia, WEBGPU: _webgpu, QNN: _qnn, OPENVINO: _openvino}
 
 
 def _installed() -> list[str]:

@@ -24,6 +24,12 @@ _gpu_turn = threading.RLock()
 """WebGPU's sessions share one queue, and other work on CUDA spoils a recording."""
 
 Make = Callable[..., Any]
+Opened = tuple[Any, capture.Replayer | None, dict[str, Any]]
+"""A session, what replays it if graphs are captured, and facts for the report."""
+
+
+class ContextError(Exception):
+    """hal raises its own error of this name."""
 
 
 def _session(
@@ -100,21 +106,59 @@ def _load_results(session: Any, results: Sequence[Mapping[str, Any]]) -> list[st
     return reasons
 
 
+def _with_options(chain: Chain, native: dict[str, str]) -> Chain:
+    return [(chain[0][0], native), *chain[1:]]
+
+
+def _sessions(make: Make, chain: Chain, device: Mapping[str, Any], verbose: bool) -> Opened:
+    place, complaint = (device["kind"], device["index"]), None
+    try:
+        facts = providers.start(chain, place, device["tf32"], verbose)
+    except ImportError as error:
+        # Some options fit only their own model, such as the shapes of its inputs.
+        library = {key: text for key, text in chain[0][1].items() if key.startswith("backend_")}
+        if (plain := _with_options(chain, device["defaults"] | library)) == chain:
+            raise
+        facts, complaint = providers.start(plain, place, device["tf32"], verbose), error
+    if facts.get("emulated") and not device["named"]:
+        raise ImportError(f"the GPU has no Vulkan driver: there is only {facts['hardware']}")
+    try:
+        session, obstacle = _capturing(make, chain) if device["capture"] else (None, "")
+        replayer = capture.Replayer(session, place[1]) if session else None
+        return session or _despite_caches(make, chain), replayer, facts | {"obstacle": obstacle}
+    except ImportError as error:  # The provider was left out, and only the trial has heard why.
+        raise complaint or error from None
+
+
+def _blaming_options(attempt: Callable[[Chain], Opened], chain: Chain, defaults: Any) -> Opened:
+    """A failure is the fault of `provider_options` if the model loads without them."""
+    given = {key: text for key, text in chain[0][1].items() if defaults.get(key) != text}
+    try:
+        return attempt(chain)
+    except Exception as error:
+        if not given:
+            raise
+        try:
+            attempt(_with_options(chain, defaults))
+        except Exception:
+            raise error from None
+        named = {key: text for key, text in given.items() if key in str(error)} or given
+        raise ContextError(f"the provider refuses provider_options {named}: {error}") from None
+
+
 def _on_device(make: Make, device: Mapping[str, Any], verbose: bool, *common: Any) -> Network:
-    chain, index, folders = device["chain"], device["index"], device["folders"]
-    for folder in folders:
+    chain = [(name, native) for name, native in device["chain"]]
+    for folder in device["folders"]:
         os.makedirs(folder, 0o700, exist_ok=True)
+        with contextlib.suppress(OSError):
+            os.utime(folder)  # The cache evicts what was used longest ago.
     exclusive = device["capture"] or chain[0][0] == WEBGPU
     own_turn: Any = threading.RLock if chain[0][0] == DIRECTML else contextlib.nullcontext
     turn = _gpu_turn if exclusive else own_turn()
     providers.refuse_after_fork(chain)  # Before the turn, which the parent may have held.
     with turn:
-        facts = providers.start(chain, (device["kind"], index), device["tf32"], verbose)
-        if facts.get("emulated") and not device["named"]:
-            raise ImportError(f"the GPU has no Vulkan driver: there is only {facts['hardware']}")
-        session, obstacle = _capturing(make, chain) if device["capture"] else (None, "")
-        replayer = capture.Replayer(session, index) if session else None
-        session = session or _despite_caches(make, chain)
+        attempt = functools.partial(_sessions, make, device=device, verbose=verbose)
+        session, replayer, facts = _blaming_options(attempt, chain, device["defaults"])
         skipped = _load_results(session, device["tuning_results"])
 
     def recover(error: Exception) -> Any:
@@ -126,7 +170,7 @@ def _on_device(make: Make, device: Mapping[str, Any], verbose: bool, *common: An
 
     network = DeviceNetwork(session, replayer, turn, recover, *common)
     assigned = _assigned(session, device["names"])
-    network.info |= {**facts, "obstacle": obstacle, "skipped": skipped, "assigned": assigned}
+    network.info |= {**facts, "skipped": skipped, "assigned": assigned}
     return network
 
 

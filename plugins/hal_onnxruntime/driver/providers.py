@@ -37,7 +37,6 @@ _CHATTER = re.compile(r"\[[VIWE]:onnxruntime|# LIBNATIVE|artificially reduced|^\
 _LOG_PREFIX = re.compile(r"\x1b\[[0-9;]*m|\d{4}-\d\d-\d\d \S+ \[[^\]]*\] ")
 _starting = threading.Lock()
 _started: dict[str, dict[str, Any]] = {}
-_started_in: set[int] = set()
 
 
 def session_on(chain: Chain, place: Place, source: Source, options: Any) -> Any:
@@ -115,7 +114,6 @@ _READIERS: dict[str, Callable[[int], dict[str, Any]]] = {
 def _try(chain: Chain, place: Place, verbose: bool) -> dict[str, Any]:
     name, options = chain[0][0], session_options({RECORD_ASSIGNMENT: "1"})
     options.log_severity_level = _ERROR
-    chain = [(provider, tensorrt.without_files(native)) for provider, native in chain]
     said: list[str] = []
     failure = []
     try:
@@ -135,7 +133,7 @@ def _try(chain: Chain, place: Place, verbose: bool) -> dict[str, Any]:
 
 def _leave_without_teardown() -> None:
     """At a child's exit, a device's libraries would free what only the parent has, and crash."""
-    if _started_in and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+    if hardware.started_in and hasattr(libc := ctypes.CDLL(None), "on_exit"):
         libc.on_exit(libc._exit, None)  # It runs after Python has finished, and before them.
 
 
@@ -145,22 +143,19 @@ if hasattr(os, "register_at_fork"):
 
 def refuse_after_fork(chain: Chain) -> None:
     if chain[0][0] not in ("AzureExecutionProvider", "XnnpackExecutionProvider"):
-        if _started_in - {os.getpid()}:
+        if hardware.started_in - {os.getpid()}:
             raise ChildProcessError(
                 "a device can't be used after fork, once the parent has used it"
             )
-        _started_in.add(os.getpid())
+        hardware.started_in.add(os.getpid())
 
 
 def start(chain: Chain, place: Place, tf32: bool, verbose: bool) -> dict[str, Any]:
     """Raise ImportError unless the providers work, whatever the model. Gives what is learnt."""
-    name = chain[0][0]
-    if name == TENSORRT and not tf32:
+    if chain[0][0] == TENSORRT and not tf32:
         os.environ[_TF32] = "0"  # Its only switch, and it must stay: engines are built late.
-    # Only these decide whether it starts. The rest may differ from one model to the next.
-    key = repr(
-        [name, place, *map(chain[0][1].get, ("backend_path", "backend_type", "device_type"))]
-    )
+    chain = [(provider, tensorrt.without_files(native)) for provider, native in chain]
+    key = repr([chain, place])
     with _starting:
         if key not in _started:
             hardware.probe()  # This process may not be the one that was asked for the devices.
