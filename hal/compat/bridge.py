@@ -98,14 +98,16 @@ class Bridge:
                 raise UnsupportedError(wishes.obstacle)
             model = with_weights(given.model, wishes)
             session = load_planned(model, given.backend, wishes.merged(), wishes.plan)
-        except (ModelError, UnsupportedError) as error:
+        except Error as error:
+            # The runtime may go on with provider options that hal refuses, if only on the CPU.
+            native = isinstance(error, ContextError) and "provider_options" in str(error)
+            if not (native or isinstance(error, ModelError | UnsupportedError)):
+                raise errors.also_native(error) from None
             plain = self._instead_of_hal(error)
             sides = plain.get_inputs(), plain.get_outputs(), plain.get_overridable_initializers()
             self.inputs, self.outputs, self.overridable = sides
             self._announce("runs on plain ONNX Runtime, not tuned")  # Programs filter warnings.
             return
-        except Error as error:
-            raise errors.also_native(error) from None
         if wishes.writes_files:
             given.open_plain()
         load = (lambda: given.open_plain()._sess) if wishes.overrides else given.read_plain

@@ -110,7 +110,6 @@ def test_without_debians_key_it_comes_from_the_mirror(ubuntu, tmp_path):
         assert [archive.name.partition("_")[0] for archive in archives] == ["sensible-utils"]
 
 
-@pytest.mark.full
 def test_a_key_from_the_mirror_must_have_the_known_fingerprint(ubuntu, tmp_path, monkeypatch):
     monkeypatch.setattr(apt, "FINGERPRINT", "0" * 40)
     with (

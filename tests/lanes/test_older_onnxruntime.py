@@ -103,6 +103,10 @@ def test_bad_provider_options_are_named_and_nothing_stands_in(lane):
             for fields in ({}, {"devices": "gpu,cpu", "fallback": "openvino"}):
                 with pytest.raises(hal.ContextError, match=f"provider_options .*{[*bad][0]}"):
                     load(graphs.mlp(), {"provider_options": bad}, **fields)
+        providers = [("OpenVINOExecutionProvider", {"num_streams": "x"})]
+        with pytest.warns(hal.BackendWarning, match="num_streams"):
+            session = hal.InferenceSession(graphs.mlp().SerializeToString(), providers=providers)
+        assert session.get_providers() == ["CPUExecutionProvider"]  # As on the raw runtime.
         model = graphs.model("(float[n] samples) => (float[n] y) { y = Abs(samples) }")
         with load(model, {"provider_options": {"reshape_input": "samples[2]"}}) as session:
             assert session.run(np.float32([-1, 2]))["y"].tolist() == [1, 2]

@@ -467,6 +467,23 @@ def test_provider_options_are_added_and_override_nothing(chain):
         chain({"provider": "cuda", "provider_options": {"device_id": 1}})
 
 
+@pytest.mark.usefixtures("on_the_cpu")
+def test_provider_options_are_blamed_only_if_it_loads_without_them(asked, monkeypatch, tmp_path):
+    def session_on(chain, place, source, options):
+        if culprit in chain[0][1]:
+            raise ImportError(f"can't parse {culprit}")
+        return sessions.new_session(source, options)
+
+    monkeypatch.setattr(providers, "session_on", session_on)
+    own = {"provider": "cuda", "provider_options": {"gpu_mem_limit": "x", "sdpa_kernel": 1}}
+    arguments, culprit = asked(own, cache_dir=tmp_path), "gpu_mem_limit"
+    with pytest.raises(opening.ContextError, match=r"options \{'gpu_mem_limit': 'x'\}: can't"):
+        opening.open_network(**arguments)
+    culprit = "use_tf32"  # One of hal's own.
+    with pytest.raises(ImportError, match="can't parse use_tf32"):
+        opening.open_network(**arguments)
+
+
 def test_a_gpu_gets_standard_operators_and_none_of_the_runtimes_metadata(asked, tmp_path):
     model = graphs.mlp()
     model.metadata_props.add(key="tuning_results", value="[]")
