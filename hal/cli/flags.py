@@ -5,13 +5,17 @@ from pathlib import Path
 
 import click
 
+from hal.cli.terminal import reserve_stdout
+
 Command = Callable[..., None]
 FILE = click.Path(path_type=Path)
 
 backend_flag = click.option(
     "-b", "--backend", metavar="NAME", help="See `hal backends`.  [default: onnxruntime]"
 )
-json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+json_flag = click.option(
+    "--json", "as_json", is_flag=True, callback=reserve_stdout, help="Print JSON, for scripts."
+)
 
 
 BARE = "\0"

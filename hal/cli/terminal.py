@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -11,14 +12,30 @@ import click
 from hal.errors import printable
 from hal.progress import Progress
 
+_JSON_STREAM = "hal.json_stream"
+
 
 def say(message: str) -> None:
     """A remark beside the result, kept off standard output."""
     click.echo(printable(message), err=True)
 
 
+def reserve_stdout(ctx: click.Context, _: object, as_json: bool) -> bool:
+    """Keep standard output for `show_json`, and send all else that is printed to standard error.
+
+    That lasts until the process ends, which is when C flushes a runtime's banner.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # A stream may be closed, or no file.
+        if as_json and sys.stdout.fileno() == 1 and not ctx.resilient_parsing:
+            os.fstat(2)
+            ctx.meta[_JSON_STREAM] = ctx.with_resource(os.fdopen(os.dup(1), "w"))
+            os.dup2(2, 1)
+    return as_json
+
+
 def show_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2, default=str))
+    stream = click.get_current_context().meta.get(_JSON_STREAM)
+    click.echo(json.dumps(value, indent=2, default=str), stream)
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
