@@ -15,6 +15,7 @@ from hal.cli.flags import FILE, json_flag, random_input_flags
 from hal.cli.run import inputs_for
 from hal.cli.terminal import progress_bar, show_json, show_table
 from hal.model import Description
+from hal.storage import npz
 
 _Side = tuple[str | None, hal.Context]
 _HEADINGS = ("Output", "Result", "Absolute", "Relative", "Cosine", "NaNs", "Infs", "Passes at")
@@ -79,6 +80,9 @@ def _rows(comparison: hal.Comparison) -> Iterator[tuple[object, ...]]:
     help="A context file for the second side. The other options are then the first side's.",
 )
 @click.option(
+    "--expected", type=FILE, help="An .npz of the right outputs, in place of a second side."
+)
+@click.option(
     "--tolerance",
     type=click.FloatRange(0),
     help="As a share of each output's scale.  [default: what verification allows]",
@@ -101,6 +105,7 @@ def compare(
     inputs: Path | None,
     backends: tuple[str, ...],
     versus: tuple[Path, ...],
+    expected: Path | None,
     tolerance: float | None,
     search: bool | None,
     save: Path | None,
@@ -117,7 +122,14 @@ def compare(
     feeds = inputs_for(_description(model, sides[0]), inputs, seed, dimensions)
     with progress_bar() as progress:
         comparison = hal.compare(
-            model, feeds, *sides, tolerance=tolerance, search=search, save=save, progress=progress
+            model,
+            feeds,
+            *sides,
+            tolerance=tolerance,
+            search=search,
+            save=save,
+            outputs=npz.read_arrays(expected) if expected else None,
+            progress=progress,
         )
     if as_json:
         show_json(comparison.to_json())

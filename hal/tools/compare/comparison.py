@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from hal.config.backend import REFERENCE
 from hal.config.context import Context
-from hal.errors import ContextError, Error, UnsupportedError
+from hal.errors import ContextError, Error, InputError, UnsupportedError
 from hal.model import Model, ModelSource
 from hal.model.editing import as_model, with_inputs
 from hal.progress import Progress, silent
@@ -38,6 +39,7 @@ def compare(
     tolerance: float | None = None,
     search: bool | None = None,
     save: str | os.PathLike[str] | None = None,
+    outputs: Mapping[str, Any] | None = None,
     progress: Progress = silent,
 ) -> Comparison:
     """Run a model on two sides, and name the first node that diverges.
@@ -45,7 +47,8 @@ def compare(
     A side is a backend's name, a Context, or a pair of them. One alone is compared with the
     reference. `tolerance` is a share of each output's scale, by default what verification allows.
     The search for a node runs if the outputs differ, unless `search` says otherwise. `save` is a
-    new or empty folder for the smallest failing model and its inputs.
+    new or empty folder for the smallest failing model and its inputs. With `outputs`, the expected
+    ones by name, one side is compared with those, and there is no search.
     """
     if tolerance is not None and not (
         isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
@@ -58,6 +61,11 @@ def compare(
     source = read_for(model, choices[-1][1], *(name for name, _ in choices))
     if source.description.outputs:
         inputs = InputChecker.for_model(source.description).check(inputs)
+    if outputs is not None:
+        if second is not None or search or folder:
+            raise ContextError("expected outputs take the place of a second side and of the search")
+        side = Side.chosen(source, choices[0], progress)
+        return _with_stored(side.run_whole(inputs), inputs, outputs, tolerance)
     with reuse_workers(), contextlib.ExitStack() as copies:
         if isinstance(inputs, RelaxedFeeds):
             source = copies.enter_context(as_model(with_inputs(source, inputs.specs), source))
@@ -81,6 +89,19 @@ def compare(
         why = "there is no mismatch" if comparison.matches else "it takes a cut that fails"
         comparison = _noted(comparison, f"No model was saved: {why}.")
     return comparison
+
+
+def _with_stored(
+    actual: Result, feeds: Feeds, outputs: Mapping[str, Any], stated: float | None
+) -> Comparison:
+    if not actual.error and not (outputs and outputs.keys() <= actual.outputs.keys()):
+        raise InputError(
+            f"the expected outputs are {[*outputs]}, and the model's {[*actual.outputs]}"
+        )
+    side = dataclasses.replace(actual.side, label="the expected outputs")
+    stored = dataclasses.replace(actual, side=side, outputs=dict(outputs), error=None)
+    allowed = Tolerance(actual.precision.tolerance) if stated is None else Tolerance(stated, True)
+    return _judged(side.plan.model, feeds, stored, actual, allowed)
 
 
 def _vacant(folder: Path, search: bool | None) -> Path:
