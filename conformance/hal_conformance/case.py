@@ -87,6 +87,9 @@ class Case:
     """It watches or harms processes, so it gets a new one and shares no worker."""
     exclusive: bool = False
     """No other case runs meanwhile. Some runtimes' threads stand aside when the cores are busy."""
+    float32: bool | None = None
+    parts: tuple["Case", ...] = ()
+    """If it has these, they run in place of `check`. One must pass, and none may fail."""
 
     @property
     def id(self) -> str:
@@ -94,7 +97,8 @@ class Case:
 
     def result(self, outcome: Any, reason: str, began: float) -> Result:
         seconds = round(time.monotonic() - began, 3)
-        return Result(self.id, self.group, outcome, reason, self.form, self.operator, seconds)
+        traits = self.form, self.operator, seconds, self.float32
+        return Result(self.id, self.group, outcome, reason, *traits)
 
 
 def cases_of(group: str, backend: Backend) -> list[Case]:

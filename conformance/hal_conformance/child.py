@@ -13,10 +13,22 @@ from typing import Any
 
 import hal
 from hal.config import registry
+from hal.model.boundary import Boundary
+from hal.model.guards import Guard
 from hal.runtime.remote import reuse_workers
+from hal_conformance import recorder
 from hal_conformance.case import Case, Permitted, Target, Wrong, cases_of
 
 _until_exit = contextlib.ExitStack()
+
+
+def _is_from_a_guard(error: BaseException | None) -> bool:
+    """The plugin declared that it can't take these values. A driver's own ValueError is a fault."""
+    checks = Guard.check.__code__, Boundary.inward.__code__
+    return isinstance(error, hal.InputError) and (
+        any(frame.f_code in checks for frame, _ in traceback.walk_tb(error.__traceback__))
+        or _is_from_a_guard(error.__cause__)
+    )
 
 
 def judge(case: Case, target: Target) -> tuple[str, str]:
@@ -26,16 +38,16 @@ def judge(case: Case, target: Target) -> tuple[str, str]:
         return "permitted", str(excuse)
     except Wrong as complaint:
         return "wrong", str(complaint)
-    except hal.UnsupportedError as error:
-        if case.refusable:
-            return "refused", str(error)
-        return "wrong", f"it refuses what it must support: {error}"
     except hal.MismatchError as error:
         return "wrong", f"MismatchError: {error}"
     except hal.RunTimeoutError as error:
         return "hang", str(error)
     except hal.Error as error:
-        return "crash", f"{type(error).__name__}: {error}"
+        if not (isinstance(error, hal.UnsupportedError) or _is_from_a_guard(error)):
+            return "crash", f"{type(error).__name__}: {error}"
+        if case.refusable:
+            return "refused", str(error)
+        return "wrong", f"it refuses what it must support: {error}"
     except Exception as error:
         return "crash", "".join(traceback.format_exception(error, limit=-3))
     return "pass", ""
@@ -59,9 +71,10 @@ def find(backend: str, group: str) -> None:
 
 
 def run(
-    backend: str, verify: bool, base: Mapping[str, Any], group: str, case: str
+    backend: str, verify: bool, base: Mapping[str, Any], group: str, case: str, dump: str = ""
 ) -> tuple[str, str]:
     with (
+        recorder.recording(Path(dump), backend) if dump else contextlib.nullcontext(),
         warnings.catch_warnings(),
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
     ):
@@ -72,9 +85,15 @@ def run(
         return judge(found, target)
 
 
-def run_or_dump(dump: str, timeout: float, **arguments: Any) -> tuple[str, str]:
-    """If the case crashes or hangs, the file `dump` says where, and this process ends."""
-    with open(dump, "w") as file:
+def find_command(dump: str, backend: str, reason: str, limits: list[str]) -> str:
+    from hal_conformance import reproducer
+
+    return reproducer.find_command(Path(dump), backend, reason, limits)
+
+
+def run_watched(stack: str, timeout: float, **arguments: Any) -> tuple[str, str]:
+    """If the case crashes or hangs, the file `stack` says where, and this process ends."""
+    with open(stack, "w") as file:
         faulthandler.enable(file)
         faulthandler.dump_traceback_later(timeout, exit=True, file=file)
         try:

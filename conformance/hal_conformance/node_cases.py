@@ -17,7 +17,7 @@ from onnx import numpy_helper
 
 from hal.storage import files, npz
 
-_LAYOUT = 2
+_LAYOUT = 3
 _INDEX = "index.json"
 
 
@@ -29,6 +29,8 @@ class NodeCase:
     rtol: float
     atol: float
     has_constant_form: bool
+    float32: bool
+    """It has float32 tensors, and no others but indices, shapes and masks."""
 
     def read(self, constant: bool) -> tuple[onnx.ModelProto, dict[str, Any], list[Any]]:
         """The model, its inputs and the outputs expected."""
@@ -64,6 +66,17 @@ def _as_arrays(value: Any) -> Any:
     return numpy_helper.to_array(value)
 
 
+def _dtypes(value: Any) -> list[np.dtype[Any]]:
+    if isinstance(value, list):
+        return [dtype for item in value for dtype in _dtypes(item)]
+    return [] if value is None else [value.dtype]
+
+
+def _is_float32(values: list[Any]) -> bool:
+    dtypes = {dtype.name for dtype in _dtypes(values)}
+    return dtypes - {"int32", "int64", "bool"} == {"float32"}
+
+
 def _generate() -> bytes:
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         from onnx.backend.test.case.node import collect_testcases
@@ -79,7 +92,8 @@ def _generate() -> bytes:
             archive.writestr(f"{name}.npz", data.getvalue())
             original = cases.get(re.sub("_expanded.*", "", name), case)
             operator = original.model.graph.node[0].op_type
-            index.append([name, operator, case.rtol, case.atol, bool(_freezable(case.model))])
+            traits = bool(_freezable(case.model)), _is_float32([*inputs, *outputs])
+            index.append([name, operator, case.rtol, case.atol, *traits])
         archive.writestr(_INDEX, json.dumps(index))
     return content.getvalue()
 

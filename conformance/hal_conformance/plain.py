@@ -4,7 +4,7 @@ from timeit import timeit
 from typing import Any
 
 import hal
-from hal_conformance import layers
+from hal_conformance import layers, recorder
 from hal_conformance.builder import NumpyNet, Sample
 from hal_conformance.case import Target, Wrong
 from hal_conformance.comparison import Tolerance, outputs_difference
@@ -67,6 +67,7 @@ def expect_right(
     session: "hal.Session", sample: Sample, when: str = "", tolerance: Tolerance = FP32
 ) -> dict[str, Any]:
     """Run the sample, on copies of its inputs in case the backend changes them."""
+    recorder.expect(sample.model, sample.feeds, sample.expected, tolerance)
     outputs = session.run({name: array.copy() for name, array in sample.feeds.items()})
     expect_outputs(outputs, sample, when, tolerance)
     return outputs
@@ -74,6 +75,7 @@ def expect_right(
 
 def expect_model_right(target: Target, *samples: Sample, tolerance: Tolerance = FP32) -> None:
     """Load the model that the samples share, and run each."""
+    recorder.expect(samples[0].model, samples[0].feeds, samples[0].expected, tolerance)
     with target.load(samples[0].model) as session:
         for sample in samples:
             shapes = [list(array.shape) for array in sample.feeds.values()]

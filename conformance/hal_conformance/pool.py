@@ -23,6 +23,7 @@ _STACK_SHOWN = 1200
 # A run with more failures than this has plainer things to fix than their order.
 _SECOND_TRIES = 10
 _HISTORY_SHOWN = 5
+_HANG_SECONDS = 10
 
 
 class Child:
@@ -37,41 +38,69 @@ class Child:
     def _call(self, function: str, limit: float, **arguments: Any) -> Any:
         return self.worker.request(["call", function, arguments], limit, "timeout")
 
-    def run(self, case: Case) -> Result:
-        dump, began = Path(self._scratch.name, "stack"), time.monotonic()
-        dump.write_text("")
+    def _start(self) -> None:
+        if not self.history:
+            self._call("start", _START_SECONDS, scratch=self._scratch.name, alone=self._alone)
+
+    def run(self, case: Case, dump: str = "") -> Result:
+        trace, began = Path(self._scratch.name, "stack"), time.monotonic()
+        trace.write_text("")
         try:
-            if not self.history:
-                self._call("start", _START_SECONDS, scratch=self._scratch.name, alone=self._alone)
+            self._start()
             self._call("find", _START_SECONDS, backend=self._settings["backend"], group=case.group)
             began, limit = time.monotonic(), self._timeout + _GRACE_SECONDS
-            task = self._settings | {"group": case.group, "case": case.id, "dump": str(dump)}
-            outcome, reason = self._call("run_or_dump", limit, timeout=self._timeout, **task)
+            task = self._settings | {"group": case.group, "case": case.id, "dump": dump}
+            task |= {"stack": str(trace), "timeout": self._timeout}
+            outcome, reason = self._call("run_watched", limit, **task)
         except (DriverFailure, RunTimeoutError, WorkerError) as error:
             self.worker.stop()
-            stack = dump.read_text(errors="replace")[:_STACK_SHOWN]
+            stack = trace.read_text(errors="replace")[:_STACK_SHOWN]
             outcome, reason = "crash", f"{error}\n{stack}".strip()
             if isinstance(error, RunTimeoutError) or stack.startswith("Timeout ("):
                 outcome, reason = "hang", f"no answer within {self._timeout:g} s\n{stack}".strip()
         self.history.append(case.id)
         return case.result(outcome, reason, began)
 
+    def find_command(self, **task: Any) -> str:
+        try:
+            self._start()
+            self.history.append("hal compare")
+            return str(self._call("find_command", _START_SECONDS, **task))
+        except (DriverFailure, RunTimeoutError, WorkerError):
+            self.worker.stop()
+            return ""
+
     def close(self) -> None:
         self.worker.stop()
         self._scratch.cleanup()
 
 
+def _summed_up(case: Case, parts: Sequence[Result]) -> Result:
+    """Node cases go far beyond ordinary use, so a declared operator may refuse all but one."""
+    began, kind = time.monotonic(), "float32 cases" if parts[0].float32 else "cases"
+    if failed := [part.id for part in parts if part.failed]:
+        reason = f"it declares an operator and fails some of its {kind}\n{', '.join(failed)}"
+    elif all(part.outcome == "refused" for part in parts):
+        reason = f"it declares {case.operator} and refuses all of its {kind}: {parts[0].reason}"
+    else:
+        return case.result("pass", "", began)
+    return case.result("wrong", reason, began)
+
+
 class Pool:
     """Each of its threads keeps a child for as long as that lives."""
 
-    def __init__(self, backend: str, verify: bool, timeout: float, base: dict[str, Any]) -> None:
+    def __init__(
+        self, backend: str, verify: bool, timeout: float, base: dict[str, Any], jobs: int = 1
+    ) -> None:
         self._settings: dict[str, Any] = {"backend": backend, "verify": verify, "base": base}
         self._timeout = timeout
         self._children: dict[tuple[int, bool], Child] = {}
         self._second_tries = threading.Semaphore(_SECOND_TRIES)
         self._lock = threading.Lock()
         self._stopped = False
-        self._threads: ThreadPoolExecutor | None = None
+        self._threads = ThreadPoolExecutor(jobs)
+        self._results: dict[str, Result] = {}
 
     def _child(self, alone: bool, fresh: bool) -> Child:
         key = (threading.get_ident(), alone)
@@ -84,7 +113,7 @@ class Pool:
                 self._children[key] = Child(self._settings, self._timeout, alone)
             return self._children[key]
 
-    def run(self, case: Case) -> Result:
+    def _run(self, case: Case) -> Result:
         if os.name != "posix":  # It has no workers, so a crash or a hang there ends the whole run.
             with self._lock:
                 began = time.monotonic()
@@ -105,11 +134,41 @@ class Pool:
         note = f"Alone it didn't fail, so it is random or needs what ran before: --jobs 1 {rerun}"
         return dataclasses.replace(result, reason=f"{result.reason}\n{note}")
 
-    def run_all(self, cases: Sequence[Case], jobs: int) -> Iterator[Result]:
-        """The results come in the order of the cases."""
-        first = {case.id: self.run(case) for case in cases if case.exclusive}
-        self._threads = ThreadPoolExecutor(jobs)
-        return self._threads.map(lambda case: first.get(case.id) or self.run(case), cases)
+    def run_all(self, cases: Sequence[Case]) -> Iterator[Result]:
+        """The results come in the order of the cases. None runs twice, even as another's part."""
+        single = {part.id: part for case in cases for part in case.parts or (case,)}
+        due = [case for case in single.values() if case.id not in self._results]
+        self._results |= {case.id: self._run(case) for case in due if case.exclusive}
+        running = self._threads.map(self._run, [case for case in due if not case.exclusive])
+        for case in cases:
+            parts = case.parts or (case,)
+            while any(part.id not in self._results for part in parts):
+                result = next(running)
+                self._results[result.id] = result
+            results = [self._results[part.id] for part in parts]
+            yield _summed_up(case, results) if case.parts else results[0]
+
+    def _record(self, case: Case, failure: Result, folder: Path) -> str:
+        limit = f"{min(self._timeout, _HANG_SECONDS):g}"
+        limits = ["--timeout", limit, "--load-timeout", limit] if failure.outcome == "hang" else []
+        backend, dump = self._settings["backend"], str(folder)
+        task = {"dump": dump, "backend": backend, "reason": failure.reason, "limits": limits}
+        if os.name != "posix":
+            with self._lock:
+                child.run(**self._settings, group=case.group, case=case.id, dump=dump)
+                return child.find_command(**task)
+        if self._child(case.alone, fresh=case.alone).run(case, dump).outcome == "pass":
+            return ""
+        return self._child(alone=False, fresh=False).find_command(**task)
+
+    def record_all(self, failures: Sequence[tuple[Case, Path]]) -> Iterator[str]:
+        """Run each again and save it. Gives a `hal compare` command that shows it, if any does."""
+
+        def record(case: Case, folder: Path) -> str:
+            worst = max(case.parts or (case,), key=lambda part: self._results[part.id].failed)
+            return self._record(worst, self._results[worst.id], folder)
+
+        return self._threads.map(lambda failure: record(*failure), failures)
 
     def close(self) -> None:
         """Safe while cases run, as after Ctrl-C."""
@@ -117,7 +176,6 @@ class Pool:
             self._stopped = True
             for each in self._children.values():
                 each.worker.kill()
-        if self._threads:
-            self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown(cancel_futures=True)
         for each in self._children.values():
             each.close()

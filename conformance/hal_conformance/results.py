@@ -1,6 +1,8 @@
 """What a run of the suite found, and its JSON form."""
 
+import dataclasses
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from hal.errors import printable
+from hal_conformance.causes import signature
 
 DEFAULT_TIMEOUT = 60
 
@@ -38,6 +41,10 @@ class Result:
     form: Literal["", Form] = ""
     operator: str = ""
     seconds: float = 0.0
+    float32: bool | None = None
+    """Whether a node case computes in float32 alone."""
+    command: str = ""
+    """With `--dump`, one that shows the failure again."""
 
     @property
     def name(self) -> str:
@@ -47,6 +54,13 @@ class Result:
     @property
     def failed(self) -> bool:
         return self.outcome in FAILURES
+
+    @property
+    def cause(self) -> str:
+        """A wrong output or a dead process says little by itself, so its operator is part of it."""
+        text = signature(self.reason)
+        vague = re.search(r"output '…'|signal \d|no answer within", text)
+        return f"{self.outcome}{f' in {self.operator}' * bool(vague and self.operator)}: {text}"
 
     def __str__(self) -> str:
         reason = self.reason.strip().replace("\n", "\n    ")
@@ -70,10 +84,49 @@ class Run:
     """No case was left out."""
     seconds: float
     results: tuple[Result, ...]
+    flags: str = ""
+    """What `--context` and `--fallback` set."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """How many cases each chosen group has in all, which tells when merged runs are whole."""
+    removed: tuple[str, ...] = ()
+    """Cases that `--failed` named and that no longer exist, such as one for a declared operator."""
 
     @property
     def failures(self) -> list[Result]:
         return [result for result in self.results if result.failed]
+
+    @property
+    def causes(self) -> dict[str, list[Result]]:
+        """The failures by their cause, the commonest first."""
+        groups: dict[str, list[Result]] = defaultdict(list)
+        for failure in self.failures:
+            groups[failure.cause].append(failure)
+        return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
+
+    @property
+    def setup(self) -> str:
+        """Only runs that agree in this can be merged."""
+        return f"{self.backend} {self.version}, onnx {self.onnx} {self.flags}".strip()
+
+    def updated(self, later: "Run") -> "Run":
+        """With the results of a later run in place of its own, case by case."""
+        if later.whole:
+            return later
+        counts = Counter(result.group for result in later.results)
+        redone = {group for group in GROUPS if counts[group] == later.sizes.get(group)}
+        kept = [r for r in self.results if r.group not in redone and r.id not in later.removed]
+        by_id = {result.id: result for result in (*kept, *later.results)}
+        results = sorted(by_id.values(), key=lambda result: GROUPS.index(result.group))
+        sizes, counts = self.sizes | later.sizes, Counter(result.group for result in results)
+        complete = all(group in sizes and counts[group] >= sizes[group] for group in GROUPS)
+        return dataclasses.replace(
+            later,
+            verify=later.verify and (self.verify or len(results) == len(later.results)),
+            whole=self.whole or complete,
+            seconds=round(self.seconds + later.seconds, 1),
+            results=tuple(results),
+            sizes=sizes,
+        )
 
     def by(self, trait: str, values: Iterable[str]) -> dict[str, dict[str, int]]:
         """The counts for each group or form that has any results."""
@@ -104,6 +157,7 @@ class Run:
             "groups": self.by("group", GROUPS),
             "forms": self.by("form", FORMS),
             "pass_in_either_form": self.pass_in_either_form,
+            "causes": {cause: [r.id for r in found] for cause, found in self.causes.items()},
             **vars(self),
             "results": [vars(result) for result in self.results],
         }
@@ -123,7 +177,18 @@ def read_runs(path: Path) -> list[Run]:
 
     saved = json.loads(path.read_bytes())
     runs = (isinstance(saved, dict) and saved.get("runs")) or [saved]
-    return TypeAdapter(list[Run]).validate_python(runs)
+    return [_with_types(run) for run in TypeAdapter(list[Run]).validate_python(runs)]
+
+
+def _with_types(run: Run) -> Run:
+    """Older files don't say which node cases are float32."""
+    if all(result.float32 is not None for result in run.results if result.form):
+        return run
+    from hal_conformance.node_cases import node_cases
+
+    names = {case.name for case in node_cases() if case.float32}
+    typed = (dataclasses.replace(r, float32=r.name in names) if r.form else r for r in run.results)
+    return dataclasses.replace(run, results=tuple(typed))
 
 
 @dataclass

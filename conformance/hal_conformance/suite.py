@@ -4,18 +4,25 @@ import contextlib
 import dataclasses
 import fnmatch
 import functools
+import json
+import re
+import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
 import onnx
 
 import hal
 from hal.config import registry
 from hal.config.backend import Backend
+from hal.config.command_line import flags
+from hal.errors import printable
 from hal.progress import Progress, silent
 from hal.runtime.catalogue import examine
 from hal.runtime.connect import locate
 from hal.system import cpu
+from hal_conformance import recorder
 from hal_conformance.case import Case, cases_of
 from hal_conformance.node_cases import depends_on_ml_dtypes
 from hal_conformance.pool import Pool
@@ -52,6 +59,7 @@ class Suite:
         groups: Sequence[str] = GROUPS,
         patterns: Sequence[str] = (),
         quick: bool = False,
+        failed: Collection[str] | None = None,
         verify: bool = True,
         timeout: float = DEFAULT_TIMEOUT,
         context: hal.Context | None = None,
@@ -64,34 +72,77 @@ class Suite:
             )
         plugin = registry.plugin(backend)
         python = base.get("options", {}).get(plugin.name, {}).get("python")
-        self._version = examine(plugin, locate(plugin, python)).version or ""
+        version = examine(plugin, locate(plugin, python)).version or ""
         if fallback := base.get("fallback"):
-            # So that no table takes this for the backend's own.
-            self._version += f" with {fallback}"
-        self._backend = plugin.backend
-        self._whole = set(groups) == set(GROUPS) and not (patterns or quick)
-        self._verify = verify
+            version += f" with {fallback}"  # So that no table takes this for the backend's own.
+        self._backend, self._base = plugin.backend, base
         self.new_pool = functools.partial(Pool, plugin.name, verify, timeout, base)
         self.cases = select(plugin.backend, groups, patterns, quick)
+        every, removed = select(plugin.backend, groups, (), False), set[str]()
+        all_groups = set(groups) == set(GROUPS)
+        if failed is not None:
+            # Both forms, or an entry of known_differences for the other would look stale.
+            names = {name.removesuffix(":constant") for name in failed}
+            self.cases = [case for case in self.cases if case.name in names]
+            removed = set(failed) - {case.id for case in every} if all_groups else removed
+        self.blank = Run(
+            backend=plugin.name,
+            version=version,
+            onnx=onnx.__version__,
+            verify=verify,
+            whole=all_groups and len(self.cases) == len(every),
+            seconds=0,
+            results=(),
+            flags=shlex.join(flags(context or hal.Context(), plugin.name)),
+            sizes={group: sum(case.group == group for case in every) for group in groups},
+            removed=tuple(sorted(removed)),
+        )
+        """What `run` gives, without its results."""
 
-    def run(self, jobs: int | None = None, progress: Progress = silent) -> Run:
+    def run(
+        self, jobs: int | None = None, progress: Progress = silent, dump: Path | None = None
+    ) -> Run:
         start, name = time.monotonic(), self._backend.name
         results: list[Result] = []
         failed = 0
-        with contextlib.closing(self.new_pool()) as pool:
-            for result in pool.run_all(self.cases, jobs or cpu.plan(hal.Context()).threads):
+        with contextlib.closing(self.new_pool(jobs or cpu.plan(hal.Context()).threads)) as pool:
+            for result in pool.run_all(self.cases):
                 results.append(result)
                 failed += result.failed
                 progress(f"{name}: {result.group}, {failed} failed", len(results), len(self.cases))
-        return Run(
-            backend=name,
-            version=self._version,
-            onnx=onnx.__version__,
-            verify=self._verify,
-            whole=self._whole,
-            seconds=round(time.monotonic() - start, 1),
-            results=self.with_stale_entries_failed(results),
-        )
+            results = list(self.with_stale_entries_failed(results))
+            if dump:
+                results = self._dumped(results, pool, dump.absolute() / name, progress)
+        seconds = round(time.monotonic() - start, 1)
+        return dataclasses.replace(self.blank, seconds=seconds, results=tuple(results))
+
+    def _dumped(
+        self, results: Sequence[Result], pool: Pool, root: Path, progress: Progress
+    ) -> list[Result]:
+        """Save each failure in a folder, and give it the command that shows it."""
+        failures = {result.id: result for result in results if result.failed}
+        places = [(c, root / re.sub(r"[^\w.-]", ".", c.id)) for c in self.cases if c.id in failures]
+        for _, folder in places:
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in recorder.FILES:
+                (folder / name).unlink(missing_ok=True)
+        commands = zip(places, pool.record_all(places), strict=True)
+        for done, ((case, folder), command) in enumerate(commands, 1):
+            progress(f"{self._backend.name}: saving the failures", done, len(places))
+            (folder / recorder.STATE).unlink(missing_ok=True)
+            command = command or self._rerun(case, folder)
+            failure = failures[case.id] = dataclasses.replace(failures[case.id], command=command)
+            comment = "".join(f"# {line}\n" for line in str(failure).splitlines())
+            (folder / "reproduce.sh").write_text(f"{comment}{command}\n", encoding="utf-8")
+        return [failures.get(result.id, result) for result in results]
+
+    def _rerun(self, case: Case, folder: Path) -> str:
+        """For a failure that no comparison of one request shows."""
+        arguments = ["hal", "conformance", self._backend.name, "-k", case.name]
+        if self._base:
+            (folder / "context.json").write_text(json.dumps(self._base, default=str))
+            arguments += ["--context", str(folder / "context.json")]
+        return printable(shlex.join(arguments))
 
     def with_stale_entries_failed(self, results: Sequence[Result]) -> tuple[Result, ...]:
         """A known difference is stale when its case passes and neither form of it differs."""

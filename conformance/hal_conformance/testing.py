@@ -48,7 +48,7 @@ class ConformanceTests:
             yield pool
 
     def test_case(self, forms: list[Case], conformance_pool: Pool) -> None:
-        results = self._suite().with_stale_entries_failed([*map(conformance_pool.run, forms)])
+        results = self._suite().with_stale_entries_failed([*conformance_pool.run_all(forms)])
         if failures := [str(result) for result in results if result.failed]:
             pytest.fail("\n".join(failures), pytrace=False)
         if all(result.outcome != "pass" for result in results):

@@ -32,9 +32,9 @@ def saved(tmp_path):
     return save
 
 
-def node(name, outcome, operator="Add", reason=""):
+def node(name, outcome, operator="Add", reason="", float32=True):
     form = "constant" if name.endswith(":constant") else "shipped"
-    return Result(name, "operators", outcome, reason, form, operator)
+    return Result(name, "operators", outcome, reason, form, operator, float32=float32)
 
 
 def test_json_has_the_counts_at_its_top_level(faulty):

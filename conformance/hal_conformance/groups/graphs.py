@@ -7,7 +7,7 @@ import onnx
 
 import hal
 from hal.config.backend import Backend
-from hal_conformance import layers, plain
+from hal_conformance import layers, plain, recorder
 from hal_conformance.builder import NumpyNet, Sample, Tensor
 from hal_conformance.case import Case, Target, Wrong
 from hal_conformance.comparison import Tolerance
@@ -101,6 +101,7 @@ def _check(build: Callable[[NumpyNet], Sample], seed: int, dynamic: bool, target
         for draw, batch in enumerate(batches)
     ]
     model = samples[0].model
+    recorder.expect(model, samples[0].feeds, samples[0].expected, _TOLERANCE)
     try:
         for verify in (False, True) if target.verify else (False,):
             with target.load(model, verify=verify, threads=1 + seed // 2 % 2) as session:

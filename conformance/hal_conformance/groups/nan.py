@@ -98,12 +98,13 @@ def arising_nan(name: str, target: Target) -> None:
             (y,) = session.run({"x": bad}).values()
         except hal.InputError:
             y = None
+        # To point at the NaN, as NumPy does, doesn't hide it.
+        shown = y is None or (y.flat[0] == 1 if hider == "arg_max" else np.isnan(y).any())
+        complaint = "a NaN inside the network left no trace in its result"
+        expect(shown or hider in _LEFT_OPEN_BY_ONNX, complaint)
+        if not shown:
+            raise _left_open(target, complaint)
         expect_right(session, sample, "after a NaN")
-    # To point at the NaN, as NumPy does, doesn't hide it.
-    if y is None or (y.flat[0] == 1 if hider == "arg_max" else np.isnan(y).any()):
-        return
-    complaint = "a NaN inside the network left no trace in its result"
-    raise _left_open(target, complaint) if hider in _LEFT_OPEN_BY_ONNX else Wrong(complaint)
 
 
 def _cancels_infinities(target: Target, factors: list[float], usual: float, huge: float) -> None:

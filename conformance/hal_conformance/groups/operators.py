@@ -1,6 +1,5 @@
 """ONNX's node cases: as shipped, and with all but the first input made constant."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ import onnx
 import hal
 from hal.config import registry
 from hal.config.backend import REFERENCE, Backend
+from hal_conformance import recorder
 from hal_conformance.case import CLEAN_ERRORS, Case, Permitted, Target, Wrong, expect
 from hal_conformance.comparison import Tolerance, is_permitted, outputs_difference, rounding_of
 from hal_conformance.node_cases import NodeCase, node_cases
@@ -71,6 +71,8 @@ def _check(case: NodeCase, constant: bool, target: Target, used: set[str]) -> No
     model, feeds, expected = case.read(constant)
     everything = [*case.read(constant=False)[1].values(), *expected]
     tolerance = Tolerance(case.rtol, case.atol, rounding_of(everything))
+    names = (output.name for output in model.graph.output)
+    recorder.expect(model, feeds, dict(zip(names, expected, strict=True)), tolerance)
     excuse = target.backend.known_differences.get(case.name)
     # Where ONNX permits two answers, verification may find the other in the reference.
     two_answers = excuse or case.name in registry.plugin(REFERENCE).backend.known_differences
@@ -94,29 +96,29 @@ def _check(case: NodeCase, constant: bool, target: Target, used: set[str]) -> No
         raise Permitted(excuse)
 
 
-def _honours(operator: str, candidates: list[NodeCase], target: Target) -> None:
-    """The node cases go far beyond ordinary use, so passing one of them keeps the promise."""
-    expect(candidates, f"it declares {operator}, which is no ONNX operator")
-    refusals = []
-    for case in candidates:
-        for constant in (True, False) if case.has_constant_form else (False,):
-            try:
-                with contextlib.suppress(Permitted):
-                    check(case, constant, dataclasses.replace(target, verify=False))
-                return
-            except hal.UnsupportedError as error:
-                refusals.append(error)
-    raise Wrong(f"it declares {operator} and refuses all of its cases: {refusals[0]}")
+def _forms(case: NodeCase) -> Iterator[Case]:
+    for form in FORMS if case.has_constant_form else FORMS[:1]:
+        run, quick = functools.partial(check, case, form == "constant"), case.name in _QUICK
+        yield Case(
+            case.name, "operators", run, form, case.operator, quick=quick, float32=case.float32
+        )
+
+
+def _unknown(operator: str, target: Target) -> None:
+    raise Wrong(f"it declares {operator}, which is no ONNX operator")
 
 
 def cases(backend: Backend) -> Iterator[Case]:
+    nodes = [form for case in node_cases() for form in _forms(case)]
+    yield from nodes
     for operator in sorted(backend.operators):
-        candidates = [case for case in node_cases() if case.operator == operator]
-        candidates = [case for case in candidates if "_expanded" not in case.name]
-        if candidates or not onnx.defs.has(operator):
-            promise = functools.partial(_honours, operator, candidates)
-            yield Case(f"declared.{operator}", "operators", promise, quick=operator == "Relu")
-    for case in node_cases():
-        for form in FORMS if case.has_constant_form else FORMS[:1]:
-            run = functools.partial(check, case, form == "constant")
-            yield Case(case.name, "operators", run, form, case.operator, quick=case.name in _QUICK)
+        own = [case for case in nodes if case.operator == operator and "_expanded" not in case.name]
+        if own or not onnx.defs.has(operator):
+            yield Case(
+                f"declared.{operator}",
+                "operators",
+                functools.partial(_unknown, operator),
+                operator=operator,
+                quick=operator == "Relu",
+                parts=tuple([case for case in own if case.float32] or own),
+            )

@@ -2,7 +2,17 @@
 
 from pathlib import Path
 
-from hal.plugin import Backend, Settings, hookimpl
+import onnx
+
+from hal.plugin import Backend, Guard, Settings, hookimpl
+
+
+def _in_a_known_opset(content):
+    """Node cases are stamped with onnx's newest, which ONNX Runtime may not have yet."""
+    model = onnx.ModelProto.FromString(content)
+    for opset in model.opset_import:
+        opset.version = min(opset.version, 23)
+    return model.SerializeToString()
 
 
 class Fake:
@@ -23,10 +33,35 @@ class Fake:
 
     @hookimpl
     def hal_open(self, model, settings):
-        return {"fault": self.fault, "model": model.read(), **settings}
+        return {"fault": self.fault, "model": _in_a_known_opset(model.read()), **settings}
+
+
+class Converting(Fake):
+    """It lacks Softsign, so hal rewrites that."""
+
+    @hookimpl
+    def hal_check_node(self, node):
+        return "no Softsign" if node.op_type == "Softsign" else None
+
+    @hookimpl
+    def hal_prepare(self, job):
+        from hal.plugin.graph import save_model
+
+        if self.name == "convertingwithaguard":
+            job.guard(Guard("x", 0, 1e9, "it takes no negative number such as {value}"))
+        save_model(job.graph(), job.folder / "model.onnx")
+
+    @hookimpl
+    def hal_open(self, folder, settings):
+        model = _in_a_known_opset((folder / "model.onnx").read_bytes())
+        return {"fault": self.fault, "model": model, **settings}
 
 
 _SPECIAL = {
+    "ConvertingOffByOne": {"fault": "OffByOne"},
+    "ConvertingWithAGuard": {"fault": "Sound"},
+    "IgnoresAlpha": {"operators": frozenset({"Gemm"})},
+    "RefusesFloat32": {"operators": frozenset({"Add"})},
     "Races": {"thread_safe": True},
     "RefusesSoftmax": {
         "operators": frozenset({"Softmax", "Tanh", "MaxPool", "AveragePool", "Flatten", "Gemm"})
@@ -44,4 +79,5 @@ _SPECIAL = {
 def __getattr__(name):
     if not name[0].isupper():
         raise AttributeError(name)
-    return Fake(name.lower(), **{"fault": name} | _SPECIAL.get(name, {}))
+    kind = Converting if name.startswith("Converting") else Fake
+    return kind(name.lower(), **{"fault": name} | _SPECIAL.get(name, {}))

@@ -162,6 +162,55 @@ class OffByOne(Sound):
         return [y + y.dtype.type(1) for y in super().run(feeds)]
 
 
+class SlightlyOff(Sound):
+    def run(self, feeds):
+        return [y * np.float32(1.0003) for y in super().run(feeds)]
+
+
+class IgnoresAlpha(Sound):
+    def __init__(self, model, threads):
+        super().__init__(model, threads)
+        self.factor = np.float32(2 if b"alpha" in model else 1)
+
+    def run(self, feeds):
+        return [y * self.factor for y in super().run(feeds)]
+
+
+class RefusesFloat32(Sound):
+    def __init__(self, model, threads):
+        super().__init__(model, threads)
+        if self.session.get_inputs()[0].type == "tensor(float)":
+            raise NotImplementedError("no float32")
+
+
+class RejectsValidInputs(Sound):
+    def run(self, feeds):
+        raise ValueError("I don't like these")
+
+
+class EchoesItsInput(Sound):
+    """It takes even the models that ONNX Runtime can't."""
+
+    def __init__(self, model, threads):
+        pass
+
+    def run(self, feeds):
+        return [next(iter(feeds.values())).copy()]
+
+
+class FailsToLoad(Sound):
+    def __init__(self, model, threads):
+        raise RuntimeError(f"the converter gave up after {len(model)} bytes")
+
+
+class HasABanner(Sound):
+    def __init__(self, model, threads):
+        print("Python banner")
+        os.write(1, b"unbuffered banner\n")
+        ctypes.CDLL(None).puts(b"buffered banner")
+        super().__init__(model, threads)
+
+
 class CrashesOnAbs(Sound):
     def __init__(self, model, threads):
         if b"Abs" in model:
