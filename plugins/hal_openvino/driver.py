@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -86,8 +87,9 @@ def _check_shapes(model: Any, outputs: int, *shapes: tuple[int, ...]) -> list[An
     If the outputs are all empty nothing has to run, and this gives each result's shape and dtype.
     """
     try:
-        model = model.clone()
-        model.reshape(dict(enumerate(map(ov.PartialShape, shapes))))
+        for parameter, shape in zip(model.get_parameters(), shapes, strict=True):
+            parameter.set_partial_shape(ov.PartialShape(shape))
+        model.validate_nodes_and_infer_types()  # `reshape` takes ten times as long.
     except (RuntimeError, MemoryError) as error:
         raise _classified(error, "", ValueError) from None
     if not any(0 in shape for shape in shapes):
@@ -188,12 +190,14 @@ class Network:
         self._releases, self._wiring = release, wiring
         self._busy: dict[Any, bool] = {}  # Each request under way, and whether it is interrupted.
         self._events: list[dict[str, Any]] = []
-        check = functools.partial(_check_shapes, model, wiring["outputs"])
-        self._check_shapes = functools.lru_cache(4096)(check)
+        check = functools.partial(_check_shapes, model.clone(), wiring["outputs"])
+        self._check_shapes, self._checking = functools.lru_cache(4096)(check), threading.Lock()
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
         arrays = [feeds[name] for name in self._wiring["inputs"]]
-        if empty := self._check_shapes(*(array.shape for array in arrays)):
+        with self._checking:
+            empty = self._check_shapes(*(array.shape for array in arrays))
+        if empty:
             return [np.zeros(*each) for each in empty]
         try:
             results = self._infer(arrays)
