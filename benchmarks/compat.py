@@ -47,6 +47,11 @@ def rows(folder):
     yield row("`hal.InferenceSession.run`, tiny model", times, "µs")
     yield row("The same under `hal.patch`", times | {"hal": times["patched"]}, "µs")
 
+    import onnxruntime
+
+    times = calls(tiny, ["y"], FEEDS, onnxruntime.RunOptions())
+    yield row("With a `RunOptions`", times, "µs")
+
     both = "(float[n, 8] x) => (float[n, 8] y, float[n, 8] z) { y = Relu(x) \n z = Neg(x) }"
     times = calls(small_model(folder, "both", both), ["y"], FEEDS)
     yield row("Naming one of two outputs", times, "µs")

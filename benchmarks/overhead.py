@@ -66,6 +66,10 @@ def rows(models, data, folder):
     tiny = small_model(folder, "tiny", "(float[n, 8] x) => (float[n, 8] y) { y = Relu(x) }")
     times = against_onnxruntime(tiny, {"x": np.ones((1, 8), np.float32)}, 5000, 21)
     yield row("ONNX Runtime, tiny model", times, "µs")
+    graph = "(float[n, 8] x) => (int64[n, 1] y) { p = Softmax(x) \n y = ArgMax<axis=1>(p) }"
+    guarded = small_model(folder, "guarded", graph)
+    times = against_onnxruntime(guarded, {"x": np.ones((1, 8), np.float32)}, 5000, 21)
+    yield row("ONNX Runtime, tiny model with a guard", times, "µs")
     times = against_onnxruntime(models / "resnet18.onnx", {"pixels": IMAGE}, 5, 61)
     yield row("ONNX Runtime, ResNet-18", times, "ms")
     graph = "(float[1, 3, 224, 224] x) => (float[1, 3, 1, 1] y) { y = GlobalAveragePool(x) }"

@@ -1,7 +1,6 @@
 """The hal session behind an InferenceSession, and a plain one for what hal can't do."""
 
 import contextlib
-import dataclasses
 import os
 import sys
 import time
@@ -32,6 +31,7 @@ from hal.session.session import Session, call_for, runner_of
 from hal.system import forking
 
 ort = import_runtime()
+_PLAIN = Call()
 _announced: set[tuple[int, str]] = set()
 
 
@@ -179,31 +179,26 @@ class Bridge:
         try:
             if run_options is None:
                 results = session.run(feeds, outputs=wanted)
-            elif options.has_adapters(run_options):
+            elif (entries := options.run_entries(run_options)) is None:
                 return self.plain_for("LoRA adapters").run(names, feeds, run_options)
             else:
-                results = self._run_with(session, wanted, feeds, run_options)
-        except InputError as error:
-            return self._run_converted(session, names, feeds, run_options, error)
+                # Other backends can't be stopped, so `terminate` is checked around the run.
+                call: Any = self._call(session, run_options, entries)
+                if run_options.terminate:
+                    raise errors.terminated()
+                results = session.run(feeds, outputs=wanted, options=call)
+                if run_options.terminate:
+                    raise errors.terminated()
         except Error as error:
+            if run_options is not None and run_options.terminate:
+                raise errors.terminated() from None
+            if isinstance(error, InputError):
+                return self._run_converted(session, names, feeds, run_options, error)
             raise errors.also_native(error) from None
         return [results[name] for name in names] if names else [*results.values()]
 
-    def _run_with(self, session: Session, wanted: Any, feeds: Any, run_options: Any) -> Any:
-        """Other backends and workers can't be stopped, so `terminate` is checked around the run."""
-        call: Any = self._call(session, run_options)
-        try:
-            if not run_options.terminate:
-                results = session.run(feeds, outputs=wanted, options=call)
-                if not run_options.terminate:
-                    return results
-        except Error:
-            if not run_options.terminate:
-                raise
-        raise errors.terminated()
-
-    def _call(self, session: Session, run_options: Any) -> Call | None:
-        runner, entries = runner_of(session), options.run_entries(run_options)
+    def _call(self, session: Session, run_options: Any, entries: Any) -> Call | None:
+        runner = runner_of(session)
         key = run_options, run_options.logid, entries, id(runner), os.getpid()
         if (latest := self._latest_call)[0] == key:  # Making one takes longer than a small run.
             return latest[1]
@@ -222,9 +217,9 @@ class Bridge:
                     raise UnsupportedError(f"RunOptions.{name} is unsupported: {reason}")
                 self._note(f"RunOptions.{name}", value, reason)
             return call
-        call = call or Call()
+        call = call or _PLAIN
         settings = {**call.settings.get(REFERENCE, {}), "callers_options": run_options}
-        call = dataclasses.replace(call, settings={REFERENCE: settings})
+        call = Call(call.timeout, call.tag, {REFERENCE: settings})
         self._latest_call = key, call
         return call
 

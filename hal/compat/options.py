@@ -246,19 +246,17 @@ def translate(
     return result
 
 
-def has_adapters(options: Any) -> bool:
-    calls = calls_to(options)
-    return bool(calls and any(call.method != "add_run_config_entry" for call in calls))
-
-
 def run_attributes(options: Any) -> list[tuple[str, Any]]:
     """Those that are changed, and that hal has no run option for."""
     values = ((name, getattr(options, name)) for name in _RUN_ATTRIBUTES)
     return [(name, value) for name, value in values if value != _RUN_ATTRIBUTES[name]]
 
 
-def run_entries(options: Any) -> tuple[tuple[str, str], ...]:
+def run_entries(options: Any) -> tuple[tuple[str, str], ...] | None:
+    """None if it has LoRA adapters."""
     if (calls := calls_to(options)) is not None:
+        if calls and any(call.method != "add_run_config_entry" for call in calls):
+            return None
         return tuple(call.arguments for call in calls) if calls else ()
     kind = registry.plugin(REFERENCE).backend.run_options
     return tuple(_probed(options.get_run_config_entry, map(kind.native_name, kind.model_fields)))

@@ -146,13 +146,13 @@ class LocalNetwork:
         handle = self._handle or self._open()
         handle.runs.append(None)
         try:
-            if self._direct and call is None and not self._closed:
-                return handle.native.run(feeds)  # type: ignore[no-any-return]
+            settings = call and call.settings.get(self._runtime.backend.name)
+            if self._direct and not self._closed:
+                native = handle.native
+                return native.run(feeds, settings) if settings else native.run(feeds)  # type: ignore[no-any-return]
             if self._remote:
                 return self._remote.run(feeds, call)
-            backend = self._runtime.backend
-            settings = call and call.settings.get(backend.name)
-            turn = contextlib.nullcontext() if backend.thread_safe else self._lock
+            turn = contextlib.nullcontext() if self._runtime.backend.thread_safe else self._lock
             # The calling thread computes too, so binding has to hold for it during the run.
             with turn, cpu.confined(self._runtime.cores):
                 if self._closed:

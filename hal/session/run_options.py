@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,14 @@ _REMEMBERED = 256
 Entries = Mapping[str, Mapping[str, Any]]
 
 
+@functools.cache
+def _public_class() -> type[RunOptions]:
+    """Most programs never import it, and an import statement costs as much as a small run."""
+    from hal.config.run_options import RunOptions
+
+    return RunOptions
+
+
 class RunOptionsTranslator:
     """Asks the plugins once for each distinct set of options."""
 
@@ -38,9 +47,7 @@ class RunOptionsTranslator:
     def of(self, options: RunOptions | Call | None) -> Call | None:
         if options is None or isinstance(options, Call):
             return options or self.default
-        from hal.config.run_options import RunOptions
-
-        if not isinstance(options, RunOptions):
+        if not isinstance(options, _public_class()):
             raise ContextError(f"options must be a hal.RunOptions, not {type(options).__name__}")
         if (known := self._known.get(options)) is None:
             known = self._translate(options.timeout, options.tag, options.options)

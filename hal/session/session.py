@@ -43,6 +43,10 @@ def closed(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
     raise closed_error()
 
 
+def _everything(outputs: Outputs) -> Outputs:
+    return outputs
+
+
 @functools.lru_cache(maxsize=256)
 def _only(outputs: frozenset[str]) -> Call:
     return Call(outputs=outputs)
@@ -260,7 +264,7 @@ class Session:
         """A function that picks the outputs from a result, and the settings for the run."""
         call = self._run_options.of(options)
         if outputs is None:
-            return lambda everything: everything, call
+            return _everything, call
         names = [outputs] if isinstance(outputs, str) else list(outputs)
         for name in names:
             if name not in self._output_names:
@@ -299,10 +303,8 @@ class Session:
         """Run on the model that suits the request, and verify the result."""
         if type(feeds) is RelaxedFeeds:
             return self._answer_relaxed(feeds, call)
-        if call and (wanted := call.outputs):
-            call = None if call is _only(wanted) else call  # Any other call takes a slower path.
-            if pruned := self._pruner.copy(self._copies, wanted):
-                return pruned._answer(feeds, call)
+        if call and call.outputs and (pruned := self._pruner.copy(self._copies, call.outputs)):
+            return pruned._answer(feeds, call)
         verifier = self._verifier  # First, so that it is never newer than the network.
         results = self._compute(feeds, call)
         names = self._output_names
