@@ -115,11 +115,7 @@ def _log(request: Request) -> bool:
     return False
 
 
-def _in_place(request: Request, compute: list[str]) -> list[str]:
-    if "GpuAcc" in compute:
-        reason = "with it, GpuAcc aborts as it loads a network"
-        request.if_set(request.unsupported, **dict.fromkeys(_IN_PLACE, reason))
-        return []
+def _in_place(request: Request) -> list[str]:
     request.if_set(request.applied, **dict.fromkeys(_IN_PLACE, ""))
     return list(filter(request.is_set, _IN_PLACE))
 
@@ -152,7 +148,7 @@ def configure(request: Request) -> Settings:
             "compute": compute,
             "backend_options": {name: options[name] for name in options if name in compute},
             **_gpu_settings(request, compute),
-            "in_place": _in_place(request, compute),
+            "in_place": _in_place(request),
             "verbose": request.context.verbose,
             "log": _log(request),
             "profiling": request.context.profiling,

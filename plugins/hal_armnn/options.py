@@ -96,5 +96,9 @@ NEVER_RUN = {
         ("GpuAcc", "gpu_fp16", "gpu_profiling", "cached_network_file", *cl_tuning.OPTIONS),
         "It has run only on a software OpenCL driver under qemu.",
     ),
+    **dict.fromkeys(
+        ("enable_import", "enable_export"),
+        "On GpuAcc it needs a Mali's driver, so there it has only been seen to be refused.",
+    ),
     "fast_math": "Debian's Compute Library has none of the CPU kernels that it would choose.",
 }

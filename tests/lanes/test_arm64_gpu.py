@@ -201,9 +201,14 @@ def test_mlgo_heuristics_choose_the_products_kernel(on_gpu, tmp_path):
         on_gpu(own={"mlgo_cl_tuned_parameters_file": heuristics})
 
 
-def test_import_and_export_are_unsupported(with_mesa):
-    own = {"python": with_mesa("python", AS_GPU), "enable_import": True, "enable_export": True}
-    with pytest.warns(hal.OptionWarning, match="enable_"):
-        session = hal.load(NETWORK, "armnn", hal.Context(devices=["gpu"], options={"armnn": own}))
-    with session:
-        assert error_of(session) < 1e-4
+def test_import_and_export_say_why_they_fail_and_harm_nothing(with_mesa):
+    python = with_mesa("python-for-import", AS_GPU)  # So that no worker is reused.
+    own = {"python": python, "enable_import": True, "enable_export": True}
+    context = hal.Context(devices=["gpu"], options={"armnn": own})
+    for causes in (("cl_arm_import_memory", "aborts"), ("first network",) * 2):
+        with pytest.warns(hal.OptionWarning, match="enable_"):
+            session = hal.load(NETWORK, "armnn", context)
+        with session:
+            assert causes[0] in session.report["armnn.enable_import"].reason
+            assert causes[1] in session.report["armnn.enable_export"].reason
+            assert error_of(session) < 1e-4

@@ -14,6 +14,7 @@ from .building import parse, replay
 from .causes import WHILE_BUILDING, WHILE_LOADING, WHILE_RUNNING, classifying
 from .runtime import Record, ann, path_of, shared_runtime
 
+_CACHE_LINE = 64
 _pool = {"threads": 1}  # CpuAcc has one for the process, and loading a network can resize it.
 
 
@@ -33,6 +34,16 @@ def _assignments(optimised: Any) -> list[tuple[str, str, str]]:
         optimised.SerializeToDot(path_of(drawing))
         pattern = r"LayerName : ([^\\]*)\\lLayerType : (\w+)\\lBackendID : (\w+)"
         return re.findall(pattern, drawing.read())
+
+
+def _aligned(array: Any) -> Any:
+    """Mali imports only memory that starts on a cache line."""
+    if not array.ctypes.data % _CACHE_LINE:
+        return array
+    room = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % _CACHE_LINE)
+    copy[...] = array
+    return copy
 
 
 def _unload(owner: int, runtime: Any, number: int) -> None:
@@ -58,6 +69,7 @@ class LoadedNetwork:
         options = _optimizer_options(backend_options, plan.get("reduce_to_fp16", False))
         options.m_ImportEnabled = imports = "enable_import" in in_place
         options.m_ExportEnabled = exports = "enable_export" in in_place
+        self._aligns = bool(in_place) and "GpuAcc" in compute
         sources = (ann.MemorySource_Undefined, ann.MemorySource_Malloc)
         properties = ann.INetworkProperties(False, sources[imports], sources[exports])
         backends = [ann.BackendId(name) for name in compute]
@@ -99,6 +111,8 @@ class LoadedNetwork:
             return [(at, tensor(info, array.data)) for (at, info), array in pairs]
 
         results = [np.empty(port["shape"], port["dtype"]) for port in self._results]
+        if self._aligns:
+            arrays, results = list(map(_aligned, arrays)), list(map(_aligned, results))
         self._runtime.EnqueueWorkload(
             self._open_number(),
             bound(ann.ConstTensor, self._inputs, arrays),

@@ -17,7 +17,7 @@ import numpy as np
 from . import native
 from .loaded import LoadedNetwork, probe_network
 from .probing import in_child, try_heuristics
-from .runtime import Record, path_of, shared_runtime
+from .runtime import Record, gpu_started, path_of, shared_runtime
 from .times import kernel_times, wall_times
 
 _RUNS_PER_PROFILER = 32
@@ -64,10 +64,13 @@ class Network:
         self._tuner: native.Tuner | None = None
         self._heuristics: native.Heuristics | None = None
         self.info: Record = {"bad_heuristics": False, "tuned": None}
+        unsafe = self._unsafe_in_place(wanted := settings["in_place"])
         if tuner := settings["tuner"]:
             self._ready_tuner(tuner["table"], tuner["heuristics"])
         self._loaded = self._load()
-        self.info["not_in_place"] = self._use_buffers_in_place(settings["in_place"])
+        self.info["not_in_place"] = unsafe | self._use_in_place(
+            [x for x in wanted if x not in unsafe]
+        )
         if tuner and tuner["update"]:
             self.info["tuned"] = self._tune()
         for message in self._loaded.messages:
@@ -103,7 +106,23 @@ class Network:
         with self._configured(tuning_level):
             return loaded.run([_made_up(port) for port in self._plan["inputs"]])
 
-    def _use_buffers_in_place(self, wanted: list[str]) -> dict[str, str]:
+    def _unsafe_in_place(self, wanted: list[str]) -> dict[str, str]:
+        """GpuAcc aborts if a caller's buffer borders on certain layers, so a child loads first."""
+        if "GpuAcc" not in self._settings["compute"]:
+            return {}
+        if gpu_started.is_set():
+            return dict.fromkeys(wanted, "only a process's first network on GpuAcc can try it")
+
+        def load(name: str) -> Iterator[Record]:
+            self._in_place = [name]
+            with contextlib.suppress(Exception):  # The parent meets it too, and reports it.
+                self._load()
+            yield {"survived": True}
+
+        aborting = [name for name in wanted if not in_child(functools.partial(load, name))]
+        return dict.fromkeys(aborting, "with it, GpuAcc aborts as it loads this network")
+
+    def _use_in_place(self, wanted: list[str]) -> dict[str, str]:
         """Gives why, for each that can't be had. Arm NN tells only in a run, and not always."""
         obstacles, expected = {}, None
         for name in wanted:
@@ -116,7 +135,8 @@ class Network:
                         raise ValueError("Arm NN gives this model other results with it")
                 self._loaded = loaded
             except (RuntimeError, ValueError, OSError) as error:
-                obstacles[self._in_place.pop()] = str(error)
+                hint = " (it needs OpenCL's cl_arm_import_memory)" * ("ClImport" in str(error))
+                obstacles[self._in_place.pop()] = f"{error}{hint}"
         return obstacles
 
     def _tune(self) -> str:

@@ -5,6 +5,7 @@ import functools
 import io
 import platform
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +29,21 @@ __all__ = [
     "ann",
     "backend_libraries",
     "backends_present",
+    "gpu_started",
     "path_of",
     "pyarmnn",
     "shared_runtime",
 ]
 
 
+gpu_started = threading.Event()
+"""Once it is set, a forked child can't use the GPU."""
+
+
 @functools.cache
 def shared_runtime(gpu: bool, gpu_profiling: bool) -> Any:
+    if gpu:
+        gpu_started.set()
     options = ann.CreationOptions()
     options.m_EnableGpuProfiling = gpu_profiling
     with contextlib.ExitStack() as stack:
