@@ -48,7 +48,7 @@ def hal_describe() -> Backend:
     return Backend(
         name="mindspore-lite",
         api_version=1,
-        driver=Path(__file__).with_name("driver.py"),
+        driver=Path(__file__).with_name("driver") / "__init__.py",
         module="mindspore_lite",
         formats=("onnx", "tflite", "ms", "mindir"),
         file_identifiers={"ms": b"MSL2"},
