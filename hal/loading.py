@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from hal.config import registry
-from hal.config.backend import DEFAULT_BACKEND
+from hal.config.backend import default_backend
 from hal.config.context import Context, checked_context
 from hal.model import Model, ModelSource
 from hal.session.model_config import with_model_config
@@ -20,7 +20,8 @@ Planner = Callable[[Model, str | None, Context], Plan]
 def load(model: ModelSource, backend: str | None = None, context: Context | None = None) -> Session:
     """Open a model, given as a path, bytes or an `onnx.ModelProto`, on the backend named.
 
-    With no backend named, it is the one that tuning chose, or else ONNX Runtime.
+    With no backend named, it is the one that tuning chose, or else ONNX Runtime, and LiteRT
+    for a .tflite model.
     """
     return load_planned(model, backend, checked_context(context), plan_for)
 
@@ -50,7 +51,7 @@ def _loading() -> AbstractContextManager[None]:
 def plan_for(model: Model, backend: str | None, context: Context) -> Plan:
     """What a session would run, with tuning and the model's own configuration applied."""
     if not _may_be_tuned(model, context):
-        plan = Plan.untuned(model, backend or DEFAULT_BACKEND, context)
+        plan = Plan.untuned(model, backend or default_backend(model.format), context)
     else:
         from hal.tuning.selection import select
 

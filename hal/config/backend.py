@@ -17,6 +17,17 @@ DEFAULT_BACKEND = "onnxruntime"
 REFERENCE = "onnxruntime"
 """With its optimiser off, it gives the results that every backend is verified against."""
 
+OWN_RUNTIMES = {"tflite": "litert"}
+"""The formats that have another default and reference than those two."""
+
+
+def default_backend(model_format: str) -> str:
+    return OWN_RUNTIMES.get(model_format, DEFAULT_BACKEND)
+
+
+def reference_backend(model_format: str) -> str | None:
+    return REFERENCE if model_format == "onnx" else OWN_RUNTIMES.get(model_format)
+
 
 @dataclass(frozen=True)
 class Flag:
@@ -84,6 +95,9 @@ class Backend:
 
     static_shapes: bool = False
     """The runtime has no dynamic shapes, so hal prepares a network for each set of them."""
+
+    resizes_tflite: bool = False
+    """It takes any size along a .tflite model's free axes. Otherwise only the stored shapes do."""
 
     int8_kernels: bool = False
     """It runs quantised ONNX models quickly, so tuning tries other plugins' recipes on it."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from hal import hookspecs
-from hal.config.backend import API_VERSION, DEFAULT_BACKEND, Backend
+from hal.config.backend import API_VERSION, DEFAULT_BACKEND, OWN_RUNTIMES, Backend
 from hal.config.fields import ContextFields
 from hal.errors import BackendUnavailableError, suggest
 from hal.system import forking
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 GROUP = "hal.backends"
 _OWN_DISTRIBUTION = "inference-hal"
+_DEFAULTS = {DEFAULT_BACKEND, *OWN_RUNTIMES.values()}
 
 
 def canonical(name: str) -> str:
@@ -94,7 +95,7 @@ def shadowed() -> Iterator[tuple[str, str]]:
 
 def plugin(name: str) -> Plugin:
     key = canonical(str(name))
-    if key != DEFAULT_BACKEND and key not in _claims() and key not in names():
+    if key not in _DEFAULTS and key not in _claims() and key not in names():
         raise BackendUnavailableError(f"unknown backend {name!r}: {suggest(key, _claims())}")
     return _load(key)
 
@@ -102,8 +103,8 @@ def plugin(name: str) -> Plugin:
 @functools.cache
 @forking.postponed()
 def _load(name: str) -> Plugin:
-    # The default comes with hal, so most programs are spared a search of what is installed.
-    entry_point = None if name == DEFAULT_BACKEND else _claims()[name][0]
+    # The defaults come with hal, so most programs are spared a search of what is installed.
+    entry_point = None if name in _DEFAULTS else _claims()[name][0]
     try:
         hooks = entry_point.load() if entry_point else importlib.import_module(f"hal_{name}")
         return Plugin(name, hooks)

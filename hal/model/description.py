@@ -1,7 +1,7 @@
 """What hal needs to know about a model. It is cached, so that a warm load parses nothing."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from hal.tensors import TensorSpec
@@ -41,11 +41,17 @@ class Description:
     tuning: str | None = None
     """The tuning embedded in the model."""
     digest_without_metadata: str | None = None
+    stored_shapes: list[list[int]] = field(default_factory=list)
+    """Of a .tflite model's inputs and then its outputs. The file has a size for a free axis too."""
+    quantised: bool = False
+    """A .tflite model has quantised tensors."""
+    stateful: bool = False
+    """A .tflite model's results depend on earlier runs, through variables or random numbers."""
 
     @property
     def quantises(self) -> bool:
         """Whether it rounds activations to integers."""
-        return any(
+        return self.quantised or any(
             name.endswith(("QuantizeLinear", "MatMulNBits")) or name.startswith("QLinear")
             for name in self.operators
         )
@@ -60,6 +66,12 @@ class Description:
         """Whether its inputs are all plain tensors, and some have no fixed shape."""
         plain = all(spec.kind == "tensor" and not spec.optional for spec in self.inputs)
         return plain and any(spec.static_shape is None for spec in self.inputs)
+
+    def at_stored_shapes(self) -> Self:
+        """The model as it runs on a backend that can't resize it."""
+        pairs = zip(self.inputs + self.outputs, self.stored_shapes, strict=True)
+        specs = tuple(replace(spec, shape=tuple(shape)) for spec, shape in pairs)
+        return replace(self, inputs=specs[: len(self.inputs)], outputs=specs[len(self.inputs) :])
 
     def to_json(self) -> dict[str, Any]:
         specs = {side: [spec.to_json() for spec in getattr(self, side)] for side in _SPECS}

@@ -28,7 +28,8 @@ class Guard(NamedTuple):
 
     def check(self, array: Array) -> None:
         _, low, high, problem = self
-        size = array.size
+        if (size := array.size) == 1 and low <= array.item() <= high:
+            return
         # The norm bounds every item, and takes one quick pass where the extremes take two.
         large = size > _LARGE and array.dtype == _FLOAT32 and low == -high
         if not size or (large and math.sqrt(np.vdot(array, array)) * 2 < high):

@@ -1,8 +1,11 @@
 """A graph of any format but ONNX, with just enough in it to work out what its tensors can hold."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from hal.errors import InputError, UnsupportedError, printable
+from hal.model.guards import Guard
 from hal.tensors import Array
 
 
@@ -59,3 +62,33 @@ class Skeleton:
     def column(self, indices: int, column: int, user: Operator) -> int | None:
         """Add a tensor that has one column of another, if possible."""
         return None
+
+
+def place_guards(skeleton: Skeleton, guards: Iterable[Guard]) -> list[Guard]:
+    """Make guards that go by their tensor's number fit for `Preparation.guard`.
+
+    Constants are checked now, and a computed tensor is added to the skeleton's outputs.
+    """
+    computed = {index for operator in skeleton.operators for index in operator.outputs}
+    placed: dict[tuple[str | int, float, float], Guard] = {}
+    for guard in guards:
+        tensor = skeleton.tensors[index := int(guard.tensor)]
+        if index in skeleton.inputs:
+            guard = guard._replace(tensor=tensor.name)
+        elif index in computed:
+            if index not in skeleton.outputs:
+                skeleton.outputs.append(index)
+            guard = guard._replace(tensor=skeleton.outputs.index(index))
+        else:
+            _check_constant(guard, tensor.values)
+            continue
+        placed.setdefault(guard[:3], guard._replace(problem=printable(guard.problem)))
+    return list(placed.values())
+
+
+def _check_constant(guard: Guard, values: Any) -> None:
+    try:
+        if values is not None:
+            guard.check(values)
+    except InputError as error:
+        raise UnsupportedError(printable(f"no run could be trusted: {error}")) from None

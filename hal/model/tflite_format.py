@@ -17,6 +17,7 @@ from hal.tensors import Array, TensorSpec
 
 _LEFT_OUT = -1  # Stands for an optional input.
 _MOST_AXES = 64
+_STATEFUL = {"ASSIGN_VARIABLE", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"}
 
 
 def _enum_names(enumeration: type) -> dict[int, str]:
@@ -138,17 +139,27 @@ class Subgraph(Skeleton):
         node = (self.tensors[outputs[0]].name if outputs else kind, kind)
         return Operator(kind, inputs, outputs, node, options, activation)
 
+    def spec(self, index: int) -> TensorSpec:
+        """With the axes that the tensor's shape signature leaves free."""
+        tensor, signature = self.tensors[index], self._graph.Tensors(index).ShapeSignatureAsNumpy()
+        if tensor.dtype not in np.sctypeDict:
+            problem = f"tensor {tensor.name!r} has the type {tensor.dtype}, which hal can't pass"
+            raise UnsupportedError(problem)
+        free = {axis for axis, size in enumerate(np.ravel(signature)) if size < 0}
+        shape = tuple(None if axis in free else size for axis, size in enumerate(tensor.shape))
+        # The converter can't know what a custom operator gives, and stores no axes for it.
+        custom = (x for x in self.operators if x.kind not in _OPERATORS.values())
+        unknown = not shape and any(index in operator.outputs for operator in custom)
+        return TensorSpec(tensor.name, np.dtype(tensor.dtype), None if unknown else shape)
+
 
 def _require(indices: Iterable[int], allowed: Container[int]) -> None:
     if missing := [index for index in indices if index not in allowed]:
         raise ValueError(f"nothing gives tensor {missing[0]} a value")
 
 
-def _spec(tensor: Tensor) -> TensorSpec:
-    name, dtype = tensor.name, tensor.dtype
-    if dtype not in np.sctypeDict:
-        raise UnsupportedError(f"tensor {name!r} has the type {dtype}, which hal can't pass")
-    return TensorSpec(name, np.dtype(dtype), tuple(tensor.shape))
+def _is_quantised(tensor: Tensor) -> bool:
+    return bool(tensor.scale) and "int" in tensor.dtype
 
 
 def _metadata(model: Any) -> dict[str, str | None]:
@@ -167,11 +178,15 @@ def describe(content: bytes, name: str) -> Description:
         raise ModelError(f"{name} is not a TensorFlow Lite model")
     model = tflite.Model.GetRootAs(content)
     _check_fields(model)
-    main, *_ = (Subgraph(content, number) for number in range(model.SubgraphsLength()))
+    main, *others = (Subgraph(content, number) for number in range(model.SubgraphsLength()))
+    operators = set(map(_kind, items(model, "OperatorCodes")))
     return Description(
-        inputs=tuple(_spec(main.tensors[index]) for index in main.inputs),
-        outputs=tuple(_spec(main.tensors[index]) for index in main.outputs),
+        inputs=tuple(map(main.spec, main.inputs)),
+        outputs=tuple(map(main.spec, main.outputs)),
+        stored_shapes=[main.tensors[index].shape for index in (*main.inputs, *main.outputs)],
+        quantised=any(_is_quantised(x) for graph in (main, *others) for x in graph.tensors),
+        stateful=not _STATEFUL.isdisjoint(operators),
         nodes=[operator.node for operator in main.operators],
-        operators=sorted(set(map(_kind, items(model, "OperatorCodes")))),
+        operators=sorted(operators),
         metadata=_metadata(model),
     )

@@ -2,7 +2,7 @@
 
 import contextlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ _SHARED_OPTIONS = {
     **dict.fromkeys(("AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D"), "POOL2D"),
     **dict.fromkeys(("MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "SUM"), "REDUCER"),
     "L2_NORMALIZATION": "L2NORM",
+    "RANDOM_UNIFORM": "RANDOM",
 }
 _SAME_NAME = """ABS ADD CAST CEIL COS DIV ELU EQUAL EXP FLOOR GATHER GELU GREATER HARD_SWISH
 LEAKY_RELU LESS LOG LOG_SOFTMAX MUL NEG PAD POW REDUCE_MAX REDUCE_MIN RELU RELU6 RESHAPE ROUND RSQRT
@@ -67,6 +68,7 @@ class TFLiteGraph(Subgraph):
     def __init__(self, content: bytes) -> None:
         super().__init__(content + bytes(-len(content) % _ALIGNMENT))
         self.has_subgraphs = self._model.SubgraphsLength() > 1
+        self.has_variables = any(x.IsVariable() for x in items(self._graph, "Tensors"))
         stored = zip(self.operators, items(self._graph, "Operators"), strict=True)
         self._stored = {id(operator): (operator, table) for operator, table in stored}
         self._quantised_like: dict[int, int] = {}
@@ -119,13 +121,57 @@ class TFLiteGraph(Subgraph):
         self.operators.insert(self._position(user), picking)
         return result
 
-    def serialised(self) -> bytes:
-        """New tables in front of the old file, to which they refer for all that is unchanged."""
-        writer = _Writer(self._content)
-        buffers = [  # Weights that are stored by their offset in the file would move.
-            writer.buffer(stored_data(table, self._content)) if table.Size() else writer.old(table)
-            for table in items(self._model, "Buffers")
-        ]
+    def total(self, index: int, user: Operator) -> int:
+        """Add a tensor that has the sum of another's values, and is computed before `user`."""
+        if not (rank := len(self.tensors[index].shape)):
+            return index
+        inputs = [index, self.add_constant(np.arange(rank, dtype=np.int32))]
+        result, node = self.add_tensor([1] * rank, index), (f"{user.node[0]}/guard", "SUM")
+        summing = Operator("SUM", inputs, [result], node, {"keep_dims": True})
+        self.operators.insert(self._position(user), summing)
+        return result
+
+    def serialised(self, metadata: Mapping[str, str] | None = None) -> bytes:
+        """New tables in front of the old file, to which they refer for all that is unchanged.
+
+        It has no signatures, and no metadata but this.
+        """
+        writer = _Writer(self._content, self._model)
+        tensors = self._tensors(writer)
+        operators = [self._written(writer, x, range(len(tensors))) for x in self.operators]
+        _, *others = map(writer.old, items(self._model, "Subgraphs"))
+        main = writer.subgraph(tensors, operators, self.inputs, self.outputs)
+        return writer.file([main, *others], metadata or {})
+
+    def serialised_by_operator(
+        self, metadata: Mapping[str, str] | None = None
+    ) -> tuple[bytes, list[dict[str, Any]]]:
+        """A model with a subgraph for each operator, and each one's `node`, `inputs` and `outputs`.
+
+        Those two have the numbers of this graph's tensors, and are the subgraph's first ones. An
+        operator that decodes weights goes with those that use them. The graph has no subgraphs.
+        """
+        writer, steps, subgraphs = _Writer(self._content, self._model), [], []
+        tensors, computed = self._tensors(writer), set(self.inputs)
+        decoding: dict[int, list[Operator]] = {}
+        for operator in self.operators:
+            piece = [x for index in dict.fromkeys(operator.inputs) for x in decoding.get(index, ())]
+            piece.append(operator)
+            inputs = list(dict.fromkeys(x for x in operator.inputs if x in computed))
+            decodes = operator.kind in ("DENSIFY", "DEQUANTIZE") and not inputs
+            if decodes and operator.outputs[0] not in self.outputs:
+                decoding[operator.outputs[0]] = piece
+                continue
+            computed.update(outputs := [x for x in operator.outputs if x >= 0])
+            used = [*inputs, *outputs, *(x for each in piece for x in each.inputs + each.outputs)]
+            places = {x: at for at, x in enumerate(dict.fromkeys(x for x in used if x >= 0))}
+            operators = [self._written(writer, each, places) for each in piece]
+            ends = ([places[x] for x in side] for side in (inputs, outputs))
+            subgraphs.append(writer.subgraph([tensors[x] for x in places], operators, *ends))
+            steps.append({"node": operator.node, "inputs": inputs, "outputs": outputs})
+        return writer.file(subgraphs, metadata or {}), steps
+
+    def _tensors(self, writer: "_Writer") -> list[int]:
         stored = list(items(self._graph, "Tensors"))
         tensors = []
         for index, tensor in enumerate(self.tensors):
@@ -135,41 +181,28 @@ class TFLiteGraph(Subgraph):
             fields = {
                 "Name": writer.CreateString(tensor.name),
                 "Shape": writer.numbers(tensor.shape),
+                "Buffer": writer.buffer(tensor.data),
             }
             if tensor.scale:
                 like = stored[self._quantised_like.get(index, index)]
                 fields["Quantization"] = writer.old(like.Quantization())
             kind = getattr(tflite.TensorType, tensor.dtype.upper())
-            tensors.append(writer.new("Tensor", Type=kind, Buffer=len(buffers), **fields))
-            buffers.append(writer.buffer(tensor.data))
-        codes = list(map(writer.old, items(self._model, "OperatorCodes")))
-        _, *others = map(writer.old, items(self._model, "Subgraphs"))
-        operators = [self._written(writer, operator, codes) for operator in self.operators]
-        graph = writer.new(
-            "SubGraph",
-            Name=writer.CreateString(self._graph.Name() or b"main"),
-            Tensors=writer.tables(tensors),
-            Operators=writer.tables(operators),
-            Inputs=writer.numbers(self.inputs),
-            Outputs=writer.numbers(self.outputs),
-        )
-        model = writer.new(
-            "Model",
-            Version=self._model.Version(),
-            OperatorCodes=writer.tables(codes),
-            Subgraphs=writer.tables([graph, *others]),
-            Buffers=writer.tables(buffers),
-        )
-        writer.Finish(model, b"TFL3")
-        return bytes(writer.Output())
+            tensors.append(writer.new("Tensor", Type=kind, **fields))
+        return tensors
 
-    def _written(self, writer: "_Writer", operator: Operator, codes: list[int]) -> int:
+    def _written(
+        self, writer: "_Writer", operator: Operator, places: Mapping[int, int] | range
+    ) -> int:
+        """`places` has the number that each tensor gets."""
+        sides = {"inputs": operator.inputs, "outputs": operator.outputs}
+        ends = {
+            name.title(): writer.numbers([x if x < 0 else places[x] for x in side])
+            for name, side in sides.items()
+        }
         _, table = self._stored.get(id(operator), (None, None))
-        if table and operator == self._operator(table):
-            return writer.old(table)
+        if table and operator == replace(self._operator(table), **sides):  # type: ignore[arg-type]
+            return writer.rewired(table, ends)
         name = _SHARED_OPTIONS.get(operator.kind, operator.kind.replace("_", ""))
-        ends = {"Inputs": writer.numbers(operator.inputs)}
-        ends["Outputs"] = writer.numbers(operator.outputs)
         if (kind := _OPTIONS.get(name)) and (operator.options or name != "RESHAPE"):
             fields = {
                 _camel(key): writer.numbers(value) if isinstance(value, list) else value
@@ -182,27 +215,79 @@ class TFLiteGraph(Subgraph):
             ends["BuiltinOptions"] = writer.new(kind, **fields)
         code = getattr(tflite.BuiltinOperator, operator.kind)
         short = min(code, tflite.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
-        codes.append(writer.new("OperatorCode", BuiltinCode=code, DeprecatedBuiltinCode=short))
-        return writer.new("Operator", OpcodeIndex=len(codes) - 1, **ends)
+        writer.codes.append(
+            writer.new("OperatorCode", BuiltinCode=code, DeprecatedBuiltinCode=short)
+        )
+        return writer.new("Operator", OpcodeIndex=len(writer.codes) - 1, **ends)
 
 
 class _Writer(flatbuffers.Builder):  # type: ignore[misc]
     """Builds a file backwards, from a copy of another at its end."""
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, model: Any) -> None:
         super().__init__(0)
-        self._size = len(content)
+        self._size, self._version = len(content), model.Version()
         self.aligned(content)
+        self.codes = list(map(self.old, items(model, "OperatorCodes")))
+        self._buffers: list[int] = []
+        for table in items(model, "Buffers"):
+            if table.Size():  # Weights that are stored by their offset in the file would move.
+                self.buffer(stored_data(table, content))
+            else:
+                self._buffers.append(self.old(table))
 
     def aligned(self, content: bytes) -> int:
         self.Prep(_ALIGNMENT, len(content))
         return int(self.CreateByteVector(content))
 
     def buffer(self, data: Array | None) -> int:
-        return self.new("Buffer", **{} if data is None else {"Data": self.aligned(data.tobytes())})
+        """Gives the new buffer's number."""
+        fields = {} if data is None else {"Data": self.aligned(data.tobytes())}
+        self._buffers.append(self.new("Buffer", **fields))
+        return len(self._buffers) - 1
 
     def old(self, table: Any) -> int:
-        return int(self._size - table._tab.Pos)
+        return int(self._size - getattr(table, "_tab", table).Pos)
+
+    def rewired(self, operator: Any, fields: dict[str, int]) -> int:
+        """An old operator, with other `Inputs` and `Outputs`."""
+        for name in ("BuiltinOptions", "BuiltinOptions2"):
+            if options := getattr(operator, name)():
+                fields[name] = self.old(options)
+                fields[f"{name}Type"] = getattr(operator, f"{name}Type")()
+        if operator.CustomOptionsLength():
+            fields["CustomOptions"] = self.aligned(operator.CustomOptionsAsNumpy().tobytes())
+        if operator.IntermediatesLength():
+            fields["Intermediates"] = self.numbers(list(items(operator, "Intermediates")))
+        return self.new("Operator", OpcodeIndex=operator.OpcodeIndex(), **fields)
+
+    def subgraph(
+        self, tensors: list[int], operators: list[int], inputs: list[int], outputs: list[int]
+    ) -> int:
+        return self.new(
+            "SubGraph",
+            Name=self.CreateString("main"),
+            Tensors=self.tables(tensors),
+            Operators=self.tables(operators),
+            Inputs=self.numbers(inputs),
+            Outputs=self.numbers(outputs),
+        )
+
+    def file(self, subgraphs: list[int], metadata: Mapping[str, str]) -> bytes:
+        entries = []
+        for name, text in metadata.items():
+            buffer = self.buffer(np.frombuffer(text.encode(), np.uint8))
+            entries.append(self.new("Metadata", Name=self.CreateString(name), Buffer=buffer))
+        model = self.new(
+            "Model",
+            Version=self._version,
+            OperatorCodes=self.tables(self.codes),
+            Subgraphs=self.tables(subgraphs),
+            Buffers=self.tables(self._buffers),
+            Metadata=self.tables(entries),
+        )
+        self.Finish(model, b"TFL3")
+        return bytes(self.Output())
 
     def new(self, kind: str, **fields: Any) -> int:
         getattr(tflite, f"{kind}Start")(self)

@@ -49,6 +49,8 @@ class Runner:
     def description(self) -> Description:
         """For a runtime's own format, only the open network knows the inputs and outputs."""
         description = self.plan.model.description
+        if description.stored_shapes:
+            return self.request.model.description
         if description.outputs or not isinstance(self.engine, SingleNetwork):
             return description
         return self.engine.describe()
@@ -104,6 +106,8 @@ def _configure(
         raise UnsupportedError(
             f"{plugin.name} can't run {model.name}, a .{model.format} model: it takes {formats}"
         )
+    if model.description.stored_shapes and not plugin.backend.resizes_tflite:
+        model = dataclasses.replace(model, description=model.description.at_stored_shapes())
     share = cpu.plan(context)
     cores = share.cores if cpu.CAN_BIND else None
     location, runtime = connect(plugin, context, cores)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 
-from hal.config.backend import DEFAULT_BACKEND
+from hal.config.backend import DEFAULT_BACKEND, default_backend
 from hal.config.context import Context
 from hal.config.report import Outcome, Status
 from hal.errors import ContextError, Error, ModelError, UnsupportedError
@@ -232,5 +232,5 @@ def select(model: Model, backend: str | None, context: Context, cache: Cache) ->
                 plan = _plan(found, model, model, context, "model")
             except ContextError as error:
                 raise ModelError(f"the tuning in {model.name} is damaged: {error}") from None
-    plan = plan or Plan.untuned(model, backend or DEFAULT_BACKEND, context)
+    plan = plan or Plan.untuned(model, backend or default_backend(model.format), context)
     return plan.replace(tuning=said, outcomes=outcomes)

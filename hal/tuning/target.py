@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from hal.config import registry
-from hal.config.backend import DEFAULT_BACKEND
+from hal.config.backend import default_backend
 from hal.config.context import Context
 from hal.config.devices import choose_device, kind_of
 from hal.errors import BackendUnavailableError, ContextError, Error, UnsupportedError
@@ -95,7 +95,8 @@ class Lineup:
 
     def _usable(self, backend: str | None) -> dict[str, Target]:
         targets, errors = {}, []
-        names = sorted(registry.names(), key=lambda name: name != DEFAULT_BACKEND)
+        default = default_backend(self._model.format)
+        names = sorted(registry.names(), key=lambda name: name != default)
         for name in [backend] if backend else names:
             try:
                 if self._model.format not in registry.plugin(name).backend.formats:

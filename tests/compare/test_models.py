@@ -122,8 +122,9 @@ def test_tflite_outputs_are_compared_and_the_rest_is_explained(tmp_path):
     fp16 = hal.compare(path, X[None], "armnn", ("armnn", hal.Context(cpu_fp16=True)), tolerance=0)
     assert (fp16.matches, fp16.divergence) == (False, None)
     assert "can't cut a .tflite model" in str(fp16)
-    with pytest.raises(hal.UnsupportedError, match="name two backends"):
-        hal.compare(path, X[None], "armnn")
+    for backend, reference in (("armnn", "litert"), (None, "unoptimised litert")):
+        comparison = hal.compare(path, X[None], backend)
+        assert (comparison.matches, comparison.expected) == (True, reference)
 
 
 PIXELS = graphs.random(1, 3, 32, 32)

@@ -1,12 +1,12 @@
 """The guards of a model that isn't ONNX, whose skeleton goes through the same analysis."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from hal.errors import InputError, UnsupportedError, printable
+from hal.errors import UnsupportedError, printable
 from hal.graph.analysis.hazards import Hazards
 from hal.graph.building.builder import constant_value
 from hal.graph.nodes import Origin, constant
@@ -174,33 +174,3 @@ def index_guards(skeleton: Skeleton, from_end: bool) -> list[Guard]:
                 problem = f"{operator.place} got an index outside {low} to {size - 1}: {{value}}"
                 guards += [Guard(indices, low, size - 1, problem)] if size >= 0 else []
     return guards
-
-
-def place_guards(skeleton: Skeleton, guards: Iterable[Guard]) -> list[Guard]:
-    """Make guards that go by their tensor's number fit for `Preparation.guard`.
-
-    Constants are checked now, and a computed tensor is added to the skeleton's outputs.
-    """
-    computed = {index for operator in skeleton.operators for index in operator.outputs}
-    placed: dict[tuple[str | int, float, float], Guard] = {}
-    for guard in guards:
-        tensor = skeleton.tensors[index := int(guard.tensor)]
-        if index in skeleton.inputs:
-            guard = guard._replace(tensor=tensor.name)
-        elif index in computed:
-            if index not in skeleton.outputs:
-                skeleton.outputs.append(index)
-            guard = guard._replace(tensor=skeleton.outputs.index(index))
-        else:
-            _check_constant(guard, tensor.values)
-            continue
-        placed.setdefault(guard[:3], guard._replace(problem=printable(guard.problem)))
-    return list(placed.values())
-
-
-def _check_constant(guard: Guard, values: Any) -> None:
-    try:
-        if values is not None:
-            guard.check(values)
-    except InputError as error:
-        raise UnsupportedError(printable(f"no run could be trusted: {error}")) from None

@@ -2,10 +2,11 @@
 
 `verifier` decides which runs, and keeps the verdict. `checker` makes one check, and finds the
 optimiser pass that is to blame. A result within `tolerance` passes at once. Any other passes only
-if `rounding` explains it, which it tells from the edited models of `probes`.
+if `rounding` explains it, which it tells from the edited models of `probes`
+or `tflite_probe`.
 """
 
-from hal.session.verification.checker import reference_context, reference_plan
+from hal.session.verification.checker import reference_context, reference_plan, why_no_reference
 from hal.session.verification.verifier import (
     Verifier,
     digest_inputs,
@@ -20,4 +21,5 @@ __all__ = [
     "reference_context",
     "reference_plan",
     "start_verifying",
+    "why_no_reference",
 ]

@@ -9,14 +9,23 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from hal.config import registry
-from hal.config.backend import REFERENCE
+from hal.config.backend import REFERENCE, reference_backend
 from hal.config.context import Context
-from hal.errors import Error, InputError, MismatchError, ModelError, UnsupportedError
-from hal.model import Model
+from hal.errors import (
+    BackendUnavailableError,
+    Error,
+    InputError,
+    MismatchError,
+    ModelError,
+    UnsupportedError,
+)
+from hal.model import Model, read_model
 from hal.runtime.base import Call, Compute, StandIn, closed_error
+from hal.runtime.connect import locate
 from hal.session.difference import disagreement
 from hal.session.plan import Cure, Plan
 from hal.session.verification.tolerance import Precision, Tensors, excess, tensors_of
+from hal.storage.cache import Cache
 from hal.system import forking
 from hal.tensors import Feeds
 
@@ -55,25 +64,37 @@ class Verdict(NamedTuple):
     cure: Cure | None = None
 
 
-def reference_context(like: Context) -> Context:
+def why_no_reference(model: Model, like: Context) -> str:
+    if not (backend := reference_backend(model.format)):
+        return f"the reference can't run .{model.format} models"
+    try:
+        if backend != REFERENCE:  # That one comes with hal.
+            locate(registry.plugin(backend), like.options.get(backend, {}).get("python"))
+    except BackendUnavailableError as error:
+        return f"the reference for .{model.format} models is missing, as {error}"
+    return ""
+
+
+def reference_context(like: Context, backend: str = REFERENCE) -> Context:
     """For the model as written: no optimiser, and true fp32 on the CPU.
 
     Of the other context it keeps what can't change results.
     """
-    optimizer = registry.plugin(REFERENCE).backend.optimizer
+    optimizer = registry.plugin(backend).backend.optimizer
     options = dict(optimizer.off if optimizer else {})
-    own = like.options.get(REFERENCE, {})
+    own = like.options.get(backend, {})
     options |= {name: own[name] for name in _SHARED_OPTIONS if own.get(name)}
     shared = {name: value for name, value in like.given().items() if name in _SHARED}
-    return Context(**shared, verify=False, options={REFERENCE: options})
+    return Context(**shared, verify=False, options={backend: options})
 
 
 def reference_plan(model: Model, like: Context) -> Plan:
-    context = reference_context(like).replace(allocator="system")
+    backend = reference_backend(model.format) or REFERENCE
+    context = reference_context(like, backend).replace(allocator="system")
     if like.isolate or like.timeout:  # The caller doesn't trust the model with its process.
         limit = max(like.load_timeout, like.timeout or 0)
         context = context.replace(isolate=like.isolate, timeout=limit, load_timeout=limit)
-    return Plan.untuned(model, REFERENCE, context).for_copy()
+    return Plan.untuned(model, backend, context).for_copy()
 
 
 class Checker:
@@ -116,8 +137,10 @@ class Checker:
         self, feeds: Feeds, actual: dict[str, Any], expected: dict[str, Any]
     ) -> None:
         """A custom operator may be random, or keep a state."""
-        custom = self._reference.context.options[REFERENCE].get("custom_op_libraries")
-        if custom and self._beyond(tensors_of(actual), tensors_of(expected)):
+        own = self._reference.context.options[self._reference.backend]
+        if own.get("custom_op_libraries") and self._beyond(
+            tensors_of(actual), tensors_of(expected)
+        ):
             again = self._networks["reference"](feeds)
             if self._beyond(tensors_of(again), tensors_of(expected)):
                 raise NoReference("its custom operators give other results on each run")
@@ -168,22 +191,47 @@ class Checker:
         outputs = tensors_of(actual)
         if not (how := self._beyond(outputs, tensors_of(expected))):
             return ""
-        from hal.session.verification.rounding import rounding_explains
-
         try:
-            decisions, decided = self._decisions(plan, feeds, outputs)
-
-            def probe(given: Feeds, noise: float) -> Tensors:
-                edit = functools.partial(self._probes.forcing, decisions, noise)
-                return self._run_edited((len(decisions), noise), self._reference, edit, given)
-
-            explained = rounding_explains(
-                probe, feeds, outputs, decisions, decided, self._precision
-            )
+            if self._model.format == "tflite":
+                explained = self._tflite_rounding_explains(feeds, outputs, expected)
+            else:
+                explained = self._onnx_rounding_explains(plan, feeds, outputs)
         except (InputError, ModelError, UnsupportedError):
             # Without a probe, only the scale of each whole output can be held against a backend.
             explained = not disagreement(actual, expected, self._precision.tolerance)
         return "" if explained else how
+
+    def _onnx_rounding_explains(self, plan: Plan, feeds: Feeds, outputs: Tensors) -> bool:
+        from hal.session.verification.rounding import rounding_explains
+
+        decisions, decided = self._decisions(plan, feeds, outputs)
+
+        def probe(given: Feeds, noise: float) -> Tensors:
+            edit = functools.partial(self._probes.forcing, decisions, noise)
+            return self._run_edited((len(decisions), noise), self._reference, edit, given)
+
+        return rounding_explains(probe, feeds, outputs, decisions, decided, self._precision)
+
+    def _tflite_rounding_explains(self, feeds: Feeds, outputs: Tensors, expected: Tensors) -> bool:
+        from hal.session.verification import tflite_probe
+        from hal.session.verification.rounding import rounding_explains
+
+        def run(edit: Callable[..., bytes], *arguments: float) -> Tensors:
+            if edit not in self._networks:
+                model = read_model(edit(self._model, *arguments), Cache(None))
+                self._networks[edit] = self._open(self._reference.replace(model=model, runs=model))
+            return self._networks[edit](feeds)
+
+        def probe(_: Feeds, noise: float) -> Tensors:
+            results = run(tflite_probe.with_noise, noise) if noise else expected
+            return tflite_probe.as_numbers(results)
+
+        if tflite_probe.overflows(feeds) or tflite_probe.overflows(
+            run(tflite_probe.exposing_floats)
+        ):
+            return True
+        actual = tflite_probe.as_numbers(outputs)
+        return rounding_explains(probe, feeds, actual, [], {}, self._precision)
 
     def _decisions(
         self, plan: Plan, feeds: Feeds, outputs: Tensors

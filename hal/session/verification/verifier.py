@@ -15,7 +15,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from hal.config import registry
-from hal.config.backend import REFERENCE
+from hal.config.backend import REFERENCE, reference_backend
 from hal.config.command_line import how_to_compare
 from hal.config.fields import PRECISION_FIELDS
 from hal.errors import Error, InputError, MismatchError, RunError
@@ -24,7 +24,14 @@ from hal.runtime.base import StandIn, closed_error
 from hal.runtime.local import LocalRuntime
 from hal.session.engine import EngineFactory
 from hal.session.plan import Cure, Plan
-from hal.session.verification.checker import Checker, NoReference, Open, Undecided, Verdict
+from hal.session.verification.checker import (
+    Checker,
+    NoReference,
+    Open,
+    Undecided,
+    Verdict,
+    why_no_reference,
+)
 from hal.session.verification.tolerance import lossy_options, lowers_precision, precision_of
 from hal.storage import files
 from hal.storage.cache import CacheEntry
@@ -87,11 +94,11 @@ def _proves_little(feeds: Feeds, results: Sequence[Any]) -> bool:
 
 def _runs_like_the_reference(factory: EngineFactory) -> bool:
     """But perhaps for its optimiser."""
-    request = factory.request
+    request, reference = factory.request, reference_backend(factory.model.format) or REFERENCE
     return (
-        (request.backend, request.device) == (REFERENCE, "cpu")
+        (request.backend, request.device) == (reference, "cpu")
         and not factory.settings.delegated
-        and request.report.in_effect("fallback") in (None, REFERENCE)
+        and request.report.in_effect("fallback") in (None, reference)
         and all(device == "cpu" for device, _ in request.places.values())
         and not lowers_precision(request)
     )
@@ -117,8 +124,10 @@ def start_verifying(
         request.emulated("verify", "it was judged by its accuracy budget when it was tuned")
     elif _runs_like_the_reference(factory) and _is_unoptimised(request):
         request.applied("verify", f"this is the reference itself{_switched_off(plan.cures)}")
-    elif model.format != "onnx":
-        request.unsupported("verify", f"the reference can't run .{model.format} models", False)
+    elif reason := why_no_reference(model, request.context):
+        request.unsupported("verify", reason, False)
+    elif model.description.stateful:
+        request.unsupported("verify", "the model keeps a state from one run to the next", False)
     elif model.description.random:
         request.unsupported("verify", "the model has random operators", False)
     else:
@@ -303,7 +312,9 @@ class Verifier:
             self._progress.no_reference = f"the reference refuses this model: {refusal}"
         except (Error, MemoryError, OSError) as error:
             # Whatever the plain runtime answers is answered, even if only its optimiser can.
-            if isinstance(error, InputError) and not _runs_like_the_reference(self._factory):
+            # And the reference for .tflite has guards that another backend may not need.
+            binding = isinstance(error, InputError) and self._plan.model.format == "onnx"
+            if binding and not _runs_like_the_reference(self._factory):
                 raise
             if not self._closed:
                 self._failures.append(str(error) or type(error).__name__)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hal.config.backend import REFERENCE
+from hal.config.backend import default_backend
 from hal.config.context import Context
 from hal.errors import ContextError, Error, InputError, UnsupportedError
 from hal.model import Model, ModelSource
@@ -18,7 +18,7 @@ from hal.runtime.remote import reuse_workers
 from hal.session.inputs import InputChecker, RelaxedFeeds
 from hal.session.plan import read_for
 from hal.session.runner import open_runner
-from hal.session.verification.checker import Checker, NoReference
+from hal.session.verification.checker import Checker, NoReference, why_no_reference
 from hal.tensors import Feeds
 from hal.tools.compare.results import Comparison, Tolerance, listed
 from hal.tools.compare.sides import Choice, Result, Side, choice_of
@@ -119,15 +119,11 @@ def _sides(model: Model, choices: list[Choice], progress: Progress) -> list[Side
     """The one to measure against comes first."""
     sides = [Side.chosen(model, choice, progress) for choice in choices]
     if len(sides) == 2:
-        return sorted(sides, key=lambda s: (s.label != REFERENCE, s.plan.backend != REFERENCE))
-    if model.format != "onnx":
-        raise UnsupportedError(
-            f"the reference, {REFERENCE}, can't run a .{model.format} model: "
-            "name two backends or two contexts to compare"
-        )
+        usual = default_backend(model.format)
+        return sorted(sides, key=lambda side: (side.label != usual, side.plan.backend != usual))
     reference = Side.reference(model, choices[0][1], progress)
-    if sides[0].plan.backend == REFERENCE:
-        reference = dataclasses.replace(reference, label=f"unoptimised {REFERENCE}")
+    if sides[0].plan.backend == reference.label:
+        reference = dataclasses.replace(reference, label=f"unoptimised {reference.label}")
     return [reference, *sides]
 
 
@@ -151,7 +147,8 @@ def _tolerance(stated: float | None, feeds: Feeds, expected: Result, actual: Res
 def _is_verified(result: Result, feeds: Feeds) -> bool | None:
     """Whether verification accepts these outputs. None if it can't judge them."""
     plan, model = result.side.plan, result.side.plan.model
-    if plan.runs is not model or model.format != "onnx" or model.description.random:
+    unrepeatable = model.description.random or model.description.stateful
+    if plan.runs is not model or unrepeatable or why_no_reference(model, plan.context):
         return None
     checker = Checker(plan, result.precision, open_runner, plan.context)
     try:

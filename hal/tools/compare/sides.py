@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hal import loading
 from hal.config import registry
-from hal.config.backend import REFERENCE
+from hal.config.backend import reference_backend
 from hal.config.command_line import NO_BEARING_ON_RESULTS, flags
 from hal.config.context import Context, checked_context
 from hal.errors import (
@@ -23,6 +23,7 @@ from hal.errors import (
     MismatchError,
     RunError,
     RunTimeoutError,
+    UnsupportedError,
     WorkerError,
 )
 from hal.model import Model, ModelSource, read_model
@@ -31,7 +32,7 @@ from hal.progress import Progress
 from hal.session.difference import Difference, difference
 from hal.session.plan import Plan
 from hal.session.session import Session, runner_of
-from hal.session.verification import reference_context
+from hal.session.verification import reference_context, why_no_reference
 from hal.session.verification.tolerance import FP32, Precision, lowers_precision, precision_of
 from hal.storage.cache import Cache
 
@@ -83,9 +84,11 @@ class Side:
 
     @classmethod
     def reference(cls, model: Model, like: Context, progress: Progress) -> Self:
-        return cls(
-            Plan.untuned(model, REFERENCE, reference_context(like)), REFERENCE, progress, True
-        )
+        backend = reference_backend(model.format)
+        if (reason := why_no_reference(model, like)) or not backend:
+            raise UnsupportedError(f"{reason}: name two backends or two contexts to compare")
+        plan = Plan.untuned(model, backend, reference_context(like, backend))
+        return cls(plan, backend, progress, True)
 
     @classmethod
     def chosen(cls, model: Model, choice: Choice, progress: Progress) -> Self:
