@@ -62,7 +62,8 @@ def hal_tuning_results_format() -> ResultsFormat | None:
 def hal_choose_device(context: Context, options: Any, runtime: Mapping[str, Any]) -> str | None:
     """The device to run on, where `vendor` or the backend's own `options` affect the choice.
 
-    None stands for the first of the context's devices that `runtime["devices"]` has.
+    None stands for the first of the context's devices that `runtime["devices"]` has. With
+    `runtime["device_names"]`, an accelerator counts only if `vendor` is in its name.
     """
 
 
@@ -70,7 +71,10 @@ def hal_choose_device(context: Context, options: Any, runtime: Mapping[str, Any]
 def hal_identify_device(
     context: Context, options: Any, runtime: Mapping[str, Any], device: str
 ) -> str | None:
-    """Name the accelerator that `device` stands for, alike on machines that can share tuning."""
+    """Name the accelerator that `device` stands for, alike on machines that can share tuning.
+
+    None stands for its entry in `runtime["device_names"]`.
+    """
 
 
 @_hookspec
@@ -110,12 +114,20 @@ def hal_prepare(job: Preparation) -> dict[str, Any] | None:
 
 @_hookspec
 def hal_open(
-    model: Model, folder: Path | None, prepared: dict[str, Any], settings: dict[str, Any]
+    model: Model,
+    folder: Path | None,
+    prepared: dict[str, Any],
+    settings: dict[str, Any],
+    runtime_cache: Path | None,
 ) -> dict[str, Any]:
     """Give the keyword arguments of the driver's `open_network`.
 
     `folder` and `prepared` come from `hal_prepare`, and are None and empty without it. `settings`
     is the dict `Settings.open`, not the `Settings`.
+
+    `runtime_cache` is a folder, not yet made, for what the runtime itself caches while it opens
+    this network. hal keeps checksums of its files and deletes those that change. It is None if
+    `folder` isn't cached.
     """
 
 

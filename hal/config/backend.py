@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hal.config.error_patterns import ErrorPatterns
 from hal.config.fields import ContextFields
 from hal.config.options import BackendOptions, Options
 
@@ -86,6 +87,9 @@ class Backend:
     flags: tuple[Flag, ...] = ()
 
     optimizer: Optimizer | None = None
+
+    error_patterns: ErrorPatterns | None = None
+    """For a runtime that raises RuntimeError for every failure."""
 
     isolate: bool = False
     """Run in a worker by default, because the runtime can crash or hang."""

@@ -30,4 +30,9 @@ def choose_device(plugin: Plugin, context: Context, facts: Mapping[str, Any]) ->
     chosen: str | None = plugin.hook.hal_choose_device(
         context=context, options=plugin.backend.options_in(context), runtime=facts
     )
-    return chosen or first_present(plugin.name, context.devices, facts["devices"])
+    if chosen:
+        return chosen
+    names, vendor = facts.get("device_names", {}), context.vendor or ""
+    others = {x for x, name in names.items() if x != "cpu" and vendor not in name.lower()}
+    present = [device for device in facts["devices"] if device not in others]
+    return first_present(plugin.name, context.devices, present)

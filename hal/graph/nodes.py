@@ -1,6 +1,6 @@
 """Reading nodes and values."""
 
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,20 @@ class Origin:
 def origin(node: ir.Node) -> Origin:
     """The model's own node that this one was made from."""
     return node.meta.get("origin") or Origin(-1, node.name or node.op_type, node.op_type)
+
+
+def origins(graph: ir.Graph) -> dict[str, tuple[str, str, bool]]:
+    """For each name that a runtime may give a layer, the model's node and operator behind it, and
+    whether that is one of the PRODUCTS."""
+    found = {}
+    for node in graph:
+        makers = [value.producer() for value in node.inputs if value and len(value.uses()) == 1]
+        biased = node.op_type == "Add" and any(constant(x) is not None for x in node.inputs)
+        # A matrix product may take on the name of its bias, and a last node that of its output.
+        source = origin(next((x for x in makers if biased and x and x.op_type == "MatMul"), node))
+        for name in (node.name, *(x.name for x in node.outputs if x.is_graph_output())):
+            found[name or ""] = source.name, source.op_type, source.op_type in PRODUCTS
+    return found
 
 
 def named(node: ir.Node) -> str:
@@ -96,6 +110,11 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 def attributes(node: ir.Node) -> dict[str, Any]:
     return {name: attribute(node, name) for name in node.attributes}
+
+
+def differs(**usual: Any) -> Callable[[ir.Node], bool]:
+    """Makes a test of whether a node has another value for any of these attributes."""
+    return lambda node: any(attribute(node, name, value) != value for name, value in usual.items())
 
 
 def non_negative(value: ir.Value | None) -> bool:

@@ -11,11 +11,20 @@ import onnx_ir as ir
 
 from hal.graph.building.builder import Builder
 from hal.graph.building.editing import Editor, all_nodes
-from hal.graph.nodes import non_negative, operand
+from hal.graph.nodes import attribute, non_negative, operand
 
 
 def is_workaround(node: ir.Node) -> bool:
     return "workaround" in node.meta
+
+
+def has_irregular_last_window(node: ir.Node) -> bool:
+    """Whether a pool's `ceil_mode` can give a window that starts in the padding, which ONNX drops,
+    or a dilated one that overhangs. Kernels often keep the first, and miscount the second."""
+    kernel, steps = attribute(node, "kernel_shape"), attribute(node, "dilations")
+    ends = attribute(node, "pads", kernel * 2)[len(kernel) :]
+    late = (np.add(ends, attribute(node, "strides")) > kernel).any()
+    return bool(attribute(node, "ceil_mode") and (late or max(steps) > 1))
 
 
 def _rows_made(b: Builder, rows: ir.Value, trips: Any, going: Any) -> ir.Value:

@@ -32,6 +32,7 @@ For a runtime that reads its log level at import, a worker has `HAL_VERBOSE` set
 from hal.config.backend import API_VERSION, Backend, Flag, Optimizer
 from hal.config.context import Context
 from hal.config.devices import first_present, kind_of
+from hal.config.error_patterns import ErrorPatterns
 from hal.config.options import BackendOptions, Integer, Listed, Location, Lossy, Options
 from hal.errors import (
     BackendUnavailableError,
@@ -49,6 +50,7 @@ from hal.hookspecs import hookimpl
 from hal.model import Model
 from hal.model.guards import Guard
 from hal.model.source import SideFile
+from hal.plugin.native_keys import WithNativeKeys
 from hal.plugin.preparation import Preparation
 from hal.plugin.request import Request, RunRequest, Settings
 from hal.plugin.tuning import Derivation, ModelConfig, Recipe, ResultsFormat, Variant
@@ -72,6 +74,7 @@ __all__ = [
     "ContextError",
     "Derivation",
     "Error",
+    "ErrorPatterns",
     "Flag",
     "Guard",
     "InputError",
@@ -98,6 +101,7 @@ __all__ = [
     "TensorSpec",
     "UnsupportedError",
     "Variant",
+    "WithNativeKeys",
     "WorkerError",
     "allowed_cores",
     "cpu_features",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,16 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from hal.graph import Lowered
+
+
+_ORIGINS = "hal-origins.json"
+Origins = Mapping[str, tuple[str, str, bool]]
+"""For a name in the lowered graph: the model's node, its operator, and whether it is a product."""
+
+
+def read_origins(folder: Path) -> Origins:
+    origins: Origins = json.loads((folder / _ORIGINS).read_bytes())
+    return origins
 
 
 class _NothingToCompute(Exception):
@@ -55,6 +66,7 @@ class Preparation:
         self._call = call
         self._shapes = shapes
         self._lowered: Lowered | None = None
+        self._origins: Origins = {}
         self._outputs: list[TensorSpec] = []
         self._guards: list[Guard] = []
 
@@ -80,9 +92,11 @@ class Preparation:
         and no network is opened.
         """
         from hal.graph import lower
+        from hal.graph.nodes import origins
 
         if self._lowered is None:
             self._lowered = lower(self.model, self._plugin, self._shapes)
+            self._origins = origins(self._lowered.model.graph)
             inferred = {value.name: _spec(value) for value in self._lowered.model.graph.outputs}
             self._outputs = [
                 dataclasses.replace(inferred[name], dtype=spec.dtype)
@@ -106,6 +120,7 @@ class Preparation:
             record["boundary"] = save_boundary(
                 self.folder, inputs, outputs, self._outputs, lowered.constants
             )
+            (self.folder / _ORIGINS).write_text(json.dumps(self._origins))
             # Indices first, as a bad one may be the cause of any other trouble.
             guards = [*lowered.limits, *guards]
         return record | {"guards": [self._resolved(guard, outputs) for guard in guards]}

@@ -12,6 +12,10 @@ from hal.model import Model
 _AS_ASKED: Any = object()
 
 
+def _unreachable(function: str, /, **arguments: Any) -> Any:
+    raise TypeError(f"this Request was made without a runtime, so it can't call {function}")
+
+
 @dataclass(frozen=True)
 class Settings:
     """A Context in the runtime's own terms. Both parts are JSON."""
@@ -26,6 +30,8 @@ class Settings:
     """It compiles kernels for each new shape, so a fallback answers a split model's new shapes."""
     delegated: bool = False
     """Another library's kernels compute in place of the runtime's own, so it is no reference."""
+    static_shapes: bool = False
+    """With these settings, hal prepares a network for each set of input shapes."""
 
 
 class _OptionReporter:
@@ -103,6 +109,8 @@ class Request(_OptionReporter):
     """Where `applied`, `emulated`, `unsupported` and `warn` write."""
     places: dict[str, tuple[str, str]] = field(default_factory=dict)
     """Where `place` writes."""
+    call: Callable[..., Any] = _unreachable
+    """`call(function, **arguments)` calls a function of the driver, wherever the runtime is."""
 
     def place(self, node: str, device: str, reason: str) -> None:
         """This node of the model runs elsewhere than on `self.device`."""
@@ -130,6 +138,19 @@ class Request(_OptionReporter):
         """Call `report`, such as `self.emulated`, for those of these options that are set."""
         for name in filter(self.is_set, reasons):
             report(name, reasons[name])
+
+    def apply_unless(self, name: str, obstacle: str | None, reason: str = "") -> bool:
+        """Report an option that is set as applied or, with an `obstacle`, as unsupported.
+
+        Returns whether it is to be applied.
+        """
+        if not self.is_set(name):
+            return False
+        if obstacle:
+            self.unsupported(name, obstacle)
+        else:
+            self.applied(name, reason)
+        return not obstacle
 
     def took_effect(self, name: str) -> bool:
         outcome = self.outcomes.get(name)

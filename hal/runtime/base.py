@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from hal import errors
+from hal.config import registry
 from hal.tensors import Feeds
 
 Arguments = Callable[[], dict[str, Any]]
@@ -74,11 +75,17 @@ def translated(
 ) -> errors.Error:
     if isinstance(error, errors.Error):
         return error
+    message = str(error).strip()
     if (text := errors.printable(str(error))) != str(error):
         error.args = (text,)  # A traceback shows the cause too.
     kinds = getattr(error, "kinds", None) or [kind.__name__ for kind in type(error).__mro__]
-    meaning = next(meanings[kind] for kind in (*kinds, "Exception") if kind in meanings)
-    return meaning(f"{backend}: {errors.printable(str(error).strip()) or kinds[0]}")
+    kind = next(kind for kind in (*kinds, "Exception") if kind in meanings)
+    meaning = meanings[kind]
+    if patterns := registry.plugin(backend).backend.error_patterns:
+        if "MemoryError" in kinds or (kind == "Exception" and "RuntimeError" in kinds):
+            meaning, message = patterns.classified(message, running=meanings is WHILE_RUNNING)
+        message = patterns.cleaned(message)
+    return meaning(f"{backend}: {errors.printable(message) or kinds[0]}")
 
 
 def closed_error() -> errors.RunError:

@@ -25,12 +25,13 @@ from hal.errors import (
 from hal.model import Description, Model
 from hal.model.boundary import Boundary
 from hal.model.guards import Guard
-from hal.plugin.preparation import Preparation
+from hal.plugin.preparation import Preparation, read_origins
 from hal.plugin.request import Request, Settings
 from hal.runtime.base import Call, Compute, Network, Runtime, closed_error
 from hal.storage import files
 from hal.storage.cache import Build, Cache, CacheEntry
 from hal.storage.fingerprint import code_beside, own_code
+from hal.storage.runtime_cache import RuntimeCache
 from hal.system import cpu, forking
 from hal.tensors import Feeds, Shapes
 
@@ -75,6 +76,7 @@ class EngineFactory:
     def fetch(self, what: object, build: Build) -> CacheEntry:
         version = self.request.runtime["version"]
         identity = [self.model.digest, self.plugin.name, version, self.settings.prepare]
+        identity.append(self.settings.static_shapes)
         if self.cache.folder:
             identity += [
                 own_code(),
@@ -128,7 +130,7 @@ class EngineFactory:
     def _prepare_dynamic(self, folder: Path) -> dict[str, Any]:
         from hal.graph import check_ahead
 
-        if not self.plugin.backend.static_shapes:
+        if not (self.plugin.backend.static_shapes or self.settings.static_shapes):
             try:
                 return self._prepare(None, folder)
             except UnsupportedError:
@@ -184,14 +186,16 @@ class SingleNetwork:
         run: Compute = self.network.run
         if factory.profiler:
             nodes = len(factory.model.description.nodes)
+            origins = read_origins(entry.folder) if entry and "boundary" in record else {}
             self._timed = factory.profiler.timed(
-                self.network, factory.label, factory.request, nodes
+                self.network, factory.label, factory.request, nodes, origins
             )
             run = self._timed.run
         self.run = self._guarded(run, record)
 
     def _open(self, prepared: dict[str, Any]) -> None:
         factory, entry, openings = self._factory, self.entry, itertools.count()
+        runtime_cache = RuntimeCache(entry) if entry else None
 
         def arguments() -> dict[str, Any]:
             if next(openings) and entry:
@@ -201,9 +205,12 @@ class SingleNetwork:
                 folder=entry.folder if entry else None,
                 prepared=prepared,
                 settings=factory.settings.open,
+                runtime_cache=runtime_cache.checked_folder() if runtime_cache else None,
             )
 
         self.network = factory.runtime.open(arguments)
+        if runtime_cache:
+            runtime_cache.record_new_files()
         factory.plugin.hook.hal_opened(
             request=factory.request, prepared=prepared, info=self.network.info
         )

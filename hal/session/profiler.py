@@ -11,6 +11,7 @@ from typing import Any
 
 from hal.config.report import Status
 from hal.errors import Error
+from hal.plugin.preparation import Origins
 from hal.plugin.request import Request
 from hal.runtime.base import Call, Compute, Network
 from hal.session.profile import Event, Profile, Run
@@ -40,9 +41,16 @@ class TimedNetwork:
     """A network keeps the events of its last run only, unless it says that it keeps more."""
 
     def __init__(
-        self, network: Network, name: str, request: Request, nodes: int, current: _Current
+        self,
+        network: Network,
+        name: str,
+        request: Request,
+        nodes: int,
+        origins: Origins,
+        current: _Current,
     ) -> None:
         self._network, self._name, self._request, self._current = network, name, request, current
+        self._origins = origins
         outcome = request.outcomes.get("profiling")
         self._has_nodes = outcome is not None and outcome.status is Status.APPLIED
         self._size = 1 + self._has_nodes * nodes
@@ -82,11 +90,22 @@ class TimedNetwork:
         for node in (pieces and self._network.ask("profile")) or ():
             if (age := node.get("run", 0)) < len(pieces):
                 whole = pieces[age][0]
-                device = self._request.places.get(node["name"], [whole.device])[0]
-                named = (node["name"], node["op_type"], whole.backend, device)
+                name, op_type = self._named(node)
+                device = self._request.places.get(name, [whole.device])[0]
+                last = pieces[age][-1]
+                after_last = whole.start if last is whole else last.start + last.duration
+                start = whole.start + node["start"] if "start" in node else after_last
                 pieces[age].append(
-                    Event("node", *named, whole.start + node["start"], node["duration"])
+                    Event("node", name, op_type, whole.backend, device, start, node["duration"])
                 )
+
+    def _named(self, layer: dict[str, Any]) -> tuple[str, str]:
+        """Fused nodes go by their product, if they have one, and otherwise by the first."""
+        fused = [self._origins[name] for name in layer.get("nodes", ()) if name in self._origins]
+        name, op_type, *_ = max(
+            fused, key=lambda x: x[2], default=(layer["name"], layer["op_type"])
+        )
+        return name, op_type
 
 
 class Profiler:
@@ -99,8 +118,10 @@ class Profiler:
         self._size = 0
         self._lock = forking.Lock()
 
-    def timed(self, network: Network, name: str, request: Request, nodes: int) -> TimedNetwork:
-        timed = TimedNetwork(network, name, request, nodes, self._current)
+    def timed(
+        self, network: Network, name: str, request: Request, nodes: int, origins: Origins
+    ) -> TimedNetwork:
+        timed = TimedNetwork(network, name, request, nodes, origins, self._current)
         with self._lock:
             self._networks = [*(other for other in self._networks if other()), weakref.ref(timed)]
         return timed

@@ -127,6 +127,7 @@ def _configure(
         tuning_results=plan.tuning_results,
         takes_turns=takes_turns or context.fallback not in (None, plugin.name),
         report=LiveReport(plugin.name, context.name, context.strict, plan.quiet),
+        call=runtime.call,
     )
     reporting.report_placing(request)
     reporting.report_process(request, location)

@@ -45,7 +45,10 @@ class Target:
 
     @property
     def hardware(self) -> Hardware:
-        identity = None if self.kind == "cpu" else self._ask("hal_identify_device")
+        identity = None
+        if self.kind != "cpu":
+            listed = self.runtime.get("device_names", {}).get(self.device)
+            identity = self._ask("hal_identify_device") or listed
         return Hardware.here(self.kind, identity or "")
 
     def offers(self, model: Model, level: str, one_shape: bool) -> Sequence[Variant | Recipe]:

@@ -53,10 +53,7 @@ def _fp16(request: Request, backend: str) -> bool:
     if backend == "CpuRef" or (backend == "CpuAcc" and not request.runtime["fp16_kernels"]):
         how += f", which this build of {backend} only imitates by rounding, so it gains no speed"
     for name in names:
-        if obstacle:
-            request.unsupported(name, obstacle)
-        else:
-            request.applied(name, how)
+        request.apply_unless(name, obstacle, how)
     return not obstacle
 
 

@@ -16,7 +16,6 @@ from hal.plugin import (
     Progress,
     Request,
     Settings,
-    UnsupportedError,
     hookimpl,
 )
 from hal_mindspore_lite.options import ASCEND_OPTIONS, MindSporeLiteOptions, configure, device_for
@@ -98,8 +97,6 @@ def hal_prepare(job: Preparation) -> dict[str, Any]:
 
         graph = job.graph().graph
         static = all(static_shape(value) is not None for value in graph.inputs)
-        if not static and job.settings["device"]["kind"] != "cpu":
-            raise UnsupportedError("it needs fixed shapes")  # hal then asks again for each shape.
         return _convert(job, translate(graph, job.settings["fp16"]), run=static)
     if job.model.format == "tflite":
         from hal_mindspore_lite.tensorflow_lite import checked

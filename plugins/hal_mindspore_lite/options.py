@@ -51,15 +51,14 @@ def device_for(context: Context, runtime: Mapping[str, Any]) -> str:
 
 
 def _fp16(request: Request, switch: str) -> dict[str, Any]:
-    if getattr(request.context, switch):
-        if switch == "cpu_fp16" and not request.runtime[switch]:
-            request.unsupported(switch, "it needs a build for Arm, and a CPU with fp16 arithmetic")
-        elif request.model.format != "onnx":
-            request.unsupported(switch, "an overflow would go unnoticed, except in an ONNX model")
-        else:
-            request.applied(switch)
+    obstacle = None
+    if switch == "cpu_fp16" and not request.runtime[switch]:
+        obstacle = "it needs a build for Arm, and a CPU with fp16 arithmetic"
+    elif request.model.format != "onnx":
+        obstacle = "an overflow would go unnoticed, except in an ONNX model"
+    fp16 = request.apply_unless(switch, obstacle)
     request.if_set(request.unsupported, fast_math="it has no switch for lower-precision shortcuts")
-    return {"precision_mode": "preferred_fp16" if request.took_effect(switch) else "enforce_fp32"}
+    return {"precision_mode": "preferred_fp16" if fp16 else "enforce_fp32"}
 
 
 def _ascend(request: Request) -> dict[str, Any]:
@@ -99,10 +98,8 @@ def _report_shared_options(request: Request) -> None:
     request.if_set(request.emulated, allocator="the model is rebuilt after a run that leaves 32 MB")
     if request.device != "cpu":
         request.if_set(request.emulated, vendor="its GPUs are NVIDIA's, and its NPUs Huawei's")
-    if request.isolated:
-        request.if_set(request.applied, verbose="")
-    else:
-        request.if_set(request.unsupported, verbose="it is fixed at import: set isolate=True")
+    in_process = None if request.isolated else "it is fixed at import: set isolate=True"
+    request.apply_unless("verbose", in_process)
 
 
 def configure(request: Request) -> Settings:
@@ -122,4 +119,5 @@ def configure(request: Request) -> Settings:
             "cores": pinned if len(pinned) == threads else [],
             "release": request.context.allocator == "system",
         },
+        static_shapes=device["kind"] != "cpu",
     )

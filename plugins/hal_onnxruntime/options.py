@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from hal.plugin import BackendOptions, Flag, Integer, Listed, Location
-from hal_onnxruntime.native_keys import Table, WithNativeKeys
+from hal.plugin import BackendOptions, Flag, Integer, Listed, Location, WithNativeKeys
+from hal_onnxruntime.native_keys import Table
 
 _LARGEST_INT = 2**31 - 1
 _SPELLINGS = {"tensorrt": "trt", "directml": "dml"}

@@ -1,28 +1,25 @@
 """The OpenVINO backend."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hal.plugin import (
-    Backend,
-    Context,
-    Model,
-    Preparation,
-    Request,
-    Settings,
-    UnsupportedError,
-    Variant,
-    first_present,
-    hookimpl,
-)
-from hal_openvino.options import OpenVinoOptions, configure
+from hal.plugin import Backend, ErrorPatterns, Model, Preparation, Variant, hookimpl
+from hal_openvino.options import OpenVinoOptions, hal_configure  # noqa: F401 - a hook
 
 _DECLARED = """Add AveragePool BatchNormalization Clip Concat Conv ConvTranspose Div Erf Exp Flatten
 Gather Gelu Gemm GlobalAveragePool HardSigmoid HardSwish LayerNormalization LeakyRelu MatMul MaxPool
 Mul Pad Pow ReduceMean Relu Reshape Sigmoid Slice Softmax Split Sqrt Sub Tanh Transpose Where"""
 _TIES = ("test_dynamicquantizelinear", "test_dynamicquantizelinear_expanded")
 _RANDOM = "double double_expanded seed seed_expanded"
+_ERRORS = ErrorPatterns(
+    unsupported=r"OpConversionFailure|While validating|CALLBACK HAS THROWN|dynamic (rank|dimension)"
+    r"|(?i:unsupported|not supported|n[o']t support|not implemented)|intel_cpu/src/nodes?\b",
+    bad_input=r"^with their shapes|shape_inference|While validating|K \(\d+\) exceeds"
+    r"|converting elements to byte size|indices (contain|value)|'seq_lengths' values",
+    machine="Could not open the file|file mapping|externally stored data",
+    names=r"(name|node) '[^']*'|\nNode .* of type",
+    noise=r"(Exception from|Check '.*' failed at) \S+:\d+:",
+)
 _NEVER_RUN = {
     "devices": "Only the CPU has run. No GPU or NPU has.",
     "cache": "Compiled models are kept for GPUs and NPUs only, and that was tried on the CPU.",
@@ -41,6 +38,7 @@ def hal_describe() -> Backend:
         module="openvino",
         install_hint="pip install 'inference-hal[openvino]'",
         options=OpenVinoOptions,
+        error_patterns=_ERRORS,
         isolate=True,  # It hangs after a fork, and its threads serve the whole process.
         thread_safe=True,
         int8_kernels=True,
@@ -50,26 +48,6 @@ def hal_describe() -> Backend:
         | {f"test_bernoulli_{name}": "it is random" for name in _RANDOM.split()},
         never_run=_NEVER_RUN,
     )
-
-
-@hookimpl
-def hal_choose_device(context: Context, runtime: Mapping[str, Any]) -> str:
-    present = [
-        device
-        for device, facts in runtime["hardware"].items()
-        if device == "cpu" or (context.vendor or "") in facts["name"].lower()
-    ]
-    return first_present("openvino", context.devices, present)
-
-
-@hookimpl
-def hal_identify_device(runtime: Mapping[str, Any], device: str) -> str:
-    return str(runtime["hardware"][device]["name"])
-
-
-@hookimpl
-def hal_configure(request: Request) -> Settings:
-    return configure(request)
 
 
 @hookimpl
@@ -87,25 +65,22 @@ def hal_rewrites() -> Any:
 
 
 @hookimpl
-def hal_prepare(job: Preparation) -> dict[str, Any]:
+def hal_prepare(job: Preparation) -> dict[str, int]:
     from hal.plugin.graph import save_model
-    from hal_openvino.nodes import adapt, origins
+    from hal_openvino.nodes import adapt
 
     model = job.graph()
-    inputs = model.graph.inputs
-    if job.settings["static_shapes"] and not all(x.shape and x.shape.is_static() for x in inputs):
-        raise UnsupportedError("static_shapes is set")  # hal then asks again for each shape.
-    wiring = {"nodes": origins(model.graph), "outputs": len(model.graph.outputs)}
+    outputs = len(model.graph.outputs)  # The guards add theirs.
     job.guard(*adapt(model.graph, job.settings["fp16"], job.settings["avoid_saturation"]))
     save_model(model, job.folder / "model.onnx")
-    return {"inputs": [value.name for value in inputs], "kept": job.kept, **wiring}
+    return {"outputs": outputs}
 
 
 @hookimpl
-def hal_open(folder: Path, prepared: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    cached = settings["cache"] and prepared["kept"] and str(folder).isprintable()  # UTF-8 only.
-    cache = str(folder / "compiled") if cached else None
-    return {**settings, "path": str(folder / "model.onnx"), "wiring": prepared, "cache": cache}
+def hal_open(folder: Path, prepared: Any, settings: Any, runtime_cache: Path | None) -> Any:
+    cached = settings["cache"] and runtime_cache and str(folder).isprintable()  # UTF-8 only.
+    cache = {"CACHE_DIR": str(runtime_cache)} if cached else {}
+    return {**settings, **prepared, "path": str(folder / "model.onnx"), "cache": cache}
 
 
 @hookimpl

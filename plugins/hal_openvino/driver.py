@@ -2,12 +2,9 @@
 
 import contextlib
 import functools
-import hashlib
 import os
-import re
 import sys
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,58 +19,43 @@ _ = ov.Tensor(ov.Type.f32, [1]).data
 _OWNER = os.getpid()
 _LARGE_RUN = 16 << 20
 _RUNS_PER_COUNTER = 100
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _CRASH_IF_EMPTY = ("DeformableConvolution", "DepthToSpace", "SpaceToDepth")
 _MISSHAPEN_IF_EMPTY = ("ConvolutionBackpropData", "GroupConvolutionBackpropData", "Unique")
 _READ_IF_EMPTY = {"AvgPool", "Convolution", "Gather", "GridSample", "GroupConvolution", "MaxPool"}
 _READ_IF_EMPTY |= {"Interpolate", "ROIAlign", "ReduceMean", "TensorIterator", "TopK"}
-_SOURCE_LINE = r"(Exception from|Check '.*' failed at) \S+:\d+:"
-_NO_MEMORY = (
-    r"(?i)(failed to|cannot|could not) allocate|bad_(alloc|array)|out.of.(host.|device.)?memory"
-)
-_ENVIRONMENT_FAULT = (
-    r"\b(CL|ZE_RESULT)_(?!ERROR_UNSUPPORTED)[A-Z_]{6}|Could not open the file|file mapping"
-    r"|externally stored data|Resource temporarily|Too many open files|pthread_create"
-)
-_REFUSAL = (
-    r"OpConversionFailure|While validating|CALLBACK HAS THROWN|dynamic (rank|dimension)"
-    r"|(?i:unsupported|not supported|n[o']t support|not implemented)|intel_cpu/src/nodes?\b"
-)
-_BAD_INPUTS = (
-    r"shape_inference|While validating|converting elements to byte size|K \(\d+\) exceeds"
-    r"|indices (contain|value)|'seq_lengths' values"
-)
 
 
 def probe() -> dict[str, Any]:
     hardware: dict[str, Any] = {}
+    names = {}
     for native in _CORE.available_devices:  # CPU, GPU or GPU.0, GPU.1, and NPU.
         kind = native.lower().partition(".")[0]
         if kind in ("cpu", "gpu", "npu"):
             count = sum(name.startswith(kind) for name in hardware)
-            hardware["cpu" if kind == "cpu" else f"{kind}:{count}"] = {
+            device = "cpu" if kind == "cpu" else f"{kind}:{count}"
+            names[device] = _CORE.get_property(native, "FULL_DEVICE_NAME")
+            hardware[device] = {
                 "native": native,
-                "name": _CORE.get_property(native, "FULL_DEVICE_NAME"),
                 "types": _CORE.get_property(native, "OPTIMIZATION_CAPABILITIES"),
                 "properties": list(_CORE.get_property(native, "SUPPORTED_PROPERTIES")),
             }
-    return {"version": ov.__version__, "devices": list(hardware), "hardware": hardware}
+    devices = {"devices": list(hardware), "device_names": names, "hardware": hardware}
+    return {"version": ov.__version__, **devices}
 
 
-def _cause(error: Exception) -> str:
-    """The message without the trail of C++ source files that it passed through."""
-    return " ".join(re.sub(_SOURCE_LINE, "", str(error)).split())
+class ContextError(Exception):
+    """hal raises its own class of this name."""
 
 
-def _classified(error: Exception, known: str, verdict: type[Exception]) -> Exception:
-    """It has one class for every failure. Only one that is `known` is blamed on the caller."""
-    text = re.sub(r"(name|node) '[^']*'|\nNode .* of type", "", str(error))  # Names are no cause.
-    if isinstance(error, MemoryError) or re.search(_NO_MEMORY, text):
-        return MemoryError(f"out of memory: {_cause(error)}")
-    if re.search(_ENVIRONMENT_FAULT, text) or not re.search(known, text):
-        return OSError(_cause(error))
-    lead = "the model can't take these inputs: " if verdict is ValueError else ""
-    return verdict(lead + _cause(error))
+def check_properties(device: str, properties: dict[str, str]) -> None:
+    x = ov.op.Parameter(ov.Type.f32, ov.Shape([1]))
+    for entry in ({}, *({name: value} for name, value in properties.items())):
+        try:
+            _CORE.query_model(ov.Model([x], [x]), device, entry)
+        except (RuntimeError, TypeError, ValueError) as error:
+            if not entry:  # The device itself fails, and opening a network will say so.
+                return
+            raise ContextError(f"bad entry {entry!r:.200} in properties: {error}") from None
 
 
 def _is_empty(port: Any, start: int = 0) -> bool:
@@ -90,8 +72,8 @@ def _check_shapes(model: Any, outputs: int, *shapes: tuple[int, ...]) -> list[An
         for parameter, shape in zip(model.get_parameters(), shapes, strict=True):
             parameter.set_partial_shape(ov.PartialShape(shape))
         model.validate_nodes_and_infer_types()  # `reshape` takes ten times as long.
-    except (RuntimeError, MemoryError) as error:
-        raise _classified(error, "", ValueError) from None
+    except RuntimeError as error:
+        raise RuntimeError(f"with their shapes, {error}") from None
     if not any(0 in shape for shape in shapes):
         return None
     static = all(port.get_partial_shape().is_static for port in model.outputs)
@@ -119,19 +101,14 @@ def _layers(compiled: Any) -> dict[str, dict[str, str]]:
 class _Profiler:
     """Each run's times, from counters that only give their mean so far in whole microseconds."""
 
-    def __init__(self, compiled: Any, nodes: dict[str, list[str]]) -> None:
+    def __init__(self, compiled: Any) -> None:
         self.runs = 0
         self._totals: dict[str, float] = {}
-        self._names: dict[str, list[str]] = {}
-        for name, facts in _layers(compiled).items():
-            parts = [*facts.get("originalLayersNames", "").split(","), name]
-            # Fused nodes go by their product, if they have one, and otherwise by the first.
-            if fused := [nodes[part] for part in parts if part in nodes]:
-                self._names[name] = min(fused, key=lambda node: node[1] not in _PRODUCTS)
+        self._layers = _layers(compiled)
 
     def events(self, request: Any) -> list[dict[str, Any]]:
         self.runs += 1
-        events, clock = [], 0.0
+        events = []
         for layer in request.profiling_info:
             if layer.status != layer.EXECUTED:
                 continue
@@ -139,70 +116,41 @@ class _Profiler:
             before = self._totals.get(key, 0.0)
             duration = max(0.0, layer.real_time.total_seconds() * self.runs - before)
             self._totals[key] = before + duration
-            name, op_type = self._names.get(key, (key, layer.node_type))
-            events.append({"name": name, "op_type": op_type, "start": clock, "duration": duration})
-            clock += duration
+            fused = self._layers.get(key, {}).get("originalLayersNames", "").split(",")
+            names = {"name": key, "op_type": layer.node_type, "nodes": [*fused, key]}
+            events.append({**names, "duration": duration})
         return events
-
-
-def _checksum_file(blob: Path) -> Path:
-    digest = hashlib.sha256()
-    with blob.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return blob.with_suffix(f".{digest.hexdigest()}")
-
-
-@contextlib.contextmanager
-def _checked_cache(folder: Path) -> Iterator[dict[str, str]]:
-    """OpenVINO runs a damaged compiled model, so each gets an empty file named for its checksum."""
-    whole = set()
-    for blob in folder.glob("*.blob"):
-        with contextlib.suppress(FileNotFoundError):  # Another process has removed it.
-            if _checksum_file(blob).exists():
-                whole.add(blob)
-            else:
-                blob.unlink()
-    usable = os.access(folder if folder.exists() else folder.parent, os.W_OK)
-    yield {"CACHE_DIR": str(folder)} if whole or usable else {}
-    for blob in set(folder.glob("*.blob")) - whole:
-        with contextlib.suppress(OSError):
-            _checksum_file(blob).touch()
 
 
 class _Compiled:
     """A compiled model, with all that must be let go together with it."""
 
-    def __init__(self, model: Any, device: str, config: Any, nodes: Any, cache: str | None) -> None:
-        with contextlib.ExitStack() as stack:
-            caching = stack.enter_context(_checked_cache(Path(cache))) if cache else {}
-            self.model = _CORE.compile_model(model, device, config | caching)
+    def __init__(self, model: Any, device: str, config: Any) -> None:
+        self.model = _CORE.compile_model(model, device, config)
         self.idle: list[Any] = []
-        self.profiler = _Profiler(self.model, nodes) if config["PERF_COUNT"] else None
+        self.profiler = _Profiler(self.model) if config["PERF_COUNT"] else None
 
 
 class Network:
     def __init__(
-        self, model: Any, device: str, config: Any, release: bool, wiring: Any, cache: str | None
+        self, model: Any, device: str, config: Any, release: bool, outputs: int, cache: Any
     ) -> None:
-        self._compile = functools.partial(_Compiled, model, device, config, wiring["nodes"], cache)
-        self.compiled: Any = self._compile()
-        self._releases, self._wiring = release, wiring
+        # Only now has hal just checked the cache, so it isn't used for compiling again.
+        self.compiled: Any = _Compiled(model, device, config | cache)
+        self._compile = functools.partial(_Compiled, model, device, config)
+        self._releases = release
         self._busy: dict[Any, bool] = {}  # Each request under way, and whether it is interrupted.
         self._events: list[dict[str, Any]] = []
-        check = functools.partial(_check_shapes, model.clone(), wiring["outputs"])
+        check = functools.partial(_check_shapes, model.clone(), outputs)
         self._check_shapes, self._checking = functools.lru_cache(4096)(check), threading.Lock()
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
-        arrays = [feeds[name] for name in self._wiring["inputs"]]
+        arrays = list(feeds.values())
         with self._checking:
             empty = self._check_shapes(*(array.shape for array in arrays))
         if empty:
             return [np.zeros(*each) for each in empty]
-        try:
-            results = self._infer(arrays)
-        except (RuntimeError, MemoryError) as error:
-            raise _classified(error, _BAD_INPUTS, ValueError) from None
+        results = self._infer(arrays)
         if self._releases:
             self._release(sum(array.nbytes for array in (*arrays, *results)))
         return results
@@ -255,17 +203,14 @@ class Network:
 
 
 def open_network(path: str, verbose: bool, **arguments: Any) -> Network:
-    """`release` frees memory after each run, and `wiring` is what the host half prepared."""
+    """`release` frees memory after each run, and `outputs` counts those that aren't guards."""
     if os.getpid() != _OWNER:
         raise ChildProcessError("its threads don't survive a fork")
-    try:
-        model = _CORE.read_model(Path(path))
-        for operation in model.get_ops():
-            if operation.get_type_name() == "TopK" and operation.get_attributes()["sort"] != "none":
-                operation.set_attribute("stable", True)  # ONNX wants ties in their first order.
-        network = Network(model, **arguments)
-    except (RuntimeError, MemoryError) as error:
-        raise _classified(error, _REFUSAL, NotImplementedError) from None
+    model = _CORE.read_model(Path(path))
+    for operation in model.get_ops():
+        if operation.get_type_name() == "TopK" and operation.get_attributes()["sort"] != "none":
+            operation.set_attribute("stable", True)  # ONNX wants ties in their first order.
+    network = Network(model, **arguments)
     for name, facts in _layers(network.compiled.model).items() if verbose else ():
         if (kind := facts.get("layerType", "")) != "Const":
             print("openvino:", ascii(name), kind, facts.get("primitiveType", ""), file=sys.stderr)

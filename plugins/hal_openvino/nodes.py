@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from hal.plugin import Guard
 from hal.plugin import graph as tools
-from hal.plugin.graph import attribute, constant, is_workaround, non_negative, operand, origin
+from hal.plugin.graph import attribute, constant, differs, is_workaround, non_negative, operand
 
 # Missing or wrong. IsInf and IsNaN are right, but overwrite their input once they are fused.
 _AVOIDED = """Bernoulli BitCast BitShift BlackmanWindow CausalConvWithState ConvInteger CumProd DFT
@@ -20,44 +20,30 @@ _TYPES = "FLOAT FLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
 _HIDING_NAN = """ArgMax ArgMin Attention Celu Clip Exp GRU GlobalMaxPool GridSample HardSigmoid
 Hardmax LSTM Max MaxPool Min NonMaxSuppression QuantizeLinear RNN ReduceLogSumExp ReduceMax
 ReduceMin Relu RoiAlign Softmax TopK Unique"""
-
-
-def _differs(**safe: Any) -> Callable[[ir.Node], bool]:
-    return lambda node: any(attribute(node, name, value) != value for name, value in safe.items())
-
-
-def _rounds_up_badly(node: ir.Node) -> bool:
-    """It keeps a window that starts in the padding, and miscounts a dilated one that overhangs."""
-    kernel, steps = attribute(node, "kernel_shape"), attribute(node, "dilations")
-    ends = attribute(node, "pads", kernel * 2)[len(kernel) :]
-    late = (np.add(ends, attribute(node, "strides")) > kernel).any()
-    return bool(attribute(node, "ceil_mode") and (late or max(steps) > 1))
-
-
 _MISCOMPUTED: dict[str, Callable[[Any], object]] = {
-    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _rounds_up_badly),
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), tools.has_irregular_last_window),
     **dict.fromkeys(("ReduceMax", "ReduceMin"), lambda node: not is_workaround(node)),
     "NonMaxSuppression": lambda node: not is_workaround(node),
     "Attention": lambda node: (
-        _differs(left_window_size=-1, right_window_size=-1)(node)
+        differs(left_window_size=-1, right_window_size=-1)(node)
         or (attribute(node, "is_causal") and operand(node, 4) is not None)
     ),
     "BitwiseNot": lambda node: (
         node.outputs[0].dtype.name in ("UINT16", "UINT32", "UINT64") and node.outputs[0].uses()
     ),
     "LSTM": lambda node: operand(node, 7),
-    "MeanVarianceNormalization": _differs(epsilon=float(np.float32(1e-9))),
+    "MeanVarianceNormalization": differs(epsilon=float(np.float32(1e-9))),
     "Pad": lambda node: (
         attribute(node, "mode") == "constant"
         and not (non_negative(node.inputs[1]) or is_workaround(node))
     ),
     # It rounds ties wrongly, which is worth bearing only where that leads to its int8 kernels.
     "QuantizeLinear": lambda n: n.outputs[0].dtype.itemsize > 1 or constant(n.inputs[1]) is None,
-    "Resize": _differs(antialias=0, exclude_outside=0, keep_aspect_ratio_policy="stretch"),
-    "RoiAlign": _differs(mode="avg"),
-    "SpaceToDepth": _differs(mode="DCR"),
+    "Resize": differs(antialias=0, exclude_outside=0, keep_aspect_ratio_policy="stretch"),
+    "RoiAlign": differs(mode="avg"),
+    "SpaceToDepth": differs(mode="DCR"),
     "Tile": lambda node: constant(node.inputs[1]) is None,
-    "Unique": _differs(sorted=1),
+    "Unique": differs(sorted=1),
 }
 
 
@@ -74,19 +60,6 @@ def refusal(node: ir.Node) -> str | None:
     if node.op_type in _MISCOMPUTED and _MISCOMPUTED[node.op_type](node):
         return "OpenVINO miscomputes it with these attributes or inputs"
     return None
-
-
-def origins(graph: ir.Graph) -> dict[str, tuple[str, str]]:
-    """The model's node and operator behind each name that OpenVINO may give a layer."""
-    found = {}
-    for node in graph:
-        makers = [value.producer() for value in node.inputs if value and len(value.uses()) == 1]
-        biased = node.op_type == "Add" and any(constant(x) is not None for x in node.inputs)
-        # A matrix product takes on the name of its bias, and a last node that of its output.
-        source = origin(next((x for x in makers if biased and x and x.op_type == "MatMul"), node))
-        for name in (node.name, *(x.name for x in node.outputs if x.is_graph_output())):
-            found[name or ""] = source.name, source.op_type
-    return found
 
 
 def adapt(graph: ir.Graph, fp16: bool, avoid_saturation: bool) -> list[Guard]:

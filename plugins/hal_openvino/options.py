@@ -1,48 +1,41 @@
 """From a Context to OpenVINO's properties."""
 
 import os
-from typing import Annotated, Any
+from typing import Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
+from pydantic import Field
 
-from hal.plugin import BackendOptions, Request, Settings, allowed_cores, int8_sums_saturate, kind_of
+from hal.plugin import (
+    BackendOptions,
+    Request,
+    Settings,
+    WithNativeKeys,
+    allowed_cores,
+    hookimpl,
+    int8_sums_saturate,
+    kind_of,
+)
 
 _QUANTISING = {"QLinearConv", "QLinearMatMul", "QuantizeLinear"}
-# Properties that would make the report untrue, each with the option to use instead.
-_SET_BY_HAL = {
-    "INFERENCE_PRECISION_HINT": "fast_math, cpu_fp16 or gpu_fp16",
-    "INFERENCE_NUM_THREADS": "threads",
-    "ENABLE_HYPER_THREADING": "threads",
-    "ENABLE_CPU_PINNING": "bind_mode or cores",
-    "NUM_STREAMS": "streams",
-    "PERF_COUNT": "profiling",
-    "DEVICE_ID": "devices",
-    "NPU_TURBO": "npu_frequency",
-    "CACHE_DIR": "cache_dir",
-}
 
 
-def _table(value: object) -> object:
-    """A command line gives it as JSON."""
-    return TypeAdapter(dict[str, Any]).validate_json(value) if isinstance(value, str) else value
-
-
-def _as_text(properties: dict[str, bool | int | float | str]) -> dict[str, str]:
-    for name in sorted(properties.keys() & _SET_BY_HAL):
-        raise ValueError(f"{name} is hal's to set: use {_SET_BY_HAL[name]}")
-    return {
-        name: ("NO", "YES")[value] if isinstance(value, bool) else str(value)
-        for name, value in properties.items()
+class OpenVinoOptions(WithNativeKeys, BackendOptions):
+    tables = ("properties",)
+    set_by_hal: ClassVar = {
+        "INFERENCE_PRECISION_HINT": "fast_math, cpu_fp16 or gpu_fp16",
+        **dict.fromkeys(("INFERENCE_NUM_THREADS", "ENABLE_HYPER_THREADING"), "threads"),
+        "ENABLE_CPU_PINNING": "bind_mode or cores",
+        "NUM_STREAMS": "streams",
+        "PERF_COUNT": "profiling",
+        "DEVICE_ID": "devices",
+        "NPU_TURBO": "npu_frequency",
+        **dict.fromkeys(("CACHE_DIR", "CACHE_PATH"), "cache_dir"),
     }
 
-
-class OpenVinoOptions(BackendOptions):
     static_shapes: bool = False
     """Compile for each set of input shapes, keeping a few. Quicker, if the same ones recur."""
 
-    properties: Annotated[
-        dict[str, bool | int | float | str], BeforeValidator(_table), AfterValidator(_as_text)
-    ] = Field(default_factory=dict)
+    properties: dict[str, Any] = Field(default_factory=dict)
     """Further properties to compile the model with, by native name, such as PERFORMANCE_HINT."""
 
 
@@ -59,19 +52,15 @@ def _precision(request: Request, kind: str) -> str:
         say("fast_math", "the NPU computes in fp16, whatever is asked", True)
         return "f16"
     switch, device = f"{kind}_fp16", kind.upper()
-    if "FP16" in types and request.is_set(switch):
-        request.applied(switch)
+    no_fp16 = None if "FP16" in types else f"this {device} has no fp16 arithmetic"
+    if request.apply_unless(switch, no_fp16):
         request.if_set(request.unsupported, fast_math=f"{switch} decides the precision")
         return "f16"
-    request.if_set(request.unsupported, **{switch: f"this {device} has no fp16 arithmetic"})
     if _saturates(kind) and not _QUANTISING.isdisjoint(request.model.description.operators):
         request.if_set(request.applied, fast_math="8-bit products may saturate in 16 bits")
-    elif context.fast_math and kind == "cpu" and "BF16" in types:
-        request.applied("fast_math", "it computes in bf16")
-        return "bf16"
-    else:
-        request.if_set(request.unsupported, fast_math=f"it has no bf16 arithmetic on this {device}")
-    return "f32"
+        return "f32"
+    no_bf16 = None if kind == "cpu" and "BF16" in types else f"it has no bf16 on this {device}"
+    return "bf16" if request.apply_unless("fast_math", no_bf16, "it computes in bf16") else "f32"
 
 
 def _cpu(request: Request) -> dict[str, Any]:
@@ -95,23 +84,35 @@ def _accelerator(request: Request, kind: str) -> dict[str, Any]:
     if kind == "gpu":
         return {"NUM_STREAMS": 1, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
     config: dict[str, Any] = {"LOG_LEVEL": "LOG_INFO"} if request.context.verbose else {}
+    has_turbo = "NPU_TURBO" in request.runtime["hardware"][request.device]["properties"]
+    obstacle = None if has_turbo else "this NPU's driver has no turbo mode"
     if request.context.npu_frequency != 4:
-        request.if_set(request.unsupported, npu_frequency="its only level is 4, the turbo mode")
-    elif "NPU_TURBO" in request.runtime["hardware"][request.device]["properties"]:
-        request.applied("npu_frequency", "the NPU is in turbo mode")
+        obstacle = "its only level is 4, the turbo mode"
+    if request.apply_unless("npu_frequency", obstacle, "the NPU is in turbo mode"):
         config["NPU_TURBO"] = "YES"
-    else:
-        request.unsupported("npu_frequency", "this NPU's driver has no turbo mode")
     return config
 
 
-def configure(request: Request) -> Settings:
+def _properties(request: Request, device: str) -> dict[str, str]:
+    """Checked now, since a network may be compiled only in a run, or fall back if it fails."""
+    texts = {
+        name: ("NO", "YES")[value] if isinstance(value, bool) else str(value)
+        for name, value in request.options.properties.items()
+    }
+    if texts:
+        request.call("check_properties", device=device, properties=texts)
+        request.applied("properties")
+    return texts
+
+
+@hookimpl
+def hal_configure(request: Request) -> Settings:
     context, kind = request.context, kind_of(request.device)
+    device = request.runtime["hardware"][request.device]["native"]
     precision = _precision(request, kind)
     config = _cpu(request) if kind == "cpu" else _accelerator(request, kind)
     config |= {"INFERENCE_PRECISION_HINT": precision, "PERF_COUNT": context.profiling}
-    config |= request.options.properties
-    request.if_set(request.applied, properties="OpenVINO checks them as it compiles")
+    config |= _properties(request, device)
     static = request.options.static_shapes or kind == "npu"  # Its compiler needs fixed shapes.
     request.emulated("static_shapes", "if set, a network is prepared for each shape", static)
     request.if_set(request.applied, profiling="nodes that it fuses are timed as one")
@@ -125,9 +126,9 @@ def configure(request: Request) -> Settings:
         request.if_set(request.unsupported, bind_mode=shared, cores=shared)
     careful = _saturates(kind) and not (context.fast_math and precision == "f32")
     return Settings(
-        {"static_shapes": static, "fp16": precision == "f16", "avoid_saturation": careful},
+        {"fp16": precision == "f16", "avoid_saturation": careful},
         {
-            "device": request.runtime["hardware"][request.device]["native"],
+            "device": device,
             "config": config,
             "release": context.allocator == "system",
             "verbose": context.verbose,
@@ -135,4 +136,5 @@ def configure(request: Request) -> Settings:
             "cache": kind != "cpu" and not (context.profiling or context.verbose),
         },
         compiles_at_run=True,
+        static_shapes=static,
     )

@@ -8,7 +8,7 @@ import pytest
 
 import graphs
 import hal
-import hal_openvino
+from hal.session import runner
 
 HUGE = [10**6, 10**6]
 
@@ -55,23 +55,19 @@ def test_what_it_cannot_compile_is_unsupported():
 
 
 def test_a_device_that_is_listed_and_dead_is_passed_over(monkeypatch):
-    configure, choose = hal_openvino.configure, hal_openvino.first_present
+    probe = runner.probe
 
-    def with_a_gpu(request):
-        facts = {"native": "GPU.63", "name": "Gone", "types": ["FP32"]}
-        monkeypatch.setitem(request.runtime["hardware"], "gpu:0", facts)
-        return configure(request)
+    def with_a_gpu(*arguments):
+        facts = probe(*arguments)
+        hardware = facts["hardware"] | {"gpu:0": {"native": "GPU.63", "types": ["FP32"]}}
+        return facts | {"devices": ["cpu", "gpu:0"], "hardware": hardware}
 
-    monkeypatch.setattr(hal_openvino, "configure", with_a_gpu)
-    monkeypatch.setattr(
-        hal_openvino,
-        "first_present",
-        lambda name, wanted, _: choose(name, wanted, ["cpu", "gpu:0"]),
-    )
+    monkeypatch.setattr(runner, "probe", with_a_gpu)
     text = "(float[2] x) => (float[2] y) { y = Neg(x) }"
     with pytest.raises(hal.BackendUnavailableError):
         load(text, {"devices": ["gpu"]})
-    with load(text, {"devices": ["gpu", "cpu"]}) as session:
+    options = {"openvino": {"properties": {"PERFORMANCE_HINT": "LATENCY"}}}  # Not to blame.
+    with load(text, {"devices": ["gpu", "cpu"], "options": options}) as session:
         assert session.run(np.float32([1, 2]))["y"].tolist() == [-1, -2]
         assert "an earlier one failed" in session.report["devices"].reason
 

@@ -1,6 +1,5 @@
 """Each option by its effect, and the translation for devices that can't be run here."""
 
-import dataclasses
 import time
 
 import numpy as np
@@ -8,36 +7,53 @@ import pytest
 
 import graphs
 import hal
-import hal_openvino
-from hal.plugin.request import Request
-from hal_openvino import hal_choose_device
-from hal_openvino.options import OpenVinoOptions, configure
+from hal.session import runner
+from hal.tuning.target import Target
 
 HARDWARE = {
-    "cpu": {"native": "CPU", "name": "Some CPU", "types": ["FP32", "FP16"]},
-    "gpu:0": {"native": "GPU.0", "name": "Intel(R) Graphics", "types": ["FP32", "FP16"]},
-    "gpu:1": {"native": "GPU.1", "name": "NVIDIA GeForce", "types": ["FP32"]},
-    "npu:0": {
-        "native": "NPU",
-        "name": "Intel(R) AI Boost",
-        "types": ["FP16"],
-        "properties": ["NPU_TURBO"],
-    },
-    "npu:1": {"native": "NPU.1", "name": "An older one", "types": ["FP16"], "properties": []},
+    "cpu": {"native": "CPU", "types": ["FP32", "FP16"]},
+    "gpu:0": {"native": "GPU.0", "types": ["FP32", "FP16"]},
+    "gpu:1": {"native": "GPU.1", "types": ["FP32"]},
+    "npu:0": {"native": "NPU", "types": ["FP16"], "properties": ["NPU_TURBO"]},
+    "npu:1": {"native": "NPU.1", "types": ["FP16"], "properties": []},
 }
+NAMES = ["Some CPU", "Intel(R) Graphics", "NVIDIA GeForce", "Intel(R) AI Boost", "An older one"]
+FACTS = {
+    "version": "1",
+    "devices": list(HARDWARE),
+    "device_names": dict(zip(HARDWARE, NAMES, strict=True)),
+    "hardware": HARDWARE,
+}
+EVERYWHERE = {"INFERENCE_PRECISION_HINT": "f16", "PERF_COUNT": False}
 
 
 def load(model, **options):
     return hal.load(model, "openvino", hal.Context(verify=False, **options))
 
 
-def translated(**options):
-    context, runtime = hal.Context(**options), {"hardware": HARDWARE}
-    device = hal_choose_device(context, runtime)
-    request = Request(
-        "openvino", None, context, OpenVinoOptions(), runtime, device, 1, None, True, {}
-    )
-    return configure(request), request.outcomes
+@pytest.fixture
+def compilations(monkeypatch):
+    """Pretends to have HARDWARE. Lists the model, device and properties of each compilation, which
+    the CPU then does in fp32."""
+    import openvino
+
+    calls, compile_model = [], openvino.Core.compile_model
+
+    def on_the_cpu(core, model, device, properties):
+        calls.append((model, device, properties))
+        cache = {name: properties[name] for name in properties.keys() & {"CACHE_DIR"}}
+        return compile_model(core, model, "CPU", {"INFERENCE_PRECISION_HINT": "f32", **cache})
+
+    monkeypatch.setattr(openvino.Core, "compile_model", on_the_cpu)
+    monkeypatch.setattr(runner, "probe", lambda *_: FACTS)
+    return calls
+
+
+def report_after_a_run(**options):
+    x = graphs.random(2, 64)
+    with load(graphs.mlp(64), isolate=False, **options) as session:
+        np.testing.assert_allclose(session.run(x)["y"], graphs.mlp_result(x), atol=1e-3)
+        return session.report
 
 
 @pytest.mark.parametrize(
@@ -51,30 +67,48 @@ def translated(**options):
         ({"devices": ["npu"]}, "NPU", "f16"),
     ],
 )
-def test_devices_and_precision(options, native, precision):
-    settings, outcomes = translated(**options)
-    assert settings.open["device"] == native
-    assert settings.open["config"]["INFERENCE_PRECISION_HINT"] == precision
-    reduced = [outcomes[x].value for x in ("cpu_fp16", "gpu_fp16", "fast_math") if x in outcomes]
-    assert any(reduced) == settings.prepare["fp16"] == (precision == "f16")
-    assert settings.prepare["static_shapes"] == (native == "NPU")
+def test_devices_and_precision(compilations, recwarn, options, native, precision):
+    report = report_after_a_run(**options)
+    ((model, device, properties),) = compilations
+    assert (device, properties["INFERENCE_PRECISION_HINT"]) == (native, precision)
+    reduced = [report[x].value for x in ("cpu_fp16", "gpu_fp16", "fast_math") if x in report]
+    assert any(reduced) == (precision == "f16")
+    assert (len(model.outputs) > 1) == (precision == "f16")  # Guards against an overflow.
+    assert model.is_dynamic() == (native != "NPU")
+
+
+def test_tuning_tells_accelerators_apart_by_name(monkeypatch):
+    monkeypatch.setattr("hal.tuning.target.runtime_facts", lambda *_: FACTS)
+    target = Target.of("openvino", hal.Context(devices=["gpu"], vendor="nvidia"))
+    assert "NVIDIA GeForce" in repr(target.hardware)
 
 
 @pytest.mark.parametrize(
-    ("device", "level", "turbo"), [("npu:0", 4, "YES"), ("npu:0", 3, None), ("npu:1", 4, None)]
+    ("device", "level", "turbo"),
+    [("npu:0", 4, {"NPU_TURBO": "YES"}), ("npu:0", 3, {}), ("npu:1", 4, {})],
 )
-def test_the_highest_npu_frequency_is_turbo(device, level, turbo):
-    settings, outcomes = translated(devices=[device], npu_frequency=level)
-    assert settings.open["config"].get("NPU_TURBO") == turbo
-    assert outcomes["npu_frequency"].status == ("applied" if turbo else "unsupported")
+def test_the_highest_npu_frequency_is_turbo(compilations, recwarn, device, level, turbo):
+    report = report_after_a_run(devices=[device], npu_frequency=level)
+    assert [call[1:] for call in compilations] == [(HARDWARE[device]["native"], EVERYWHERE | turbo)]
+    assert report["npu_frequency"].status == ("applied" if turbo else "unsupported")
 
 
-def test_properties_reach_the_runtime(monkeypatch):
-    monkeypatch.setenv("OPENVINO_TELEMETRY_OPTOUT", "1")
+def test_properties_reach_an_accelerator_as_text(compilations, recwarn, monkeypatch):
+    monkeypatch.setattr("openvino.Core.query_model", lambda *_: {})
+    properties = {"NPU_TILES": 2, "NPU_QDQ_OPTIMIZATION": True}
+    report_after_a_run(devices=["npu"], options={"openvino": {"properties": properties}})
+    assert compilations[0][2] == EVERYWHERE | {"NPU_TILES": "2", "NPU_QDQ_OPTIMIZATION": "YES"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"properties": '{"CPU_SPARSE_WEIGHTS_DECOMPRESSION_RATE": "0.5"}'},
+        {"properties.CPU_SPARSE_WEIGHTS_DECOMPRESSION_RATE": 0.5},
+    ],
+)
+def test_properties_reach_the_runtime(monkeypatch, options):
     import openvino
-
-    def with_properties(properties):
-        return load(graphs.mlp(), isolate=False, options={"openvino": {"properties": properties}})
 
     compiled, compile_model = [], openvino.Core.compile_model
     monkeypatch.setattr(
@@ -82,35 +116,71 @@ def test_properties_reach_the_runtime(monkeypatch):
         "compile_model",
         lambda *a: compiled.append(compile_model(*a)) or compiled[-1],
     )
-    with_properties('{"CPU_SPARSE_WEIGHTS_DECOMPRESSION_RATE": "0.5"}').close()
+    assert (
+        report_after_a_run(options={"openvino": options})["openvino.properties"].status == "applied"
+    )
     assert compiled[0].get_property("CPU_SPARSE_WEIGHTS_DECOMPRESSION_RATE") == 0.5
-    with pytest.raises(hal.UnsupportedError, match="NO_SUCH_HINT"):
-        with_properties({"NO_SUCH_HINT": True})
-    with pytest.raises(hal.ContextError, match="use threads"):
-        with_properties({"INFERENCE_NUM_THREADS": 1})
 
 
-def test_compiled_models_are_cached_and_a_damaged_one_is_compiled_again(tmp_path, monkeypatch):
-    assert [translated(devices=[x])[0].open["cache"] for x in ("cpu", "gpu", "npu")] == [0, 1, 1]
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("NO_SUCH_HINT", True),
+        ("PERFORMANCE_HINT", "FAST"),
+        ("ENABLE_MMAP", "maybe"),  # OpenVINO's own message lacks the key.
+        ("FULL_DEVICE_NAME", "read-only"),
+        ("LOG_LEVEL", ["a list"]),
+        ("LOG_LEVEL", "\ud800"),
+        ("INFERENCE_NUM_THREADS", 1),
+        ("CACHE_PATH", "unchecked"),
+    ],
+)
+@pytest.mark.parametrize("context", [{}, {"fallback": "onnxruntime"}])
+def test_a_bad_property_is_named(name, value, context):
+    properties = {"EXECUTION_MODE_HINT": "ACCURACY", name: value}
+    with pytest.raises(hal.ContextError, match=name) as caught:
+        load(
+            graphs.mlp(), isolate=False, options={"openvino": {"properties": properties}}, **context
+        )
+    assert ".cpp" not in str(caught.value)
 
-    def as_for_a_gpu(request):
-        settings = configure(request)
-        return dataclasses.replace(settings, open=settings.open | {"cache": True})
 
+def test_a_bad_property_fails_the_load_even_if_only_a_run_would_compile():
+    with pytest.raises(hal.ContextError, match="NO_SUCH_HINT"):
+        load(graphs.mlp(), options={"openvino": {"properties.NO_SUCH_HINT": 1, "static_shapes": 1}})
+
+
+@pytest.mark.parametrize(
+    ("options", "cached"),
+    [
+        ({"devices": ["cpu"]}, False),
+        ({"devices": ["gpu"]}, True),
+        ({"devices": ["npu"]}, True),
+        ({"devices": ["gpu"], "cache": False}, False),
+        ({"devices": ["gpu"], "verbose": True}, False),
+    ],
+)
+def test_only_accelerators_get_a_cache(compilations, recwarn, tmp_path, options, cached):
+    report_after_a_run(cache_dir=tmp_path, **options)
+    folders = [str(blob.parent) for blob in tmp_path.rglob("*.blob")] or [None]
+    assert [call[2].get("CACHE_DIR") for call in compilations] == folders
+    assert (folders != [None]) == cached
+
+
+def test_a_damaged_compiled_model_is_compiled_again(compilations, recwarn, tmp_path):
     def stamp_after_a_run():
-        x = graphs.random(2, 64)
-        with load(graphs.mlp(64), cache_dir=tmp_path, isolate=False) as session:
-            np.testing.assert_allclose(session.run(x)["y"], graphs.mlp_result(x), atol=1e-3)
+        report_after_a_run(cache_dir=tmp_path, devices=["gpu"])
         (blob,) = tmp_path.rglob("*.blob")
         return blob, blob.stat().st_mtime_ns
 
-    monkeypatch.setattr(hal_openvino, "configure", as_for_a_gpu)
     blob, written = stamp_after_a_run()
     assert stamp_after_a_run() == (blob, written)
     content, middle = blob.read_bytes(), blob.stat().st_size // 2
     blob.chmod(0o600)
     blob.write_bytes(damaged := content[:middle] + b"\x7f" * 64 + content[middle + 64 :])
-    assert stamp_after_a_run()[0].read_bytes() != damaged
+    again = stamp_after_a_run()
+    assert blob.read_bytes() != damaged
+    assert stamp_after_a_run() == again
 
 
 def test_an_absent_device_is_an_error():
