@@ -17,7 +17,9 @@ from hal.model.boundary import Boundary
 from hal.model.guards import Guard
 from hal.runtime.remote import reuse_workers
 from hal_conformance import recorder
-from hal_conformance.case import Case, Permitted, Target, Wrong, cases_of
+from hal_conformance.case import Case, Permitted, Target, Wrong
+from hal_conformance.known_differences import with_ineligible_entries
+from hal_conformance.results import Group
 
 _until_exit = contextlib.ExitStack()
 
@@ -61,17 +63,18 @@ def start(scratch: str, alone: bool) -> None:
 
 
 @functools.cache
-def _cases_by_id(backend: str, group: str) -> dict[str, Case]:
-    return {case.id: case for case in cases_of(group, registry.plugin(backend).backend)}
+def _cases_by_id(backend: str, group: Group) -> dict[str, Case]:
+    cases = with_ineligible_entries(registry.plugin(backend).backend, group)
+    return {case.id: case for case in cases}
 
 
-def find(backend: str, group: str) -> None:
+def find(backend: str, group: Group) -> None:
     """Apart from `run`, so that generating the cases doesn't count against a case's time."""
     _cases_by_id(backend, group)
 
 
 def run(
-    backend: str, verify: bool, base: Mapping[str, Any], group: str, case: str, dump: str = ""
+    backend: str, verify: bool, base: Mapping[str, Any], group: Group, case: str, dump: str = ""
 ) -> tuple[str, str]:
     with (
         recorder.recording(Path(dump), backend) if dump else contextlib.nullcontext(),

@@ -142,6 +142,14 @@ _BY_OPERATOR: dict[str, Rule] = {
 }
 
 
+def leaves_room(
+    model: onnx.ModelProto, operator: str, feeds: Mapping[str, Any], expected: Sequence[Any]
+) -> bool:
+    """Whether ONNX permits another result at all. A rule rejects the types that it isn't for."""
+    rule = _rule(model, operator)
+    return rule is not None and any(rule(wanted, wanted, feeds) for wanted in expected)
+
+
 def is_permitted(
     model: onnx.ModelProto,
     operator: str,

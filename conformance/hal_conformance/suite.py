@@ -23,14 +23,19 @@ from hal.runtime.catalogue import examine
 from hal.runtime.connect import locate
 from hal.system import cpu
 from hal_conformance import recorder
-from hal_conformance.case import Case, cases_of
-from hal_conformance.node_cases import depends_on_ml_dtypes
+from hal_conformance.case import Case
+from hal_conformance.known_differences import with_ineligible_entries, with_stale_entries_failed
 from hal_conformance.pool import Pool
 from hal_conformance.results import DEFAULT_TIMEOUT, GROUPS, Result, Run
 
 
+def _names(case: Case) -> tuple[str, ...]:
+    """A case's name also selects the complaint about its entry in `known_differences`."""
+    return case.id, case.name.removeprefix("known_differences.")
+
+
 def _matching(cases: Sequence[Case], pattern: str) -> list[Case]:
-    if exact := [case for case in cases if pattern in (case.name, case.id)]:
+    if exact := [case for case in cases if pattern in _names(case)]:
         return exact
     wildcard = pattern.lower() if "*" in pattern else f"*{pattern.lower()}*"
     return [case for case in cases if fnmatch.fnmatchcase(case.id.lower(), wildcard)]
@@ -42,7 +47,7 @@ def select(
     """A pattern is a case's whole name, else any part of one, or a name with `*` in it."""
     if unknown := set(groups) - set(GROUPS):
         raise ValueError(f"unknown groups {sorted(unknown)}: choose from {GROUPS}")
-    cases = [case for group in GROUPS if group in groups for case in cases_of(group, backend)]
+    cases = [c for g in GROUPS if g in groups for c in with_ineligible_entries(backend, g)]
     cases = [case for case in cases if case.quick or not quick]
     if not patterns:
         return cases
@@ -75,7 +80,7 @@ class Suite:
         version = examine(plugin, locate(plugin, python)).version or ""
         if fallback := base.get("fallback"):
             version += f" with {fallback}"  # So that no table takes this for the backend's own.
-        self._backend, self._base = plugin.backend, base
+        self.backend, self._base = plugin.backend, base
         self.new_pool = functools.partial(Pool, plugin.name, verify, timeout, base)
         self.cases = select(plugin.backend, groups, patterns, quick)
         every, removed = select(plugin.backend, groups, (), False), set[str]()
@@ -102,7 +107,7 @@ class Suite:
     def run(
         self, jobs: int | None = None, progress: Progress = silent, dump: Path | None = None
     ) -> Run:
-        start, name = time.monotonic(), self._backend.name
+        start, name = time.monotonic(), self.backend.name
         results: list[Result] = []
         failed = 0
         with contextlib.closing(self.new_pool(jobs or cpu.plan(hal.Context()).threads)) as pool:
@@ -110,7 +115,7 @@ class Suite:
                 results.append(result)
                 failed += result.failed
                 progress(f"{name}: {result.group}, {failed} failed", len(results), len(self.cases))
-            results = list(self.with_stale_entries_failed(results))
+            results = with_stale_entries_failed(self.backend, results)
             if dump:
                 results = self._dumped(results, pool, dump.absolute() / name, progress)
         seconds = round(time.monotonic() - start, 1)
@@ -128,7 +133,7 @@ class Suite:
                 (folder / name).unlink(missing_ok=True)
         commands = zip(places, pool.record_all(places), strict=True)
         for done, ((case, folder), command) in enumerate(commands, 1):
-            progress(f"{self._backend.name}: saving the failures", done, len(places))
+            progress(f"{self.backend.name}: saving the failures", done, len(places))
             (folder / recorder.STATE).unlink(missing_ok=True)
             command = command or self._rerun(case, folder)
             failure = failures[case.id] = dataclasses.replace(failures[case.id], command=command)
@@ -138,22 +143,8 @@ class Suite:
 
     def _rerun(self, case: Case, folder: Path) -> str:
         """For a failure that no comparison of one request shows."""
-        arguments = ["hal", "conformance", self._backend.name, "-k", case.name]
+        arguments = ["hal", "conformance", self.backend.name, "-k", case.name]
         if self._base:
             (folder / "context.json").write_text(json.dumps(self._base, default=str))
             arguments += ["--context", str(folder / "context.json")]
         return printable(shlex.join(arguments))
-
-    def with_stale_entries_failed(self, results: Sequence[Result]) -> tuple[Result, ...]:
-        """A known difference is stale when its case passes and neither form of it differs."""
-        ran = {result.name for result in results if result.form != "constant"}
-        needed = {result.name for result in results if result.outcome == "permitted"}
-        stale = (set(self._backend.known_differences) & ran) - needed
-        stale = {name for name in stale if not depends_on_ml_dtypes(name)}
-        reason = "it passes now: remove it from known_differences"
-        return tuple(
-            dataclasses.replace(result, outcome="wrong", reason=reason)
-            if result.name in stale and result.outcome == "pass"
-            else result
-            for result in results
-        )

@@ -13,6 +13,7 @@ import pytest
 
 import hal
 from hal_conformance.case import Case
+from hal_conformance.known_differences import with_stale_entries_failed
 from hal_conformance.pool import Pool
 from hal_conformance.results import DEFAULT_TIMEOUT, GROUPS
 from hal_conformance.suite import Suite
@@ -48,7 +49,9 @@ class ConformanceTests:
             yield pool
 
     def test_case(self, forms: list[Case], conformance_pool: Pool) -> None:
-        results = self._suite().with_stale_entries_failed([*conformance_pool.run_all(forms)])
+        results = with_stale_entries_failed(
+            self._suite().backend, [*conformance_pool.run_all(forms)]
+        )
         if failures := [str(result) for result in results if result.failed]:
             pytest.fail("\n".join(failures), pytrace=False)
         if all(result.outcome != "pass" for result in results):

@@ -41,8 +41,8 @@ CAUGHT = [
     ("DeclaresNonsense", "declared.Sofmax", "wrong", "no ONNX operator"),
     ("FailsUncleanly", "test_relu", "crash", "RunError: failsuncleanly: 'oops'"),
     ("OffByOne", "graphs.random.000", "wrong", "differs in"),
-    ("StaleExcuse", "test_relu", "wrong", "remove it from known_differences"),
-    ("BadExcuse", "test_relu", "wrong", "can't excuse this"),
+    ("StaleExcuse", "test_quantizelinear", "wrong", "remove it from known_differences"),
+    ("BadExcuse", "test_quantizelinear", "wrong", "can't excuse this"),
 ]
 
 
@@ -58,7 +58,7 @@ def results(backend, *patterns, **settings):
 def test_the_fault_is_caught(faulty, fault, case, outcome, reason):
     if fault in NEEDS_TWO_CORES and len(cpu.allowed_cores()) < 2:
         pytest.skip("on one core, this is no fault")
-    (result,) = results(faulty(fault), case)
+    result, *_ = results(faulty(fault), case)
     assert result.outcome == outcome, result
     assert reason in result.reason
 
@@ -91,6 +91,29 @@ def test_a_failure_that_needs_an_earlier_case_says_how_to_repeat_it(faulty):
     first, second = results(faulty("SpoiltByAbs"), "test_abs", "test_relu", verify=False)
     assert (first.outcome, second.outcome) == ("pass", "wrong")
     assert second.reason.endswith("--jobs 1 -k test_abs -k test_relu")
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcomes", "reason"),
+    [
+        ("HalvingUnsaid", ["wrong", "wrong"], "precision='low', which isn't declared Lossy"),
+        ("HalvingOpenly", ["pass", "wrong"], "with precision='low', output"),
+    ],
+)
+def test_an_option_may_lose_only_the_precision_that_it_declares(faulty, fault, outcomes, reason):
+    found = results(faulty(fault), "options.own.half", "options.own.precision")
+    assert [result.outcome for result in found] == outcomes
+    assert reason in found[1].reason
+
+
+def test_an_ineligible_excuse_fails_even_where_its_case_is_refused(faulty):
+    from faulty import INELIGIBLE
+
+    suite = Suite(faulty("IneligibleExcuses"), patterns=["known_differences", "test_gemm_alpha"])
+    failed = {r.id.removeprefix("known_differences."): r.reason for r in suite.run(1).failures}
+    assert set(failed) == set(INELIGIBLE)
+    assert "only one result" in failed["test_gemm_alpha"]
+    assert "did you mean 'test_bernoulli'" in failed["test_bernouli"]
 
 
 def test_a_refusal_is_no_pass_and_no_failure(faulty):

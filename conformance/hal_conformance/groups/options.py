@@ -1,9 +1,12 @@
 """Each Context field, judged by its effect. The modules imported from here have more."""
 
+import enum
 import functools
+import types
+import typing
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import psutil
@@ -11,12 +14,15 @@ import psutil
 import hal
 from hal import InputError
 from hal.config.backend import Backend
+from hal.session.session import runner_of
+from hal.session.verification import tolerance as tolerances
 from hal_conformance import layers, plain
 from hal_conformance.builder import NumpyNet, Sample, Tensor
 from hal_conformance.case import OPTION_CASES, Case, OptionTest, Target, expect, option, raises
+from hal_conformance.comparison import Tolerance
 from hal_conformance.groups import processors, scheduling, services, tuning  # noqa: F401
 from hal_conformance.observe import printed_by, workers
-from hal_conformance.plain import REDUCED, expect_right
+from hal_conformance.plain import FP32, REDUCED, expect_right
 
 _VENDORS = ("nvidia", "qualcomm", "intel", "amd", "arm", "apple", "huawei")
 _MEGABYTE = 1 << 20
@@ -128,23 +134,54 @@ def checked(test: OptionTest) -> None:
         target.load(model, options={target.backend.name: {"python": absent}})
 
 
-def _flipped(name: str, value: bool, target: Target) -> None:
-    """Only the plugin's own tests can know the effect. Here it is reported, and does no harm."""
-    sample, backend = plain.mlp(), target.backend.name
+def _choices(annotation: Any) -> list[Any]:
+    """The values of a true-or-false, literal or enum type. Other types have too many to try."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        return list(arguments)
+    if origin in (Annotated, typing.Union, types.UnionType):
+        return [value for argument in arguments for value in _choices(argument)]
+    if isinstance(annotation, enum.EnumMeta):
+        return [member.value for member in annotation.__members__.values()]  # type: ignore[var-annotated, unused-ignore]
+    return [False, True] if annotation is bool else []
+
+
+def _does_no_harm(name: str, value: Any, sample: Sample, target: Target) -> None:
+    backend, when = target.backend.name, f"with {name}={value!r}"
     own = {**target.base.get("options", {}).get(backend, {}), name: value}
-    with OptionTest(target, f"{backend}.{name}").load(
-        sample.model, options={backend: own}
-    ) as session:
-        expect_right(session, sample, tolerance=REDUCED)
+    test = OptionTest(target, f"{backend}.{name}")
+    with test.load(sample.model, options={backend: own}) as session:
+        if marks := target.backend.options(**own).lossy().values():
+            scale = max(float(np.abs(array).max()) for array in sample.expected.values())
+            tolerance = Tolerance(rtol=0, atol=max(mark.tolerance for mark in marks) * scale)
+        elif tolerances.lowers_precision(runner_of(session).request):
+            tolerance = REDUCED
+        else:
+            tolerance, when = FP32, f"{when}, which isn't declared Lossy"
+        expect_right(session, sample, when, tolerance)
+
+
+def _own_option(name: str, values: list[Any], target: Target) -> None:
+    """Only the plugin's own tests can know the effect. Here it is reported, and does no harm."""
+    refusals = []
+    for value in values:
+        try:
+            for sample in (plain.mlp(), plain.sensitive()):
+                _does_no_harm(name, value, sample, target)
+        # A value may need another option, or a device.
+        except (hal.UnsupportedError, hal.ContextError, hal.BackendUnavailableError) as refusal:
+            refusals.append(refusal)
+    if len(refusals) == len(values):
+        raise hal.UnsupportedError(str(refusals[0]))
 
 
 def cases(backend: Backend) -> list[Case]:
-    switches = [
-        Case(f"options.own.{name}", "options", functools.partial(_flipped, name, not field.default))
+    own = [
+        Case(f"options.own.{name}", "options", functools.partial(_own_option, name, values))
         for name, field in backend.options.model_fields.items()
-        if isinstance(field.default, bool)
+        if (values := [value for value in _choices(field.annotation) if value != field.default])
     ]
-    return [*(case for listed in OPTION_CASES.values() for case in listed), *switches]
+    return [*(case for listed in OPTION_CASES.values() for case in listed), *own]
 
 
 def _right_or_declined(test: OptionTest, sample: Sample, when: str) -> None:

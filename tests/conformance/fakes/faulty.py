@@ -1,10 +1,17 @@
 """The host halves of the faulty backends. Each entry point names an attribute of this module."""
 
 from pathlib import Path
+from typing import Annotated, Literal
 
 import onnx
 
-from hal.plugin import Backend, Guard, Settings, hookimpl
+from hal.plugin import Backend, BackendOptions, Guard, Lossy, Settings, hookimpl
+
+INELIGIBLE = [
+    *("test_gemm_alpha", "test_cast_FLOAT_to_DOUBLE", "test_bernouli", "test_bernoulli:constant"),
+    *("contract.nan_through_relu", "graphs.lenet"),
+]
+ELIGIBLE = ["test_bernoulli", "test_cast_FLOAT_to_INT4", "contract.nan_into_top_k"]
 
 
 def _in_a_known_opset(content):
@@ -57,7 +64,31 @@ class Converting(Fake):
         return {"fault": self.fault, "model": model, **settings}
 
 
+class Undeclared(BackendOptions):
+    half: bool = False
+    precision: Literal["high", "normal", "low"] | None = None
+
+
+class Declared(BackendOptions):
+    half: Annotated[bool, Lossy(0.01)] = False
+    precision: Annotated[Literal["high", "low"], Lossy(1e-6)] = "high"
+
+
+class Halving(Fake):
+    """Either of its options makes it compute in fp16."""
+
+    @hookimpl
+    def hal_configure(self, request):
+        for name in ("threads", "half", "precision"):
+            request.applied(name)
+        lossy = request.options.half or request.options.precision == "low"
+        fault = "ComputesInFp16" if lossy else "Sound"
+        return Settings(open={"threads": request.threads, "fault": fault})
+
+
 _SPECIAL = {
+    "HalvingUnsaid": {"options": Undeclared},
+    "HalvingOpenly": {"options": Declared},
     "ConvertingOffByOne": {"fault": "OffByOne"},
     "ConvertingWithAGuard": {"fault": "Sound"},
     "IgnoresAlpha": {"operators": frozenset({"Gemm"})},
@@ -70,14 +101,18 @@ _SPECIAL = {
     "ClaimsVerbose": {"fault": "Sound", "claims": ["verbose"]},
     "DeclaresNonsense": {"fault": "Sound", "operators": frozenset({"Sofmax"})},
     "CrashesInAWorker": {"fault": "CrashesOnAbs", "isolate": True},
-    "StaleExcuse": {"fault": "Sound", "known_differences": {"test_relu": "it used to differ"}},
+    "StaleExcuse": {"fault": "Sound", "known_differences": {"test_quantizelinear": "a tie, once"}},
     "FairExcuse": {"fault": "Sound", "known_differences": {"test_training_dropout": "random"}},
-    "BadExcuse": {"fault": "OffByOne", "known_differences": {"test_relu": "rounding"}},
+    "IneligibleExcuses": {
+        "fault": "RefusesEverything",
+        "known_differences": dict.fromkeys(INELIGIBLE + ELIGIBLE, "it differs"),
+    },
+    "BadExcuse": {"fault": "OffByOne", "known_differences": {"test_quantizelinear": "rounding"}},
 }
 
 
 def __getattr__(name):
     if not name[0].isupper():
         raise AttributeError(name)
-    kind = Converting if name.startswith("Converting") else Fake
+    kind = next((kind for kind in (Converting, Halving) if name.startswith(kind.__name__)), Fake)
     return kind(name.lower(), **{"fault": name} | _SPECIAL.get(name, {}))
