@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
-from hal.plugin import BackendOptions, Flag, Location
+from hal.plugin import BackendOptions, Flag, Location, Lossy
 from hal_armnn import cl_tuning
 
 
@@ -27,7 +27,7 @@ class ArmNNOptions(BackendOptions):
     compute: Compute = None
     """Arm NN's own backends in order of preference. By default they follow from `devices`."""
 
-    fp16: bool = False
+    fp16: Annotated[bool, Lossy(0.02)] = False
     """Compute in fp16 on whichever device is used, as `cpu_fp16` and `gpu_fp16` together do."""
 
     gpu_profiling: bool = False
