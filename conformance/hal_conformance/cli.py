@@ -47,8 +47,7 @@ def _print_summary(run: Run) -> None:
         click.echo(f"Node cases that pass in at least one form: {run.pass_in_either_form}")
     if failures := run.failures:
         rerun = printable(f"hal conformance {run.backend} -k {failures[0].id}")
-        causes = f"{len(run.causes)} cause{'s' * (len(run.causes) > 1)}"
-        click.secho(f"{len(failures)} failed, with {causes}. To rerun one: {rerun}", fg="red")
+        click.secho(f"{run.verdict}. To rerun one: {rerun}", fg="red")
     else:
         click.secho(f"No failures, in {run.seconds:.0f} s.", fg="green")
 

@@ -72,6 +72,14 @@ def count(results: Iterable[Result]) -> dict[str, int]:
     return {outcome: found[outcome] for outcome in OUTCOMES}
 
 
+def by_cause(results: Iterable[Result]) -> dict[str, list[Result]]:
+    """The commonest cause comes first."""
+    groups: dict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        groups[result.cause].append(result)
+    return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
+
+
 @dataclass(frozen=True)
 class Run:
     """The results of one backend."""
@@ -97,11 +105,13 @@ class Run:
 
     @property
     def causes(self) -> dict[str, list[Result]]:
-        """The failures by their cause, the commonest first."""
-        groups: dict[str, list[Result]] = defaultdict(list)
-        for failure in self.failures:
-            groups[failure.cause].append(failure)
-        return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
+        return by_cause(self.failures)
+
+    @property
+    def verdict(self) -> str:
+        if not (causes := len(self.causes)):
+            return "no failures"
+        return f"{len(self.failures)} failed, with {causes} cause{'s' * (causes > 1)}"
 
     @property
     def setup(self) -> str:
@@ -206,16 +216,21 @@ class Support:
 
     @property
     def failing(self) -> int:
-        return len({result.name for result in self.results if result.failed})
+        return len(self._names(*FAILURES))
 
     @property
     def passing(self) -> int:
         """In at least one form, and failing in neither."""
-        return len(self._names("pass") - {r.name for r in self.results if r.failed})
+        return len(self._names("pass") - self._names(*FAILURES))
 
     @property
     def permitted(self) -> int:
-        return len(self._names("permitted") - self._names("pass"))
+        return len(self._names("permitted") - self._names("pass", *FAILURES))
+
+    @property
+    def refused(self) -> int:
+        """In every form."""
+        return self.total - self.passing - self.permitted - self.failing
 
     @property
     def needs_constants(self) -> bool:
@@ -224,11 +239,11 @@ class Support:
         return bool(shipped & self._names("pass"))
 
 
-def by_operator(runs: Sequence[Run]) -> dict[str, list[Support]]:
-    """For each operator in alphabetical order, its support in each run."""
+def by_operator(runs: Sequence[Run], float32: bool) -> dict[str, list[Support]]:
+    """For each operator in alphabetical order, each run's support in float32 or in other types."""
     table: dict[str, list[Support]] = defaultdict(lambda: [Support() for _ in runs])
     for column, run in enumerate(runs):
         for result in run.results:
-            if result.form:
+            if result.form and result.float32 == float32:
                 table[result.operator][column].results.append(result)
     return {operator: table[operator] for operator in sorted(table, key=str.lower)}

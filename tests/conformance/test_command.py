@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from hal.cli import main
-from hal_conformance.results import Result, Run
+from hal_conformance.results import OUTCOMES, Result, Run
 
 AWKWARD = '<img src=x>&"|\x1b[31m[bold]'
 
@@ -115,15 +116,19 @@ def test_the_support_table_counts_cases_and_not_forms(saved, tmp_path):
         *(node("a", "pass"), node("a:constant", "pass")),
         *(node("b", "refused"), node("b:constant", "pass")),
         *(node("c", "refused"), node("d", "refused", "Det"), node("e", "permitted", "Bernoulli")),
+        node("f", "refused", float32=False),
     )
     two = saved("two", node("a", "pass"), node("a:constant", "crash"))
     conformance("--from", old, "--from", one, "--from", two, "--markdown", tmp_path / "table.md")
     lines = (tmp_path / "table.md").read_text().splitlines()
     assert "| Pass in at least one form | 2 | 1 |" in lines
-    assert lines[-3:] == [
+    assert [line for line in lines if line.startswith(("### ", "| Add", "| Ber", "| Det"))] == [
+        "### In float32",
         "| Add | 2/3 † | 0/1, 1 FAILING |",
         "| Bernoulli | 0/1 ~1 | not run |",
         "| Det | - | not run |",
+        "### In other types",
+        "| Add | - | not run |",
     ]
 
 
@@ -139,6 +144,41 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text += data
+
+
+def scoreboard(path):
+    conformance("--from", path, "--html", page := path.with_suffix(".html"))
+    text = page.read_text()
+    main = re.sub("<input[^>]*>", "", text[text.index("<main>") : text.index("<script>")])
+    return ElementTree.fromstring(main), text[: text.index("</style>")]
+
+
+def test_the_scoreboard_shows_float32_apart_and_failures_by_cause(saved):
+    rare = [node(f"int{n}", "crash", reason=f"no type {n}", float32=False) for n in range(6)]
+    page, _ = scoreboard(saved("one", node("a", "pass"), node("b", "pass"), *rare))
+    cells = {
+        section.findtext("h2"): "".join(section.find(".//td").itertext())
+        for section in page.findall("section[@class='matrix']")
+    }
+    assert cells["Operators in float32"] == "2/2"
+    assert cells["Operators in other types"].startswith("0/6 6 failing")
+    (cause,) = page.find("details[@class='failures']/ul")
+    assert cause.findtext("details/summary") == "6 cases have this cause"
+
+
+def test_the_legend_has_every_colour_and_a_bar_counts_each_case_once(saved):
+    results = [node(outcome, outcome) for outcome in OUTCOMES]
+    page, style = scoreboard(saved("one", *results, node("wrong:constant", "permitted")))
+    rules = re.findall(r"^(.*) { color: (light-dark.*); }", style, re.MULTILINE)
+    colours = {name: colour for names, colour in rules for name in re.findall(r"\w+", names)}
+    legend = {entry[0].get("class"): entry[1].text for entry in page.find("ul[@class='legend']")}
+    assert sorted(colours[name] for name in legend) == sorted(set(colours.values()))
+    for name, words in legend.items():
+        assert {other for other in colours if colours[other] == colours[name]} == {
+            *words.split(", ")
+        }
+    bar = {part.get("class"): part.get("style") for part in page.find(".//span[@class='bar']")}
+    assert bar == {"pass": "flex:1", "permitted": "flex:1", "wrong": "flex:3", "refused": "flex:1"}
 
 
 def test_names_stay_text_everywhere(saved, tmp_path):

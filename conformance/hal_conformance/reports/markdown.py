@@ -22,8 +22,9 @@ What a backend can't run, it refuses with an `UnsupportedError`.
 _LEGEND = """\
 ## By operator
 
-A cell gives the cases that pass in at least one form, out of all the operator's cases. Many cases
-use rare types or attributes, so an operator with a low count may still serve an ordinary model.
+A cell gives the cases that pass in at least one form, out of the operator's cases. A float32 case
+has no other types but int32, int64 and bool. Many cases use rare attributes, so an operator with a
+low count may still serve an ordinary model.
 
 - †: some pass only with constant inputs.
 - ~N: N more differ in a way that ONNX permits, such as a random draw.
@@ -75,10 +76,14 @@ def _totals(run: Run) -> dict[str, object]:
 def render(runs: Sequence[Run]) -> str:
     totals = [_totals(run) for run in runs]
     summary = ((label, [column[label] for column in totals]) for label in totals[0])
-    operators = ((name, map(_cell, row)) for name, row in by_operator(runs).items())
+    float32, others = (
+        _table("Operator", runs, ((name, map(_cell, row)) for name, row in table.items()))
+        for table in (by_operator(runs, float32=True), by_operator(runs, float32=False))
+    )
     introduction = _INTRODUCTION.format(
         onnx=_text(", ".join(sorted({run.onnx for run in runs}))),
         names=" ".join(_text(run.backend) for run in runs),
     )
-    parts = (introduction, _table("", runs, summary), _LEGEND, _table("Operator", runs, operators))
+    tables = ("### In float32\n", float32, "### In other types\n", others)
+    parts = (introduction, _table("", runs, summary), _LEGEND, *tables)
     return "\n".join(parts)

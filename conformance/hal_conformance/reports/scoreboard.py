@@ -8,13 +8,24 @@ from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
 from hal.errors import printable
-from hal_conformance.results import OUTCOMES, Result, Run, Support, by_operator
+from hal_conformance.results import OUTCOMES, Result, Run, Support, by_cause, by_operator
 
 _REFUSAL_SHOWN = 300
+_COLOURS = {
+    "pass": ("pass", "The right answer."),
+    "permitted": ("permitted", "Another answer that ONNX allows, and that the plugin lists."),
+    "wrong": ("wrong, crash, hang", "A failure."),
+    "refused": ("refused", "The backend declines it cleanly. That is no failure, and no pass."),
+}
+_CELLS = (
+    "A cell counts the cases that pass, as shipped or with constant inputs, and fail in neither "
+    "form. Its bar shows all of the cases. † means that some pass only with constant inputs. "
+    "Open a cell for the reasons."
+)
 
 
-def _tag(name: str, *content: Element | str, style: str = "", css: str = "") -> Element:
-    element = Element(name, {k: v for k, v in {"class": css, "style": style}.items() if v})
+def _tag(name: str, *content: Element | str, css: str = "", **attributes: str) -> Element:
+    element = Element(name, attributes | ({"class": css} if css else {}))
     for item in content:
         if isinstance(item, Element):
             element.append(item)
@@ -33,13 +44,17 @@ def _table(heads: Iterable[str], rows: Iterable[tuple[str, Iterable[Element]]]) 
 
 def _card(run: Run) -> Element:
     rows = (
-        (label, [_tag("td", f"{n:,}", css=outcome if n else "zero") for outcome, n in row.items()])
+        (
+            label,
+            [
+                _tag("td", f"{n:,}" if n else "·", css=outcome if n else "")
+                for outcome, n in row.items()
+            ],
+        )
         for label, row in run.breakdown().items()
     )
-    failed = len(run.failures)
-    verdict = _tag("span", f"{failed} failed" if failed else "no failures")
-    verdict.set("class", "badge wrong" if failed else "badge pass")
-    facts = [run.version, f"onnx {run.onnx}", run.caveats]
+    verdict = _tag("span", run.verdict, css="badge wrong" if run.failures else "badge pass")
+    facts = [run.version, f"onnx {run.onnx}", run.flags, run.caveats]
     return _tag(
         "article",
         _tag("h3", run.backend, verdict),
@@ -56,38 +71,57 @@ def _reason(result: Result) -> Element:
     return _tag("pre", reason)
 
 
-def _item(result: Result, prefix: str = "") -> Element:
-    outcome = _tag("b", result.outcome, css=result.outcome)
-    return _tag("li", outcome, f" {prefix}{result.id}", _reason(result))
+def _causes(results: Iterable[Result]) -> Element:
+    """For each cause, the reason of one case and the names of all."""
+    items = []
+    for alike in by_cause(results).values():
+        first, names = alike[0], ", ".join(result.id for result in alike)
+        item = _tag(
+            "li", _tag("b", first.outcome, css=first.outcome), f" {first.id}", _reason(first)
+        )
+        if first.command:
+            item.append(_tag("pre", f"$ {first.command}"))
+        if len(alike) > 1:
+            summary = _tag("summary", f"{len(alike)} cases have this cause")
+            item.append(_tag("details", summary, _tag("pre", names)))
+        items.append(item)
+    return _tag("ul", *items)
 
 
-def _failures(runs: Sequence[Run]) -> list[Element]:
-    items = [_item(result, f"{run.backend}: ") for run in runs for result in run.failures]
-    listing = _tag("details", _tag("summary", f"Failures ({len(items)})"), _tag("ul", *items))
-    return [_tag("section", listing, css="failures")] if items else []
+def _failures(run: Run) -> Element:
+    title = _tag("summary", f"{run.backend}: {run.verdict}")
+    return _tag("details", title, _causes(run.failures), css="failures", open="")
+
+
+def _legend() -> Element:
+    entries = (
+        _tag("li", _tag("i", css=css), _tag("b", name, css=css), f" {meaning}")
+        for css, (name, meaning) in _COLOURS.items()
+    )
+    return _tag("ul", *entries, css="legend")
 
 
 def _operator_cell(support: Support) -> Element:
     if not support.total:
-        return _tag("td", "not run", css="zero")
-    shares = {"pass": support.passing, "permitted": support.permitted, "wrong": support.failing}
+        return _tag("td", "not run", css="absent")
+    numbers = support.passing, support.permitted, support.failing, support.refused
     segments = (
-        _tag("i", css=outcome, style=f"width:{100 * number / support.total:.1f}%")
-        for outcome, number in shares.items()
+        _tag("i", css=css, style=f"flex:{number}")
+        for css, number in zip(_COLOURS, numbers, strict=True)
         if number
     )
     label = f"{support.passing}/{support.total}{' †' * support.needs_constants}"
     failing = [_tag("b", f" {support.failing} failing", css="wrong")] if support.failing else []
     summary: list[Element | str] = [_tag("span", *segments, css="bar"), label, *failing]
-    others = [_item(result) for result in support.results if result.outcome != "pass"]
+    others = [result for result in support.results if result.outcome != "pass"]
     if not others:
         return _tag("td", _tag("div", *summary, css="plain"))
-    return _tag("td", _tag("details", _tag("summary", *summary), _tag("ul", *others)))
+    return _tag("td", _tag("details", _tag("summary", *summary), _causes(others)))
 
 
 def _case_cell(result: Result | None) -> Element:
     if result is None:
-        return _tag("td", "not run", css="zero")
+        return _tag("td", "not run", css="absent")
     if not result.reason:
         return _tag("td", _tag("div", result.outcome, css=f"plain {result.outcome}"))
     summary = _tag("summary", result.outcome, css=result.outcome)
@@ -110,22 +144,27 @@ def _cases(runs: Sequence[Run], group: str) -> Element:
     return _table(["Case", *(run.backend for run in runs)], rows)
 
 
+def _operators(runs: Sequence[Run], float32: bool) -> Element:
+    rows = ((name, map(_operator_cell, row)) for name, row in by_operator(runs, float32).items())
+    return _table(["Operator", *(run.backend for run in runs)], rows)
+
+
 def render(runs: Sequence[Run]) -> str:
-    rows = ((name, map(_operator_cell, row)) for name, row in by_operator(runs).items())
-    operators = _table(["Operator", *(run.backend for run in runs)], rows)
-    legend = (
-        "Node cases that pass in at least one form. † marks an operator that needs constant inputs "
-        "for some. Grey is refused, and amber a difference that ONNX permits. Open a cell for why."
-    )
     search = Element("input", type="search", placeholder="Filter operators and cases")
     search.set("aria-label", "Filter")
     main = _tag(
         "main",
         _tag("h1", "hal conformance"),
+        _legend(),
         _tag("section", *map(_card, runs), css="cards"),
-        *_failures(runs),
+        *(_failures(run) for run in runs if run.failures),
         search,
-        *_section("Operators", legend, operators),
+        *_section(
+            "Operators in float32",
+            f"Indices, shapes and masks aside. {_CELLS}",
+            _operators(runs, True),
+        ),
+        *_section("Operators in other types", _CELLS, _operators(runs, False)),
         *_section("Contract", "What a caller may count on.", _cases(runs, "contract")),
         *_section("Options", "Refused means reported as unsupported.", _cases(runs, "options")),
         *_section("Graphs", "Whole networks, against NumPy.", _cases(runs, "graphs")),
