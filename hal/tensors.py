@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hal.errors import InputError, printable
 
-Array = NDArray[Any]
+Array = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 Shapes = dict[str, tuple[int, ...]]
 Feeds = dict[str, Any]
 """Checked inputs by name. All are arrays, unless the model takes sequences or maps."""

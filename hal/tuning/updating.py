@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from typing import Any
 
 from hal.config.context import Context
-from hal.config.run_options import RunOptions
 from hal.errors import Error, InputError
 from hal.model import Model
 from hal.session.plan import Plan
@@ -28,58 +27,34 @@ class UpdatingSession(Session):
         self._plan_for = plan_for
         self._pending = True
 
-    def run(
-        self,
-        inputs: Any,
-        *,
-        outputs: Iterable[str] | None = None,
-        options: RunOptions | None = None,
-    ) -> Outputs:
+    def run(self, inputs: Any, **settings: Any) -> Outputs:
         if self._pending:
             with self._lock:
                 # Untuned first, so that bad inputs raise as usual and nothing is tuned on them.
-                results = super().run(inputs, outputs=outputs, options=options)
+                results = super().run(inputs, **settings)
                 if not is_constant(self._check(inputs)):
                     self._tune_once(inputs)
                 return results
-        return super().run(inputs, outputs=outputs, options=options)
+        return super().run(inputs, **settings)
 
-    def submit(
-        self,
-        inputs: Any,
-        *,
-        outputs: Iterable[str] | None = None,
-        options: RunOptions | None = None,
-    ) -> Future[Outputs]:
+    def submit(self, inputs: Any, **settings: Any) -> Future[Outputs]:
         self._tune_once(inputs)
-        return super().submit(inputs, outputs=outputs, options=options)
+        return super().submit(inputs, **settings)
 
-    async def run_async(
-        self,
-        inputs: Any,
-        *,
-        outputs: Iterable[str] | None = None,
-        options: RunOptions | None = None,
-    ) -> Outputs:
+    async def run_async(self, inputs: Any, **settings: Any) -> Outputs:
         if self._pending:
             import asyncio
 
             inputs = copy.deepcopy(self._check(inputs))
             await asyncio.to_thread(self._tune_once, inputs)
-        return await super().run_async(inputs, outputs=outputs, options=options)
+        return await super().run_async(inputs, **settings)
 
-    def map(
-        self,
-        requests: Iterable[Any],
-        *,
-        outputs: Iterable[str] | None = None,
-        options: RunOptions | None = None,
-    ) -> Iterator[Outputs]:
+    def map(self, requests: Iterable[Any], **settings: Any) -> Iterator[Outputs]:
         requests = iter(requests)
         first = list(itertools.islice(requests, 1))
         for inputs in first:
             self._tune_once(inputs)
-        return super().map(itertools.chain(first, requests), outputs=outputs, options=options)
+        return super().map(itertools.chain(first, requests), **settings)
 
     def _tune_once(self, inputs: Any) -> None:
         from hal.tuning.tuner import Tuner

@@ -57,13 +57,6 @@ class Layout:
             kept = kept & np.expand_dims(real, [a for a in range(1, output.ndim) if a != axis])
         return np.broadcast_to(kept, output.shape)
 
-    def zero_padding(self, feeds: Feeds, outputs: Outputs) -> Outputs:
-        """The outputs as `trim_padding` gives them. Those passed in are left as they are."""
-        if (real := self.real(feeds)) is None:
-            return outputs
-        copies = {name: x.copy() if name in self.outputs else x for name, x in outputs.items()}
-        return self.zero_in_place(real, copies)
-
     def zero_in_place(self, real: Array, outputs: Outputs) -> Outputs:
         for name, array in outputs.items():
             for axis in self.outputs.get(name, ()):
