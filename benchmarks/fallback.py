@@ -18,7 +18,7 @@ import psutil
 import hal
 from hal.config import registry
 from hal.model import read_model
-from hal.session.fallback.splitting import split
+from hal.session.fallback.splitting import write_split
 from hal.storage.cache import Cache
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -52,7 +52,7 @@ def pieces_of(path, backend, forced, image, folder, resources):
     known = {i: "" for i, (_, op_type) in enumerate(model.description.nodes) if op_type in forced}
     values = {model.description.inputs[0].name: image}
     shapes = {name: array.shape for name, array in values.items()}
-    for part in split(model, registry.plugin(backend), shapes, known, folder).parts:
+    for part in write_split(model, registry.plugin(backend), shapes, known, folder).parts:
         side = backend if part.native else FALLBACK
         session = hal.load(folder / part.file, side, hal.Context(verify=False, cache=False))
         feeds = {spec.name: values[spec.name] for spec in resources.enter_context(session).inputs}
@@ -151,7 +151,7 @@ def long_chain(count):
 def partition_time(backend, count):
     model = read_model(long_chain(count), Cache(None))
     with tempfile.TemporaryDirectory() as folder:
-        taken = seconds(split, model, registry.plugin(backend), None, {}, Path(folder))
+        taken = seconds(write_split, model, registry.plugin(backend), None, {}, Path(folder))
         return taken, len(list(Path(folder).iterdir()))
 
 

@@ -17,7 +17,7 @@ from hal.plugin.request import Request
 from hal.session.engine import Engine, EngineFactory, PerShape
 from hal.session.fallback.chain import Chain, Link
 from hal.session.fallback.deferring import Deferred, RecurringOnly
-from hal.session.fallback.layout import Layout, Part
+from hal.session.fallback.split import Part, Split
 from hal.storage.cache import CacheEntry
 from hal.tensors import Shapes
 
@@ -126,22 +126,23 @@ class Splitter:
 
         def build(folder: Path) -> dict[str, Any]:
             if self._model.format != "onnx":
-                return Layout.whole(self._model, not known, known).to_json()
-            from hal.session.fallback.splitting import split
+                return Split.whole(self._model, not known, known).to_json()
+            from hal.session.fallback.splitting import write_split
 
-            return split(self._model, self._native.plugin, shapes, known, folder, share).to_json()
+            made = write_split(self._model, self._native.plugin, shapes, known, folder, share)
+            return made.to_json()
 
         key = ["split", shapes, sorted(known.items()), self._can_wait, share]
         return self._native.fetch(key, build)
 
     def _open(self, entry: CacheEntry, shapes: Shapes | None, patient: bool) -> Engine:
-        layout = Layout.from_json(entry.record)
-        if layout.per_shape:
-            return self._per_shape(entry, layout)
+        split = Split.from_json(entry.record)
+        if split.per_shape:
+            return self._per_shape(entry, split)
         links, reasons, for_good = [], dict[int, str](), True
         rigid: list[Part] = []
         with contextlib.ExitStack() as opened:
-            for number, part in enumerate(layout.parts, 1):
+            for number, part in enumerate(split.parts, 1):
                 label = f"piece {number}" if part.file else self._native.label
                 model = self._model
                 if part.file:
@@ -154,29 +155,29 @@ class Splitter:
                         rigid.append(part)
                 except (ModelError, UnsupportedError) as error:
                     blamed = self._blamed(part, error, patient)
-                    if not part.native or blamed.keys() <= layout.reasons.keys():
+                    if not part.native or blamed.keys() <= split.reasons.keys():
                         raise
                     reasons |= blamed
                     for_good = for_good and isinstance(error, UnsupportedError)
-            if rigid and not reasons and shapes is None and self._all_need_fixing(layout, links):
+            if rigid and not reasons and shapes is None and self._all_need_fixing(split, links):
                 opened.close()
-                return self._per_shape(entry, layout)
-            needed = {i for part in rigid for i in part.nodes} - layout.reasons.keys()
+                return self._per_shape(entry, split)
+            needed = {i for part in rigid for i in part.nodes} - split.reasons.keys()
             if reasons := dict.fromkeys(sorted(needed), _NEEDS_FIXED_SHAPES) | reasons:
                 raise _Refused(reasons, for_good)
-            self._report(layout)
-            whole = None if shapes else self._for_new_shapes(layout)
+            self._report(split)
+            whole = None if shapes else self._for_new_shapes(split)
             opened.pop_all()
-        place = functools.partial(self._placement, layout)
+        place = functools.partial(self._placement, split)
         timeout = self._native.request.context.timeout
         chain = Chain(self._model.description, links, entry, timeout, place)
         return RecurringOnly(self._model, chain, whole) if whole else chain
 
-    def _for_new_shapes(self, layout: Layout) -> Engine | None:
+    def _for_new_shapes(self, split: Split) -> Engine | None:
         """The whole model on the fallback, if the backend's pieces would be slow on a new shape."""
-        nodes = sum(len(part.nodes) for part in layout.parts if part.native)
+        nodes = sum(len(part.nodes) for part in split.parts if part.native)
         slow = self._native.settings.compiles_at_run and nodes > _SLOW_TO_COMPILE
-        if slow and len(layout.parts) > 1 and self._model.description.has_free_shapes:
+        if slow and len(split.parts) > 1 and self._model.description.has_free_shapes:
             return self._whole_on_the_fallback()
         return None
 
@@ -193,17 +194,17 @@ class Splitter:
 
             lower(piece, self._native.plugin, None)
 
-    def _all_need_fixing(self, layout: Layout, links: Sequence[Link]) -> bool:
+    def _all_need_fixing(self, split: Split, links: Sequence[Link]) -> bool:
         """Whether the model has free shapes, and the backend takes no piece that has them."""
         return self._model.description.has_free_shapes and all(
             isinstance(link.engine, PerShape)
-            for part, link in zip(layout.parts, links, strict=True)
+            for part, link in zip(split.parts, links, strict=True)
             if part.native and link.description.has_free_shapes
         )
 
-    def _per_shape(self, entry: CacheEntry, layout: Layout) -> Engine:
-        self._report(layout)
-        expected = functools.partial(self._placement, layout, ())
+    def _per_shape(self, entry: CacheEntry, split: Split) -> Engine:
+        self._report(split)
+        expected = functools.partial(self._placement, split, ())
         if not self._can_wait and (whole := self._whole_on_the_fallback()):
             return Deferred(self._model, entry, self.engine, expected, whole)
         return PerShape(self._model, entry, self.engine, expected)
@@ -223,32 +224,32 @@ class Splitter:
         blamed = {i: named[nodes[i][0]] for i in part.nodes if patient and nodes[i][0] in named}
         return blamed or dict.fromkeys(part.nodes, f"its piece is refused: {error}")
 
-    def _report(self, layout: Layout) -> None:
+    def _report(self, split: Split) -> None:
         request, other = self._native.request, self._fallback.plugin.name
-        fallen = len({i for part in layout.parts if not part.native for i in part.nodes})
+        fallen = len({i for part in split.parts if not part.native for i in part.nodes})
         how = f"{fallen} of {len(self._model.description.nodes)} nodes run on it"
-        if len(layout.parts) > 1:
-            how += f", and the model is in {len(layout.parts)} pieces"
+        if len(split.parts) > 1:
+            how += f", and the model is in {len(split.parts)} pieces"
         request.emulated("fallback", how)
-        if not (layout.has_native or self._warned):
+        if not (split.has_native or self._warned):
             self._warned = True
-            why = next(iter(layout.reasons.values()), "")
+            why = next(iter(split.reasons.values()), "")
             request.warn(
                 f"nothing of {self._model.name} runs on {request.backend}, so all of it runs on "
                 f"{other}. The first reason: {why}"
             )
 
-    def _placement(self, layout: Layout, found: Sequence[Sequence[Placement]]) -> list[Placement]:
+    def _placement(self, split: Split, found: Sequence[Sequence[Placement]]) -> list[Placement]:
         """`found` is what each open piece says of its own nodes."""
         nodes, request = self._model.description.nodes, self._native.request
         placed = [Placement(*node, request.backend, request.device, _FOLDED) for node in nodes]
-        numbered = sorted(enumerate(layout.parts), key=lambda item: item[1].native)
+        numbered = sorted(enumerate(split.parts), key=lambda item: item[1].native)
         for number, part in numbered:  # Native last, as it wins a node that several have.
             side = (self._native if part.native else self._fallback).request
             expected = [Placement(*nodes[i], side.backend, side.device) for i in part.nodes]
             for index, at in zip(part.nodes, found[number] if found else expected, strict=True):
-                if part.native and index in layout.reasons:
+                if part.native and index in split.reasons:
                     continue
-                why = "" if part.native else layout.reasons.get(index, _ALONGSIDE)
+                why = "" if part.native else split.reasons.get(index, _ALONGSIDE)
                 placed[index] = dataclasses.replace(at, reason=why or at.reason)
         return placed

@@ -13,8 +13,8 @@ from hal.graph.lowering import refused_in, trial_shapes
 from hal.graph.nodes import origin
 from hal.graph.saving import save_model
 from hal.model import Model
-from hal.session.fallback.layout import Layout, Part
 from hal.session.fallback.partition import partition
+from hal.session.fallback.split import Part, Split
 from hal.tensors import Shapes
 
 
@@ -28,7 +28,7 @@ def _survey(cutter: Cutter, plugin: Plugin, known: Mapping[int, str]) -> dict[in
     return {step.index: reasons[step.index] for step in cutter.steps if step.index in reasons}
 
 
-class _Split:
+class _Pieces:
     def __init__(
         self, model: Model, plugin: Plugin, shapes: Shapes | None, known: Mapping[int, str]
     ) -> None:
@@ -41,10 +41,10 @@ class _Split:
             cutter.steps, outputs, refused, cutter.can_cross, free
         )
 
-    def layout(self, folder: Path | None, share_weights: bool = False) -> Layout:
+    def split(self, folder: Path | None, share_weights: bool = False) -> Split:
         """With a folder, the pieces are written to it."""
         if len(self._pieces) <= 1:
-            return Layout.whole(
+            return Split.whole(
                 self._cutter.model, all(p.native for p in self._pieces), self.reasons
             )
         parts = []
@@ -58,43 +58,43 @@ class _Split:
                 else:
                     save(proto, folder / file)
             parts.append(Part(piece.native, [step.index for step in piece.steps], file))
-        return Layout(parts, self.reasons)
+        return Split(parts, self.reasons)
 
 
-def _for_any_shapes(model: Model, plugin: Plugin, known: Mapping[int, str], folder: Path) -> Layout:
+def _for_any_shapes(model: Model, plugin: Plugin, known: Mapping[int, str], folder: Path) -> Split:
     """One split serves all shapes, unless the backend can run nothing until they are fixed."""
-    free = None if plugin.backend.static_shapes else _Split(model, plugin, None, known)
-    if free and (free.reasons.keys() <= known.keys() or free.layout(None).has_native):
-        return free.layout(folder)
+    free = None if plugin.backend.static_shapes else _Pieces(model, plugin, None, known)
+    if free and (free.reasons.keys() <= known.keys() or free.split(None).has_native):
+        return free.split(folder)
     for shapes in trial_shapes(model):
         with contextlib.suppress(ModelError):  # It doesn't take these shapes.
-            fixed = _Split(model, plugin, shapes, known)
+            fixed = _Pieces(model, plugin, shapes, known)
             break
     else:
-        return free.layout(folder) if free else Layout.whole(model, True, {}).for_each_shape()
-    expected = fixed.layout(None)
+        return free.split(folder) if free else Split.whole(model, True, {}).for_each_shape()
+    expected = fixed.split(None)
     return expected.for_each_shape() if expected.has_native else expected
 
 
-def split(
+def write_split(
     model: Model,
     plugin: Plugin,
     shapes: Shapes | None,
     known: Mapping[int, str],
     folder: Path,
     share_weights: bool = False,
-) -> Layout:
+) -> Split:
     """`known` has the nodes that fall back whatever the plugin says, with the reasons.
 
     With `share_weights`, the pieces for one set of shapes share their weights with other sets'.
     """
     if shapes is not None:
-        return _Split(model, plugin, shapes, known).layout(folder, share_weights)
+        return _Pieces(model, plugin, shapes, known).split(folder, share_weights)
     try:
         if model.description.has_free_shapes and plugin.implements("hal_check_node"):
             return _for_any_shapes(model, plugin, known, folder)
-        return _Split(model, plugin, None, known).layout(folder)
+        return _Pieces(model, plugin, None, known).split(folder)
     except ModelError as error:
         # If the model really is invalid, the fallback will say so.
         everything = range(len(model.description.nodes))
-        return Layout.whole(model, False, dict.fromkeys(everything, f"it can't be split: {error}"))
+        return Split.whole(model, False, dict.fromkeys(everything, f"it can't be split: {error}"))

@@ -17,7 +17,7 @@ from hal.session.verification.tolerance import (
     FP32,
     Precision,
     Tensors,
-    Tolerance,
+    ValueTolerance,
     beyond,
     distance,
     is_continuous,
@@ -124,7 +124,7 @@ class _Evidence:
             return not any(distance(a, b).any() for a, b in zip(made, right, strict=True))
         for name in decision.operands:
             x = self._exact[name]
-            leeway = Tolerance(x, self._precision).at(x) + self._slack[name]
+            leeway = ValueTolerance(x, self._precision).at(x) + self._slack[name]
             operands += [x, np.zeros(x.shape) if exact else np.asarray(leeway)]
         return bool(np.all(_JUDGES[decision.op_type](decision, made, right, *operands)))
 

@@ -115,7 +115,7 @@ def _share(expected: Array, precision: Precision) -> float:
     return precision.tolerance if in_steps and precision.noise == QUANTISED.noise else 0
 
 
-class Tolerance:
+class ValueTolerance:
     """For the values of one tensor. Their scale is its largest value, outliers aside.
 
     So a mask of -1e4, on one logit or on nearly all, leaves the others' tolerance as it was.
@@ -152,7 +152,7 @@ def beyond(
     """How many values are beyond their tolerance plus `slack`, and by how much of its scale."""
     if np.array_equal(actual, expected):
         return 0, 0.0
-    tolerance, count, worst = Tolerance(expected, precision), 0, 0.0
+    tolerance, count, worst = ValueTolerance(expected, precision), 0, 0.0
     for a, e, *more in in_parts(actual, expected, *([] if slack is None else [slack])):
         apart, allowed = distance(a, e), tolerance.at(e)
         outside = apart > allowed + sum(more)

@@ -20,8 +20,8 @@ from hal.session.plan import read_for
 from hal.session.runner import open_runner
 from hal.session.verification.checker import Checker, NoReference, why_no_reference
 from hal.tensors import Feeds
-from hal.tools.compare.results import Comparison, Tolerance, listed
-from hal.tools.compare.sides import Choice, Result, Side, choice_of
+from hal.tools.compare.results import Comparison, TensorTolerance, listed
+from hal.tools.compare.sides import Choice, Side, SideRun, choice_of
 
 SideSource = str | Context | tuple[str | None, Context] | None
 _CLOSE_CALL = (
@@ -92,7 +92,7 @@ def compare(
 
 
 def _with_stored(
-    actual: Result, feeds: Feeds, outputs: Mapping[str, Any], stated: float | None
+    actual: SideRun, feeds: Feeds, outputs: Mapping[str, Any], stated: float | None
 ) -> Comparison:
     if not actual.error and not (outputs and outputs.keys() <= actual.outputs.keys()):
         raise InputError(
@@ -100,7 +100,11 @@ def _with_stored(
         )
     side = dataclasses.replace(actual.side, label="the expected outputs")
     stored = dataclasses.replace(actual, side=side, outputs=dict(outputs), error=None)
-    allowed = Tolerance(actual.precision.tolerance) if stated is None else Tolerance(stated, True)
+    allowed = (
+        TensorTolerance(actual.precision.tolerance)
+        if stated is None
+        else TensorTolerance(stated, True)
+    )
     return _judged(side.plan.model, feeds, stored, actual, allowed)
 
 
@@ -127,14 +131,19 @@ def _sides(model: Model, choices: list[Choice], progress: Progress) -> list[Side
     return [reference, *sides]
 
 
-def _tolerance(stated: float | None, feeds: Feeds, expected: Result, actual: Result) -> Tolerance:
+def _tolerance(
+    stated: float | None, feeds: Feeds, expected: SideRun, actual: SideRun
+) -> TensorTolerance:
     """It is sharp where verification finds an error that huge values hide."""
     if stated is not None:
-        return Tolerance(float(stated), stated=True)
+        return TensorTolerance(float(stated), stated=True)
     precision = max(expected.precision, actual.precision)
-    plain, sharp = Tolerance(precision.tolerance), Tolerance(precision.tolerance, sharp=precision)
+    plain, sharp = (
+        TensorTolerance(precision.tolerance),
+        TensorTolerance(precision.tolerance, sharp=precision),
+    )
 
-    def passes(tolerance: Tolerance) -> bool:
+    def passes(tolerance: TensorTolerance) -> bool:
         return all(map(tolerance.passes, actual.differences(expected, tolerance.measure).values()))
 
     if passes(plain) and not passes(sharp):
@@ -144,7 +153,7 @@ def _tolerance(stated: float | None, feeds: Feeds, expected: Result, actual: Res
     return plain
 
 
-def _is_verified(result: Result, feeds: Feeds) -> bool | None:
+def _is_verified(result: SideRun, feeds: Feeds) -> bool | None:
     """Whether verification accepts these outputs. None if it can't judge them."""
     plan, model = result.side.plan, result.side.plan.model
     unrepeatable = model.description.random or model.description.stateful
@@ -159,7 +168,7 @@ def _is_verified(result: Result, feeds: Feeds) -> bool | None:
         checker.close()
 
 
-def _is_a_close_call(comparison: Comparison, feeds: Feeds, *results: Result) -> bool:
+def _is_a_close_call(comparison: Comparison, feeds: Feeds, *results: SideRun) -> bool:
     """Whether both sides are right, though they differ. What fp16 loses is still reported."""
     if not comparison.mismatched or any(result.lowers_precision for result in results):
         return False
@@ -176,7 +185,7 @@ def _noted(comparison: Comparison, *notes: str) -> Comparison:
 
 
 def _judged(
-    model: Model, feeds: Feeds, expected: Result, actual: Result, tolerance: Tolerance
+    model: Model, feeds: Feeds, expected: SideRun, actual: SideRun, tolerance: TensorTolerance
 ) -> Comparison:
     outputs, notes, failure = actual.differences(expected, tolerance.measure), [], ""
     if model.description.random:
@@ -206,8 +215,8 @@ def _judged(
 def _located(
     comparison: Comparison,
     feeds: Feeds,
-    results: tuple[Result, Result],
-    tolerance: Tolerance,
+    results: tuple[SideRun, SideRun],
+    tolerance: TensorTolerance,
     folder: Path | None,
 ) -> Comparison:
     if (kind := results[0].side.plan.model.format) != "onnx":

@@ -9,8 +9,8 @@ import numpy as np
 from hal.errors import Error, RunTimeoutError, WorkerError
 from hal.session.difference import Difference
 from hal.tensors import Feeds
-from hal.tools.compare.flow import Flow, Piece
-from hal.tools.compare.results import Tolerance
+from hal.tools.compare.flow import Cut, Flow
+from hal.tools.compare.results import TensorTolerance
 from hal.tools.compare.sides import Side
 from hal.tools.compare.survey import Tensors
 
@@ -21,10 +21,10 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Attempt:
+class CutRun:
     """Both sides ran one cut on the same inputs."""
 
-    piece: Piece
+    piece: Cut
     largest: float
     """The largest magnitude among its inputs and the trusted side's outputs."""
     wrong: Mapping[str, Difference] = field(default_factory=dict)
@@ -66,7 +66,7 @@ class Cuts:
     suspect: Side
     inputs: Tensors
     """Where a cut gets the tensors that it reads."""
-    tolerance: Tolerance
+    tolerance: TensorTolerance
     error: Error | None = None
     """What the suspect side raised for the whole model. Then that is the fault to look for."""
     non_finite: bool = False
@@ -78,7 +78,7 @@ class Cuts:
             return found.adds_non_finite and not crashed
         return not self.tolerance.passes(found)
 
-    def attempt(self, steps: Collection[int], outputs: Sequence[str]) -> Attempt | None:
+    def attempt(self, steps: Collection[int], outputs: Sequence[str]) -> CutRun | None:
         """None if a side can't take this cut, which says nothing of the fault."""
         needed = self.flow.needed(outputs, within=self.flow.repeatable.intersection(steps))
         try:
@@ -90,21 +90,21 @@ class Cuts:
         try:
             actual = self.suspect.run(piece)
         except Error as error:
-            return Attempt(piece, largest, error=error) if type(error) is type(self.error) else None
+            return CutRun(piece, largest, error=error) if type(error) is type(self.error) else None
         found = {name: self.tolerance.measure(actual[name], expected[name]) for name in outputs}
         wrong = {name: each for name, each in found.items() if self._is_wrong(each)}
-        return Attempt(piece, largest, wrong, expected=expected, actual=actual)
+        return CutRun(piece, largest, wrong, expected=expected, actual=actual)
 
-    def failing(self, steps: Collection[int], output: str) -> Attempt | None:
+    def failing(self, steps: Collection[int], output: str) -> CutRun | None:
         attempt = self.attempt(steps, [output])
         return attempt if attempt and attempt.fails else None
 
-    def earliest(self) -> Attempt | None:
+    def earliest(self) -> CutRun | None:
         """The failing cut that ends soonest."""
         count = len(self.flow.steps)
         return self._bisect(OVERLAP) or (self._bisect(count) if count > OVERLAP else None)
 
-    def _bisect(self, overlap: int) -> Attempt | None:
+    def _bisect(self, overlap: int) -> CutRun | None:
         flow, failing, sound, refusals = self.flow, None, 0, 0
         ends = list(range(1, len(flow.steps) + 1))
         while ends and refusals < _MOST_REFUSALS:
@@ -123,7 +123,7 @@ class Cuts:
 
     def smallest(
         self, output: str, among: Collection[int] | None = None, most: int | None = None
-    ) -> Attempt | None:
+    ) -> CutRun | None:
         """The failing cut with the fewest of the nodes that lead to this tensor."""
         among = self.flow.repeatable if among is None else among
         nearest = self.flow.needed([output], within=among)[::-1][:most]

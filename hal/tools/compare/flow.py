@@ -22,7 +22,7 @@ WINDOW_BYTES = 192 << 20
 
 
 @dataclass(frozen=True)
-class Piece:
+class Cut:
     steps: Sequence[int]
     outputs: Sequence[str]
     feeds: Feeds
@@ -133,15 +133,13 @@ class Flow:
         if window:
             yield window
 
-    def cut(self, steps: Sequence[int], outputs: Sequence[str], values: Mapping[str, Any]) -> Piece:
+    def cut(self, steps: Sequence[int], outputs: Sequence[str], values: Mapping[str, Any]) -> Cut:
         feeds = {name: values[name] for name in self.inputs_of(steps)}
         chosen = [self.steps[at] for at in steps]
         proto = functools.partial(self._cutter.cut, chosen, outputs, _specs(feeds))
-        return Piece(steps, outputs, feeds, proto)
+        return Cut(steps, outputs, feeds, proto)
 
-    def apart(
-        self, steps: Sequence[int], outputs: Sequence[str], values: Mapping[str, Any]
-    ) -> Piece:
+    def apart(self, steps: Sequence[int], outputs: Sequence[str], values: Mapping[str, Any]) -> Cut:
         """A cut in which each step reads `values`, rather than what the steps before it give."""
         whole = self.cut(steps, outputs, values)
         inner = {name: values[name] for name in self.read_by(steps) if name not in whole.feeds}
@@ -159,7 +157,7 @@ class Flow:
                 graph.input.append(onnx.helper.make_tensor_value_info(name, number, array.shape))
             return model
 
-        return Piece(steps, outputs, whole.feeds | inner, proto)
+        return Cut(steps, outputs, whole.feeds | inner, proto)
 
 
 def _specs(feeds: Feeds) -> dict[str, TensorSpec]:

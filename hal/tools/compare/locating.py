@@ -12,10 +12,10 @@ from hal.session.difference import Difference, difference
 from hal.storage import npz
 from hal.tensors import Feeds
 from hal.tools.compare import verdicts
-from hal.tools.compare.flow import Flow, Piece
-from hal.tools.compare.results import Divergence, Reproduction, Tolerance
-from hal.tools.compare.search import Search
-from hal.tools.compare.sides import Result, Side
+from hal.tools.compare.flow import Cut, Flow
+from hal.tools.compare.results import Divergence, Reproduction, TensorTolerance
+from hal.tools.compare.search import NodeSearch
+from hal.tools.compare.sides import Side, SideRun
 from hal.tools.compare.survey import Tensors, first_beyond
 
 _NOT_IN_A_CUT = (
@@ -27,7 +27,7 @@ _NOT_IN_A_CUT = (
 @dataclass
 class Locator:
     feeds: Feeds
-    tolerance: Tolerance
+    tolerance: TensorTolerance
     folder: Path | None
     """Where to save the smallest failing cut."""
     divergence: Divergence | None = None
@@ -35,7 +35,7 @@ class Locator:
     checked_each_node: bool = False
     notes: list[str] = field(default_factory=list)
 
-    def locate(self, expected: Result, actual: Result, wrong: Mapping[str, Difference]) -> None:
+    def locate(self, expected: SideRun, actual: SideRun, wrong: Mapping[str, Difference]) -> None:
         """`wrong` has the outputs that differ. With none and no error, each node is checked."""
         if expected.error or (not actual.error and _has_more_non_finite(expected, actual)):
             expected, actual = actual, expected
@@ -46,7 +46,7 @@ class Locator:
         else:
             self._between_graphs(expected, actual, wrong)
 
-    def _search(self, trusted: Result, suspect: Result, wrong: Mapping[str, Difference]) -> None:
+    def _search(self, trusted: SideRun, suspect: SideRun, wrong: Mapping[str, Difference]) -> None:
         plan, mismatch = suspect.side.plan, bool(wrong or suspect.error)
         if plan.runs is not plan.model:
             self.notes.append(f"The nodes are those of {plan.runs.name}, which tuning derived.")
@@ -56,7 +56,7 @@ class Locator:
             flow = Flow(plan.runs, self.feeds, verbatim)
             if flow.steps == folded:
                 break
-            folded, search = flow.steps, Search(flow, trusted, suspect, wrong, self.tolerance)
+            folded, search = flow.steps, NodeSearch(flow, trusted, suspect, wrong, self.tolerance)
             if found := search.run(shrink=self.folder is not None):
                 self.divergence = found.divergence
                 if self.folder and found.attempt:
@@ -74,7 +74,7 @@ class Locator:
             self.notes.append("Each node agrees too, on the same inputs.")
 
     def _save(
-        self, folder: Path, piece: Piece, sides: tuple[Side, Side], tolerance: Tolerance
+        self, folder: Path, piece: Cut, sides: tuple[Side, Side], tolerance: TensorTolerance
     ) -> None:
         try:
             self.saved = _save_cut(folder, piece, *sides, tolerance)
@@ -82,7 +82,7 @@ class Locator:
             self.notes.append(f"The failing cut can't be written to {folder}: {error}")
 
     def _between_graphs(
-        self, expected: Result, actual: Result, wrong: Mapping[str, Difference]
+        self, expected: SideRun, actual: SideRun, wrong: Mapping[str, Difference]
     ) -> None:
         """First, whether each side computes its own graph as the reference does."""
         for result in (actual, expected):
@@ -110,12 +110,12 @@ class Locator:
         )
 
 
-def _has_more_non_finite(one: Result, other: Result) -> bool:
+def _has_more_non_finite(one: SideRun, other: SideRun) -> bool:
     return any(found.adds_non_finite for found in one.differences(other).values())
 
 
 def _save_cut(
-    folder: Path, piece: Piece, trusted: Side, suspect: Side, tolerance: Tolerance
+    folder: Path, piece: Cut, trusted: Side, suspect: Side, tolerance: TensorTolerance
 ) -> Reproduction:
     """As files for a bug report."""
     folder.mkdir(exist_ok=True)
@@ -159,7 +159,7 @@ def _counterparts(flow: Flow) -> dict[str, str]:
 
 
 def _where_the_loss_passes(
-    flows: tuple[Flow, Flow], sides: tuple[Side, Side], output: str, tolerance: Tolerance
+    flows: tuple[Flow, Flow], sides: tuple[Side, Side], output: str, tolerance: TensorTolerance
 ) -> Divergence:
     """For a model and one that tuning derived from it. The node is the first graph's.
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from hal.errors import printable
 from hal.session.difference import Difference, difference
-from hal.session.verification.tolerance import Precision, distance, tensors_of
-from hal.session.verification.tolerance import Tolerance as ValueTolerance
+from hal.session.verification.tolerance import Precision, ValueTolerance, distance, tensors_of
 
 Cause = Literal["node", "fusion", "nodes", "overflow", "failure", "rounding", "tuning"]
 
@@ -33,7 +32,7 @@ def sharp_difference(actual: Any, expected: Any, precision: Precision) -> Differ
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class TensorTolerance:
     """The share of a tensor's scale by which it may differ."""
 
     value: float

@@ -11,11 +11,11 @@ from hal.errors import Error
 from hal.session.difference import Difference
 from hal.session.verification.tolerance import FP16, FP32, QUANTISED
 from hal.tools.compare import verdicts
-from hal.tools.compare.cuts import OVERLAP, Attempt, Cuts, largest_magnitude
+from hal.tools.compare.cuts import OVERLAP, CutRun, Cuts, largest_magnitude
 from hal.tools.compare.flow import Flow
-from hal.tools.compare.results import Divergence, Tolerance, sharp_difference
-from hal.tools.compare.sides import Result
-from hal.tools.compare.splicing import Splice, Splicer
+from hal.tools.compare.results import Divergence, TensorTolerance, sharp_difference
+from hal.tools.compare.sides import SideRun
+from hal.tools.compare.splicing import Splice, SpliceSearch
 from hal.tools.compare.survey import Survey, Tensors, first_beyond
 
 # The most that rounding adds in one node, as a share of its output's scale.
@@ -30,27 +30,27 @@ _MOST_SUSPECTS = 3
 @dataclass(frozen=True)
 class Found:
     divergence: Divergence
-    attempt: Attempt | None
+    attempt: CutRun | None
     """The smallest failing cut, if there was cause to look for one."""
-    tolerance: Tolerance | None = None
+    tolerance: TensorTolerance | None = None
     """What that cut fails at, if it passes the comparison's own."""
 
 
-class Search:
+class NodeSearch:
     def __init__(
         self,
         flow: Flow,
-        trusted: Result,
-        suspect: Result,
+        trusted: SideRun,
+        suspect: SideRun,
         wrong: Mapping[str, Difference],
-        tolerance: Tolerance,
+        tolerance: TensorTolerance,
     ) -> None:
         """`wrong` has the outputs that differ. With none, each node is checked on its own."""
         self._flow, self._tolerance, self._error = flow, tolerance, suspect.error
         self._wrong = {name: found for name, found in wrong.items() if name in flow.makers}
         self._lowered = trusted.lowers_precision or suspect.lowers_precision
         self._precision = max(trusted.precision, suspect.precision)
-        self._rounding = Tolerance(_ONE_NODE[self._precision])
+        self._rounding = TensorTolerance(_ONE_NODE[self._precision])
         self._ours, self._theirs = Tensors(flow, trusted.side), Tensors(flow, suspect.side)
         self._survey = Survey(flow, self._ours, self._theirs, tolerance, self._precision)
         non_finite = any(found.adds_non_finite for found in wrong.values())
@@ -88,21 +88,21 @@ class Search:
             )
         return self._by_cutting()
 
-    def _found(self, attempt: Attempt, others: Sequence[str] = ()) -> Found:
+    def _found(self, attempt: CutRun, others: Sequence[str] = ()) -> Found:
         exposed = not self._error and (not self.obstacle or self._is_right_exposed(attempt))
         verdict = verdicts.of_cut(self._flow, attempt, self._lowered, exposed)
         names = dict.fromkeys(self._flow.steps[self._flow.makers[name]].name for name in others)
         later = tuple(name for name in names if name not in verdict.nodes)
         return Found(dataclasses.replace(verdict, others=later), attempt)
 
-    def _is_right_exposed(self, attempt: Attempt) -> bool:
+    def _is_right_exposed(self, attempt: CutRun) -> bool:
         """A cut may be small enough to expose where the whole model wasn't."""
         steps = attempt.piece.steps
         exposed = self._cuts.attempt(steps, self._flow.made_by(steps)) if steps[1:] else None
         return exposed is not None and not exposed.fails
 
     def _faulty_node(self, steps: Sequence[int]) -> Found | None:
-        limit = Tolerance(
+        limit = TensorTolerance(
             max(self._tolerance.value, self._rounding.value), sharp=self._tolerance.sharp
         )
         cuts = dataclasses.replace(
@@ -124,7 +124,7 @@ class Search:
     def _survives_exposure(self, output: str) -> bool:
         return self._survey.carried[output].needs >= _SURVIVING_SHARE * self._wrong[output].needs
 
-    def _is_only_rounding(self, splicer: Splicer, output: str) -> bool:
+    def _is_only_rounding(self, splicer: SpliceSearch, output: str) -> bool:
         """Given that no node errs by more than rounding can. In fp32, most round far less."""
         found = self._wrong[output]
         if self._precision is not FP32 or found.half or found.needs == math.inf:
@@ -132,7 +132,7 @@ class Search:
         return found.needs <= _BEYOND_ROUNDING * splicer.rounding_effect()
 
     def _by_splicing(self, output: str, survives: bool, shrink: bool) -> Found | None:
-        splicer, error = Splicer(self._cuts, output), self._wrong[output].needs
+        splicer, error = SpliceSearch(self._cuts, output), self._wrong[output].needs
         rounding = self._is_only_rounding(splicer, output)
         if (
             survives
@@ -165,7 +165,8 @@ class Search:
         verdict = verdicts.of_small_fault(flow, splice, error, growth)
         if growth:
             return Found(verdict, growth)
-        return Found(verdict, cut, Tolerance(float(f"{cut.wrong[cut.worst].needs / 2:.1g}"), True))
+        failing = float(f"{cut.wrong[cut.worst].needs / 2:.1g}")
+        return Found(verdict, cut, TensorTolerance(failing, True))
 
     def _built_up(self, output: str, shrink: bool) -> Found:
         flow, survey = self._flow, self._survey

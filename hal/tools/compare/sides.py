@@ -37,7 +37,7 @@ from hal.session.verification.tolerance import FP32, Precision, lowers_precision
 from hal.storage.cache import Cache
 
 if TYPE_CHECKING:
-    from hal.tools.compare.flow import Piece
+    from hal.tools.compare.flow import Cut
 
 Choice = tuple[str | None, Context]
 # A refusal or a missing runtime isn't among them: its own message says all there is to say.
@@ -59,7 +59,7 @@ def choice_of(side: object) -> Choice:
 
 
 @dataclass(frozen=True)
-class Result:
+class SideRun:
     """What one side made of the whole model."""
 
     side: Side
@@ -69,7 +69,7 @@ class Result:
     lowers_precision: bool
 
     def differences(
-        self, expected: Result, measure: Callable[[Any, Any], Difference] = difference
+        self, expected: SideRun, measure: Callable[[Any, Any], Difference] = difference
     ) -> dict[str, Difference]:
         names = [name for name in expected.outputs if name in self.outputs]
         return {name: measure(self.outputs[name], expected.outputs[name]) for name in names}
@@ -104,7 +104,7 @@ class Side:
         plan = plan.replace(context=plan.context.replace(**changes))
         return cls(plan, label, progress)
 
-    def run_whole(self, inputs: Any) -> Result:
+    def run_whole(self, inputs: Any) -> SideRun:
         self.progress(f"Running the model on {self.label}")
         request: Request | None = None
         try:
@@ -114,8 +114,8 @@ class Side:
         except _FAILURES as failure:
             outputs, error = {}, failure
         if request is None:
-            return Result(self, outputs, error, FP32, False)
-        return Result(self, outputs, error, precision_of(request), lowers_precision(request))
+            return SideRun(self, outputs, error, FP32, False)
+        return SideRun(self, outputs, error, precision_of(request), lowers_precision(request))
 
     def context_for(self, nodes: Sequence[tuple[str, str]]) -> Context:
         """For a piece with these nodes, in which the model's own indices mean nothing."""
@@ -129,7 +129,7 @@ class Side:
             context = context.replace(force_unsupported=names or None)
         return context
 
-    def run(self, piece: Piece) -> dict[str, Any]:
+    def run(self, piece: Cut) -> dict[str, Any]:
         """The piece's outputs. It leaves nothing in the cache, and warns of nothing again."""
         from hal.graph.cutting import save
 

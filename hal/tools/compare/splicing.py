@@ -14,8 +14,8 @@ import numpy as np
 from hal.errors import Error
 from hal.session.difference import Difference
 from hal.tensors import Array, Feeds
-from hal.tools.compare.cuts import OVERLAP, Attempt, Cuts, fewest
-from hal.tools.compare.results import Tolerance
+from hal.tools.compare.cuts import OVERLAP, CutRun, Cuts, fewest
+from hal.tools.compare.results import TensorTolerance
 from hal.tools.compare.survey import Tensors
 
 # A little under a half, which one of two parts must have.
@@ -24,7 +24,7 @@ _TELLING_SHARE = 0.4
 
 @dataclass(frozen=True)
 class Splice:
-    attempt: Attempt
+    attempt: CutRun
     effect: float
     """The tolerance that the output needs, with only these nodes on the suspect side."""
 
@@ -40,9 +40,9 @@ def _nudged(value: Array, sign: int) -> Array:
     return np.where(np.floor(value) < value, value + sign * steps * np.spacing(value), value)
 
 
-class Splicer:
+class SpliceSearch:
     def __init__(self, cuts: Cuts, output: str) -> None:
-        self._cuts = replace(cuts, tolerance=Tolerance(0, True, cuts.tolerance.sharp))
+        self._cuts = replace(cuts, tolerance=TensorTolerance(0, True, cuts.tolerance.sharp))
         self._measure = cuts.tolerance.measure
         self._flow, self._ours, self._output = cuts.flow, cuts.inputs, output
         # Not only those that lead to the output: a fusion with a reader can spoil what it reads.

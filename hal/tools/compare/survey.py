@@ -10,7 +10,7 @@ from hal.session.difference import Difference
 from hal.session.verification.tolerance import FP32, Precision
 from hal.tensors import Feeds
 from hal.tools.compare.flow import Flow
-from hal.tools.compare.results import Tolerance, sharp_difference
+from hal.tools.compare.results import TensorTolerance, sharp_difference
 from hal.tools.compare.sides import Side
 
 
@@ -58,7 +58,7 @@ class Survey:
         flow: Flow,
         trusted: Tensors,
         suspect: Tensors,
-        tolerance: Tolerance,
+        tolerance: TensorTolerance,
         precision: Precision,
     ) -> None:
         self._measure, self._precision = tolerance.measure, precision
@@ -71,7 +71,7 @@ class Survey:
         """The error of each tensor when each side runs from the model's inputs."""
 
     def suspects(
-        self, steps: Sequence[int], limit: Tolerance, carry: bool = True
+        self, steps: Sequence[int], limit: TensorTolerance, carry: bool = True
     ) -> Iterator[list[str]]:
         """For each part of the model that fits in memory, the tensors whose nodes differ.
 
@@ -102,7 +102,7 @@ class Survey:
 
 
 def first_beyond(
-    flow: Flow, errors: Mapping[str, Difference], output: str, tolerance: Tolerance
+    flow: Flow, errors: Mapping[str, Difference], output: str, tolerance: TensorTolerance
 ) -> str:
     """Follow an output's error upstream, to the tensor where it first passes the tolerance."""
     name = output

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from hal.session.difference import Difference
-from hal.tools.compare.cuts import Attempt
+from hal.tools.compare.cuts import CutRun
 from hal.tools.compare.flow import Flow
 from hal.tools.compare.results import Cause, Divergence, listed
 from hal.tools.compare.splicing import Splice
@@ -15,23 +15,23 @@ _NODE = "The node itself is computed differently."
 _FUSION = "These nodes go wrong only together, as when a runtime fuses them."
 
 
-def at(flow: Flow, tensor: str, cause: Cause, why: str, cut: Attempt | None = None) -> Divergence:
+def at(flow: Flow, tensor: str, cause: Cause, why: str, cut: CutRun | None = None) -> Divergence:
     step = flow.steps[flow.makers[tensor]]
     if step.op_type in _WITH_A_BODY:
         why += " Its body is compared as a whole."
     return Divergence(step.name, step.op_type, cause, why, _names(flow, cut) if cut else ())
 
 
-def _names(flow: Flow, attempt: Attempt) -> tuple[str, ...]:
+def _names(flow: Flow, attempt: CutRun) -> tuple[str, ...]:
     return tuple(flow.steps[place].name for place in attempt.piece.steps)
 
 
-def _is_one_node(flow: Flow, attempt: Attempt) -> bool:
+def _is_one_node(flow: Flow, attempt: CutRun) -> bool:
     """Any others only make what can't be fed to it."""
     return not flow.made_by(attempt.piece.steps[:-1])
 
 
-def _overflows(attempt: Attempt, lowered: bool) -> bool:
+def _overflows(attempt: CutRun, lowered: bool) -> bool:
     found = attempt.wrong.get(attempt.worst)
     infinite = found is not None and found.infinities[1] > found.infinities[0]
     said = "overflow" in str(attempt.error)
@@ -39,7 +39,7 @@ def _overflows(attempt: Attempt, lowered: bool) -> bool:
     return in_fp16 and (infinite or said or attempt.largest > FP16_MAX)
 
 
-def of_cut(flow: Flow, attempt: Attempt, lowered: bool, exposed: bool) -> Divergence:
+def of_cut(flow: Flow, attempt: CutRun, lowered: bool, exposed: bool) -> Divergence:
     """`exposed` says that the nodes were also checked with every tensor as an output."""
     tensor, names = attempt.worst, _names(flow, attempt)
     alone = len(names) == 1
@@ -74,7 +74,7 @@ def of_exposure(flow: Flow, tensor: str, found: Difference) -> Divergence:
     return at(flow, tensor, "node", why)
 
 
-def of_small_fault(flow: Flow, splice: Splice, error: float, growth: Attempt | None) -> Divergence:
+def of_small_fault(flow: Flow, splice: Splice, error: float, growth: CutRun | None) -> Divergence:
     """`error` is the output's in all. In `growth`, this fault alone passes the tolerance."""
     cut, tensor = splice.attempt, splice.attempt.worst
     names, steps = _names(flow, cut), cut.piece.steps

@@ -17,12 +17,12 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Split:
     parts: list[Part]
     reasons: dict[int, str]
     """Why a node falls back, by its index."""
     per_shape: bool = False
-    """Each set of input shapes has a layout of its own, and this is only what to expect."""
+    """Each set of input shapes has a split of its own, and this is only what to expect."""
 
     @classmethod
     def whole(cls, model: Model, native: bool, reasons: dict[int, str]) -> Self:
