@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from hal.system.interpreter import Interpreter
 
 hookimpl = pluggy.HookimplMarker("hal")
+"""The decorator that marks a function as a hook."""
 _hookspec = pluggy.HookspecMarker("hal")(firstresult=True)
 
 
@@ -125,9 +126,9 @@ def hal_open(
     `folder` and `prepared` come from `hal_prepare`, and are None and empty without it. `settings`
     is the dict `Settings.open`, not the `Settings`.
 
-    `runtime_cache` is a folder, not yet made, for what the runtime itself caches while it opens
-    this network. hal keeps checksums of its files and deletes those that change. It is None if
-    `folder` isn't cached.
+    `runtime_cache` is a folder, which may not exist yet, for what the runtime itself caches while
+    it opens this network. hal keeps checksums of its files and deletes those that change. It is
+    None if `folder` isn't cached.
     """
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from hal.errors import InputError, printable
 
 Array = np.ndarray[tuple[Any, ...], np.dtype[Any]]
+"""A NumPy array of any dtype."""
 Shapes = dict[str, tuple[int, ...]]
 Feeds = dict[str, Any]
 """Checked inputs by name. All are arrays, unless the model takes sequences or maps."""

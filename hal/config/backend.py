@@ -58,6 +58,8 @@ class Optimizer:
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
+    """What `hal_describe` returns: the facts about a backend that need no runtime."""
+
     name: str
     """The same as the name of the plugin's entry point."""
 
@@ -80,13 +82,16 @@ class Backend:
     """For those that are FlatBuffers, bytes 4 to 8, which tell the format under any name."""
 
     options: type[BackendOptions] = BackendOptions
+    """The class of its own options."""
 
     run_options: type[Options] = Options
     """What `RunOptions(options=...)` takes for it. A field's alias is its native key."""
 
     flags: tuple[Flag, ...] = ()
+    """Other spellings of options for the command line."""
 
     optimizer: Optimizer | None = None
+    """Lets a session switch off the graph optimiser when verification finds it at fault."""
 
     error_patterns: ErrorPatterns | None = None
     """For a runtime that raises RuntimeError for every failure."""

@@ -9,6 +9,7 @@ from hal.errors import BackendUnavailableError
 
 
 def kind_of(device: str) -> str:
+    """`cpu`, `gpu` or `npu`, for a device such as `gpu:1`."""
     return device.partition(":")[0]
 
 

@@ -13,7 +13,6 @@ _MACHINE = (
     r"Resource temporarily|Too many open files|No space left on device|pthread_create"
     r"|\b(CL|ZE_RESULT)_(?!ERROR_UNSUPPORTED)[A-Z_]{6}"
 )
-_NEVER = r"(?!)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,18 +20,19 @@ class ErrorPatterns:
     """Regular expressions that classify the RuntimeErrors which a driver lets through.
 
     A lack of memory, a failing device and any message that matches nothing are the machine's
-    fault, so that no wrong verdict is cached and the next device is tried.
+    fault, so that no wrong verdict is cached and the next device is tried. Each pattern's default
+    matches nothing.
     """
 
-    unsupported: str = _NEVER
+    unsupported: str = "(?!)"
     """While loading, an UnsupportedError."""
-    bad_input: str = _NEVER
+    bad_input: str = "(?!)"
     """In a run, an InputError."""
-    machine: str = _NEVER
+    machine: str = "(?!)"
     """The machine's fault, even if one of those two matches as well."""
-    names: str = _NEVER
+    names: str = "(?!)"
     """Where a message quotes names from the model, which say nothing of the cause."""
-    noise: str = _NEVER
+    noise: str = "(?!)"
     """Left out of every message, such as the places in the runtime's source code."""
 
     def cleaned(self, message: str) -> str:

@@ -47,12 +47,14 @@ def _printable(text: str) -> str:
 
 
 Integer = Annotated[int, BeforeValidator(_refuse_bool)]
+"""An int field that refuses a bool."""
 Number = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
 Seconds = Annotated[Number, Field(gt=0, le=MAX_SECONDS)]
 Label = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_printable)]
 Location = Annotated[Path, AfterValidator(_anchored)]
 """A path, made absolute at once, so that a later change of folder doesn't move it."""
 Listed = BeforeValidator(_listed)
+"""Lets a tuple field be written with commas, as in `Annotated[tuple[str, ...], Listed]`."""
 
 
 class FrozenDict(dict[str, Any]):

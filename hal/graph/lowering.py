@@ -41,6 +41,7 @@ class Lowered:
 
 
 def unsupported(backend: str, refusals: Sequence[Refusal]) -> UnsupportedError:
+    """The error that lists these nodes, grouped by operator and reason."""
     groups: dict[tuple[str, str], list[str]] = {}
     for refusal in refusals:
         groups.setdefault((refusal.op_type, refusal.reason), []).append(repr(refusal.node))

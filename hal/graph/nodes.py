@@ -12,8 +12,11 @@ from hal.tensors import Array
 
 OPSET = onnx.defs.onnx_opset_version()
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+"""The operators that sum products."""
 RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+"""The operators that change only a tensor's shape."""
 SHAPES = frozenset({"Shape", "Size"})
+"""The operators that read only a tensor's shape."""
 SMALL = 64
 """A constant of up to this many items may be a parameter, such as a shape, rather than data."""
 
@@ -57,11 +60,13 @@ def constant(value: ir.Value | None) -> Array | None:
 
 
 def integers(value: ir.Value | None) -> list[int] | None:
+    """A constant's items as a flat list, or None if the value isn't constant."""
     array = constant(value)
     return None if array is None else [int(item) for item in array.flat]
 
 
 def is_float(value: ir.Value | None) -> bool:
+    """Whether it is known to have a floating-point dtype."""
     return value is not None and value.dtype is not None and value.dtype.is_floating_point()
 
 
@@ -70,6 +75,7 @@ def is_tensor(value: ir.Value) -> bool:
 
 
 def is_used(value: ir.Value) -> bool:
+    """Whether a node reads it, or it is an output of its graph."""
     return bool(value.uses()) or value.is_graph_output()
 
 
@@ -81,6 +87,7 @@ def upstream(value: ir.Value | None, through: Container[str]) -> Any:
 
 
 def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    """The shape, if every size is fixed."""
     if value is None or value.shape is None or not value.shape.is_static():
         return None
     return tuple(value.shape.numpy())
@@ -109,6 +116,7 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 def attributes(node: ir.Node) -> dict[str, Any]:
+    """All of a node's attributes, as `attribute` gives them."""
     return {name: attribute(node, name) for name in node.attributes}
 
 
@@ -125,6 +133,7 @@ def non_negative(value: ir.Value | None) -> bool:
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The branches of an If, or the body of a Loop or a Scan."""
     return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 

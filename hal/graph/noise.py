@@ -56,6 +56,7 @@ def _random_nodes(model: ir.Model) -> Iterator[ir.Node]:
 
 
 def fix_noise(model: ir.Model) -> None:
+    """Replace the random operators with nodes that give the same noise on every run."""
     from onnx_ir.passes.common import ShapeInferencePass
 
     ShapeInferencePass(strict_mode=False)(model)  # For the types of what the nodes imitate.

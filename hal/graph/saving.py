@@ -12,7 +12,11 @@ _SMALLEST_EXTERNAL = 1 << 10
 
 
 def save_model(model: ir.Model, path: Path) -> None:
-    """The model is spent: its initializers become references to external data beside `path`."""
+    """Write an ONNX file, with weights that the entries for other shapes can share.
+
+    Its initializers become references to external data beside `path`. Those files are hard links,
+    which `onnx.load` refuses.
+    """
     values: list[Any] = [
         value
         # Not a subgraph's: ONNX's checker looks at those files, and refuses hard links.

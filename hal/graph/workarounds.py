@@ -15,6 +15,7 @@ from hal.graph.nodes import attribute, non_negative, operand
 
 
 def is_workaround(node: ir.Node) -> bool:
+    """Whether one of the rewrites that work around a kernel made the node: then accept it."""
     return "workaround" in node.meta
 
 

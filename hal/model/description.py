@@ -11,6 +11,8 @@ _SPECS = ("inputs", "outputs", "overridable")
 
 @dataclass(frozen=True)
 class Description:
+    """What is known about a model without parsing it again."""
+
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
     overridable: tuple[TensorSpec, ...] = field(default=(), kw_only=True)

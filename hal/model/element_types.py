@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from hal.model.protos import bodies, pb
 
 UNKNOWN = pb.TensorProto.UNDEFINED
+"""The type that `typed_nodes` gives where it can't tell."""
 _BOOL, _FLOAT, _INT64 = pb.TensorProto.BOOL, pb.TensorProto.FLOAT, pb.TensorProto.INT64
 
 

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from onnx import onnx_ml_pb2 as pb
 else:
     pb = _generated_module()
+    """The module `onnx.onnx_ml_pb2`."""
 
 __all__ = ["bodies", "dtype_of", "free_names", "pb", "remove_where"]
 

@@ -11,6 +11,8 @@ from hal.tensors import Array
 
 @dataclass
 class Tensor:
+    """One tensor of a `Skeleton`."""
+
     name: str
     shape: list[int]
     """A negative size is unknown."""
@@ -22,11 +24,14 @@ class Tensor:
 
     @property
     def values(self) -> Array | None:
+        """A constant's values, in its dtype and shape."""
         return None if self.data is None else self.data.view(self.dtype).reshape(self.shape)
 
 
 @dataclass
 class Operator:
+    """One node of a `Skeleton`."""
+
     kind: str
     """As the format names it."""
     inputs: list[int]
@@ -41,6 +46,7 @@ class Operator:
 
     @property
     def place(self) -> str:
+        """How a message calls it."""
         return f"node {self.node[0]!r} ({self.node[1]})"
 
 

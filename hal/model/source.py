@@ -56,6 +56,8 @@ class SideFile:
 
 @dataclass(frozen=True)
 class Model:
+    """A model that has been read and checked, from a file or from memory."""
+
     format: str
     """`onnx`, `tflite`, or the extension of a runtime's own format."""
     origin: Path | None
@@ -72,6 +74,7 @@ class Model:
 
     @property
     def name(self) -> str:
+        """For messages."""
         return str(self.origin) if self.origin else "the model given in memory"
 
     @property
@@ -91,6 +94,7 @@ class Model:
 
     @property
     def digest(self) -> str:
+        """A checksum of the model, its external data and its side file."""
         return files.digest_json(
             [self.digests, side.digest] if (side := self.side_file) else self.digests
         )
@@ -110,6 +114,7 @@ class Model:
             return 0o600
 
     def read(self) -> bytes:
+        """The model's own bytes, without its external data."""
         try:
             return path.read_bytes() if (path := self.path) else self.content or b""
         except OSError as error:

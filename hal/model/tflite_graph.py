@@ -63,7 +63,7 @@ def _camel(name: str) -> str:
 
 
 class TFLiteGraph(Subgraph):
-    """The main graph, all of which may be changed."""
+    """The main graph as a `Skeleton`, all of which may be changed."""
 
     def __init__(self, content: bytes) -> None:
         super().__init__(content + bytes(-len(content) % _ALIGNMENT))
@@ -96,6 +96,7 @@ class TFLiteGraph(Subgraph):
         return index
 
     def add_constant(self, values: Array) -> int:
+        """Add a constant tensor, and give its number."""
         name, data = f"hal{len(self.tensors)}", np.frombuffer(values.tobytes(), np.uint8)
         self.tensors.append(Tensor(name, list(values.shape), values.dtype.name, data))
         return len(self.tensors) - 1

@@ -52,15 +52,15 @@ class Preparation:
         folder: Path,
         kept: bool,
     ) -> None:
-        self.model = model
+        self.model: Model = model
         """The caller's model, one that tuning derived from it, or a piece of either."""
-        self.settings = settings
+        self.settings: Mapping[str, Any] = settings
         """`Settings.prepare`, from `hal_configure`."""
-        self.folder = folder
+        self.folder: Path = folder
         """Empty, and moved once it is filled: store no absolute path in or about it."""
-        self.kept = kept
+        self.kept: bool = kept
         """Whether the folder will be cached. If not, skip work that only speeds up later loads."""
-        self.per_shape = shapes is not None or any(map(is_pack, model.external_files))
+        self.per_shape: bool = shapes is not None or any(map(is_pack, model.external_files))
         """Whether this is for one set of a model's shapes. If so, use `store_weights`."""
         self._plugin = plugin
         self._call = call

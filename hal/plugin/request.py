@@ -41,6 +41,7 @@ class _OptionReporter:
 
     @property
     def outcomes(self) -> dict[str, Outcome]:
+        """What has been reported so far, by name."""
         return self.report.outcomes
 
     def applied(
@@ -96,9 +97,11 @@ class Request(_OptionReporter):
     device: str
     """The first of the context's devices that the runtime has, unless the plugin chose."""
     threads: int
+    """The number to use, which hal has worked out if the caller named none."""
     cores: tuple[int, ...] | None
     """The cores that hal keeps all of the network's threads on, if any."""
     isolated: bool
+    """Whether the driver runs in a worker."""
     sources: Mapping[str, str]
     """Who set each option that isn't at its default, by its name in the report."""
     tuning_results: Sequence[Mapping[str, Any]] = ()
@@ -153,6 +156,7 @@ class Request(_OptionReporter):
         return not obstacle
 
     def took_effect(self, name: str) -> bool:
+        """Whether the option of this name in the report is on, and applied or emulated."""
         outcome = self.outcomes.get(name)
         return bool(outcome and outcome.value and outcome.status is not Status.UNSUPPORTED)
 

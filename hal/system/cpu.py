@@ -74,6 +74,7 @@ def _read(path: Path) -> str:
 
 
 def allowed_cores() -> list[int]:
+    """The cores that this process may run on."""
     if sys.platform == "linux":
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))

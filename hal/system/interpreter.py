@@ -9,6 +9,8 @@ from typing import Self
 
 @dataclass(frozen=True)
 class Interpreter:
+    """How to start the Python that has the runtime."""
+
     command: tuple[str, ...]
     """What stands before the script's path: `python`, perhaps behind a loader or an emulator."""
 
@@ -20,6 +22,7 @@ class Interpreter:
         return cls((sys.executable,), {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))})
 
     def full_environment(self) -> dict[str, str]:
+        """All the variables to start it with."""
         merged: dict[str, str | None] = {
             **os.environ,
             # This interpreter's packages would break one of another version.

@@ -51,6 +51,12 @@ class RangeCheck:
 
 
 class Hazards:
+    """Works out which values to check, so that no NaN reaches a kernel that would hide it.
+
+    Go through the nodes in order. Call `require` for each operand of such a kernel, and then
+    `note` for every node. `watches` then has the checks. `add_guards` does all this in one call.
+    """
+
     SAFE_MAGNITUDE, FINITE, NOT_NAN = SAFE_MAGNITUDE, LARGEST, math.inf
     """Limits for `require`."""
 

@@ -61,6 +61,8 @@ def _readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
 
 
 class Marks:
+    """Follows an index that was made from NaN, to tell whether the model masks it in the end."""
+
     OUTPUT = "hal:unmasked_nan"
     """How the name of an output starts that holds marks, which `Hazards` goes by."""
 

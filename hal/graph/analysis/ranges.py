@@ -25,6 +25,7 @@ class ValueRange(NamedTuple):
     nan: bool = False
 
     def within(self, limit: float) -> bool:
+        """Whether it has no NaN, and no number of a size over the limit."""
         return not self.nan and -limit <= self.low and self.high <= limit
 
     def cut_to(self, limit: float) -> "ValueRange":
@@ -32,14 +33,17 @@ class ValueRange(NamedTuple):
 
     @property
     def magnitude(self) -> float:
+        """The largest size that an item can have."""
         return max(-self.low, self.high)
 
     @property
     def infinite(self) -> bool:
+        """Whether an item can be infinite."""
         return math.isinf(self.low) or math.isinf(self.high)
 
     @property
     def has_zero(self) -> bool:
+        """Whether an item can be zero."""
         return self.low <= 0 <= self.high
 
 

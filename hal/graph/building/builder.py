@@ -117,9 +117,11 @@ class Builder:
         self._verbatim = verbatim  # Keeps even a node that does nothing.
 
     def constant(self, array: ArrayLike, dtype: DTypeLike | None = None) -> ir.Value:
+        """A constant value, for where a plain number would get the wrong dtype."""
         return constant_value(array, dtype)
 
     def op(self, op_type: str, /, *inputs: Operand, **attrs: Any) -> ir.Value:
+        """Add a node with one output, and give that. None leaves an optional input out."""
         return self.ops(op_type, 1, *inputs, **attrs)[0]
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:

@@ -52,11 +52,14 @@ class Editor:
         for each in (graph, *self.owners):
             values += [*each.inputs, *each.initializers.values()]
         self.fresh = Names([x.name for x in nodes] + [x.name for x in values]).fresh
+        """`fresh(wanted)` gives a name that nothing in the graph has."""
         self.opset = graph.opset_imports.get("", OPSET)
         self.changed = False
+        """Whether anything has been added."""
         self._memo: Memo = {}
 
     def builder(self) -> Builder:
+        """A Builder whose nodes are in no graph yet: pass them to `name`, then insert them."""
         return Builder(memo=self._memo)
 
     def at(self, node: Any) -> "Splicer":
@@ -64,6 +67,7 @@ class Editor:
         return Splicer(self, node.graph, node)
 
     def before(self, node: Any) -> "Splicer":
+        """Adds nodes for this one right in front of it."""
         return Splicer(self, node.graph, node, ahead=True)
 
     def register(self, constant: ir.Value) -> ir.Value:
@@ -125,7 +129,9 @@ class Splicer(Builder):
     ) -> None:
         """The new nodes count as part of `serves`. With `ahead`, they go right before it."""
         super().__init__()
-        self.editor, self.graph, self._ahead = editor, graph, ahead
+        self.editor = editor
+        self.graph = graph
+        self._ahead = ahead
         self.serves: Any = serves
 
     def ops(self, op_type: str, count: int, /, *inputs: Any, **attrs: Any) -> list[ir.Value]:

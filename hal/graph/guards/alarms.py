@@ -30,6 +30,8 @@ def outside(b: Builder, value: ir.Value, low: float, high: float) -> ir.Value:
 
 
 class Alarms(Editor):
+    """Guards values of a lowered graph, however deep in subgraphs, by adding outputs to it."""
+
     def __init__(self, graph: ir.Graph) -> None:
         super().__init__(graph)
         self.guards: list[Guard] = []

@@ -22,7 +22,8 @@ def add_guards(
     that is wrong in 32 bits fails the run. Indices inside subgraphs are always checked.
 
     The new nodes don't go through `hal_check_node`. They are comparisons, logic, arithmetic,
-    Where, Cast and ReduceSum. A runtime that lacks those can use `Hazards` instead.
+    Where, Cast and ReduceSum, and with `int32` float32 copies of the integer nodes.
+    A runtime that lacks those can use `Hazards` instead.
     """
     nodes, alarms = all_nodes(graph), Alarms(graph)
     guard_inner_indices(alarms)  # First, as a bad one may be the cause of any other trouble.

@@ -172,6 +172,7 @@ def narrow_inputs(alarms: Alarms) -> None:
 
 
 def has_constant_beyond_int32(node: ir.Node) -> bool:
+    """Whether a runtime that computes integers in 32 bits must refuse the node."""
     # In these a huge number only means "no limit".
     exact = {"Clip": (), "Slice": (), "Loop": node.inputs[1:]}.get(node.op_type, node.inputs)
     return any(

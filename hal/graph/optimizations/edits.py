@@ -22,6 +22,7 @@ def only_reader(value: ir.Value, *op_types: str) -> Any:
 
 
 def add_constant(graph: ir.Graph | None, array: ArrayLike) -> ir.Value:
+    """Add an initializer to the graph."""
     assert graph is not None
     name = f"hal/constant_{len(graph.initializers)}"
     while name in graph.initializers:
