@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from typing import Any, Literal
 
 import hal
 from hal.config.backend import Backend
+from hal.model.boundary import Boundary
+from hal.model.guards import Guard
 from hal_conformance.results import Form, Group, Result
 
 
@@ -45,6 +48,15 @@ def raises(kinds: type[Exception] | tuple[type[Exception], ...], what: str) -> I
 
 CLEAN_ERRORS = (hal.InputError, hal.MismatchError, hal.RunError, hal.UnsupportedError)
 """The ways to decline to answer for particular values."""
+
+
+def is_refusal(error: BaseException | None) -> bool:
+    """A guard declines what the plugin said it can't take. A driver's own ValueError is a fault."""
+    if not isinstance(error, hal.InputError):
+        return isinstance(error, hal.UnsupportedError)
+    guards = Guard.check.__code__, Boundary.inward.__code__
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_code in guards for frame in frames) or is_refusal(error.__cause__)
 
 
 @dataclass(frozen=True)

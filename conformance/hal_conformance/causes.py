@@ -19,7 +19,9 @@ def signature(reason: str) -> str:
     lines = reason.strip().splitlines() or [""]
     if lines[0].startswith("Traceback"):
         lines = [line for line in lines[1:] if not line.startswith(" ")] or lines
-    text = " ".join(line.strip() for line in lines[: 2 if lines[0].endswith(":") else 1])
+    # The first line may only introduce the error, or say that the runtime printed it.
+    count = 2 if lines[0].endswith(":") else 3 if lines[1:2] == ["Its last words:"] else 1
+    text = " ".join(line.strip() for line in lines[:count])
     text = re.sub(r"^for inputs of the shapes \[.*?\]\], ", "", text)
     for pattern, stand_in in _PARTICULARS.items():
         text = re.sub(pattern, stand_in, text)

@@ -13,24 +13,13 @@ from typing import Any
 
 import hal
 from hal.config import registry
-from hal.model.boundary import Boundary
-from hal.model.guards import Guard
 from hal.runtime.remote import reuse_workers
 from hal_conformance import recorder
-from hal_conformance.case import Case, Permitted, Target, Wrong
+from hal_conformance.case import Case, Permitted, Target, Wrong, is_refusal
 from hal_conformance.known_differences import with_ineligible_entries
 from hal_conformance.results import Group
 
 _until_exit = contextlib.ExitStack()
-
-
-def _is_from_a_guard(error: BaseException | None) -> bool:
-    """The plugin declared that it can't take these values. A driver's own ValueError is a fault."""
-    checks = Guard.check.__code__, Boundary.inward.__code__
-    return isinstance(error, hal.InputError) and (
-        any(frame.f_code in checks for frame, _ in traceback.walk_tb(error.__traceback__))
-        or _is_from_a_guard(error.__cause__)
-    )
 
 
 def judge(case: Case, target: Target) -> tuple[str, str]:
@@ -45,7 +34,7 @@ def judge(case: Case, target: Target) -> tuple[str, str]:
     except hal.RunTimeoutError as error:
         return "hang", str(error)
     except hal.Error as error:
-        if not (isinstance(error, hal.UnsupportedError) or _is_from_a_guard(error)):
+        if not is_refusal(error):
             return "crash", f"{type(error).__name__}: {error}"
         if case.refusable:
             return "refused", str(error)
@@ -56,8 +45,9 @@ def judge(case: Case, target: Target) -> tuple[str, str]:
 
 
 def start(scratch: str, alone: bool) -> None:
-    """Whatever it leaves goes in `scratch`, as it may be killed."""
+    """Whatever it leaves goes in `scratch`, as it may be killed. None of it need reach a disk."""
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
+    os.fsync = lambda _: None  # type: ignore[assignment]
     if not alone:
         _until_exit.enter_context(reuse_workers())
 

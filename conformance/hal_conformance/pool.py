@@ -15,7 +15,7 @@ from hal.runtime.worker.process import DriverFailure, Launch, Worker
 from hal.system.interpreter import Interpreter
 from hal_conformance import child
 from hal_conformance.case import Case
-from hal_conformance.results import Result
+from hal_conformance.results import BROKEN_PROMISE, Result
 
 _START_SECONDS = 300
 _GRACE_SECONDS = 5
@@ -79,7 +79,7 @@ def _summed_up(case: Case, parts: Sequence[Result]) -> Result:
     """Node cases go far beyond ordinary use, so a declared operator may refuse all but one."""
     began, kind = time.monotonic(), "float32 cases" if parts[0].float32 else "cases"
     if failed := [part.id for part in parts if part.failed]:
-        reason = f"it declares an operator and fails some of its {kind}\n{', '.join(failed)}"
+        reason = f"{BROKEN_PROMISE}\n{', '.join(failed)}"
     elif all(part.outcome == "refused" for part in parts):
         reason = f"it declares {case.operator} and refuses all of its {kind}: {parts[0].reason}"
     else:

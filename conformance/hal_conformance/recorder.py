@@ -15,6 +15,7 @@ from hal.config.command_line import TUNING, flags
 from hal.plugin.preparation import Preparation
 from hal.session.inputs import InputChecker
 from hal.storage import npz
+from hal_conformance.case import Target
 from hal_conformance.comparison import Tolerance, outputs_difference
 
 Answer = Literal["none", "right", "wrong", "unchecked"]
@@ -35,6 +36,8 @@ class _Expectation:
 class _Load:
     content: bytes
     flags: Sequence[str]
+    source: bytes
+    """The case's own model, which may have been converted to another format since."""
 
 
 def _content(model: Any) -> bytes:
@@ -56,7 +59,8 @@ class _Recorder:
         self._lock = threading.Lock()
         self._sessions: dict[int, _Load] = {}
         self._rewritten: dict[bytes, bytes] = {}
-        self._saved = _Load(b"", ())
+        self._saved = _Load(b"", (), b"")
+        self._source = b""
         self.expectation: _Expectation | None = None
 
     def _save(self, load: _Load, answer: Answer, arrays: Mapping[str, Mapping[str, Any]]) -> None:
@@ -73,12 +77,16 @@ class _Recorder:
             state = {"model": model, "flags": load.flags, "answer": answer}
             (self._folder / STATE).write_text(json.dumps(state))
 
+    def load_target(self, original: Any, target: Target, model: Any, **options: Any) -> Any:
+        self._source = _content(model)
+        return original(target, model, **options)
+
     def load(self, original: Any, model: Any, backend: str, context: hal.Context) -> Any:
         if backend != self._backend:
             return original(model, backend, context)
-        load = _Load(_content(model), list(flags(context.without(*TUNING), backend)))
+        load = _Load(_content(model), list(flags(context.without(*TUNING), backend)), self._source)
         arrays = {}
-        if (wanted := self.expectation) and _content(wanted.model) == load.content:
+        if (wanted := self.expectation) and _content(wanted.model) == load.source:
             arrays = {INPUTS: wanted.feeds, EXPECTED: wanted.outputs}
         self._save(load, "none", arrays)
         session = original(model, backend, context)
@@ -103,11 +111,7 @@ class _Recorder:
         if not (arrays and (load := self._sessions.get(id(session)))):
             return original(session, inputs, **keywords)
         wanted = self.expectation
-        if (
-            wanted
-            and _content(wanted.model) == load.content
-            and _same(wanted.feeds, arrays[INPUTS])
-        ):
+        if wanted and _content(wanted.model) == load.source and _same(wanted.feeds, arrays[INPUTS]):
             arrays |= {INPUTS: wanted.feeds, EXPECTED: wanted.outputs}
         self._save(load, "none", arrays)
         outputs = original(session, inputs, **keywords)
@@ -137,13 +141,18 @@ def recording(folder: Path, backend: str) -> Iterator[None]:
 
     recorder = _Recorder(folder, backend)
 
-    def spy(owner: object, name: str) -> Any:
-        original, record = getattr(owner, name), getattr(recorder, name)
+    def spy(owner: object, name: str, record: Any) -> Any:
+        original = getattr(owner, name)
         return mock.patch.object(owner, name, lambda *a, **k: record(original, *a, **k))
 
     _active.append(recorder)
     try:
-        with spy(hal, "load"), spy(Preparation, "graph"), spy(hal.Session, "run"):
+        with (
+            spy(Target, "load", recorder.load_target),
+            spy(hal, "load", recorder.load),
+            spy(Preparation, "graph", recorder.graph),
+            spy(hal.Session, "run", recorder.run),
+        ):
             yield
     finally:
         _active.clear()

@@ -22,6 +22,7 @@ GROUPS: tuple[Group, ...] = get_args(Group)
 FORMS: tuple[Form, ...] = get_args(Form)
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 FAILURES = ("wrong", "crash", "hang")
+BROKEN_PROMISE = "it declares an operator and fails some of its cases"
 _LABELS = {
     "contract": "contract",
     "options": "options",
@@ -126,6 +127,11 @@ class Run:
         redone = {group for group in GROUPS if counts[group] == later.sizes.get(group)}
         kept = [r for r in self.results if r.group not in redone and r.id not in later.removed]
         by_id = {result.id: result for result in (*kept, *later.results)}
+        for failure in later.failures:  # It may contradict an earlier verdict on its operator.
+            promise = by_id.get(f"declared.{failure.operator}")
+            if promise and not promise.failed and failure.float32 and "_expanded" not in failure.id:
+                reason = f"{BROKEN_PROMISE}\n{failure.id}"
+                by_id[promise.id] = dataclasses.replace(promise, outcome="wrong", reason=reason)
         results = sorted(by_id.values(), key=lambda result: GROUPS.index(result.group))
         sizes, counts = self.sizes | later.sizes, Counter(result.group for result in results)
         complete = all(group in sizes and counts[group] >= sizes[group] for group in GROUPS)

@@ -163,7 +163,7 @@ def test_the_scoreboard_shows_float32_apart_and_failures_by_cause(saved):
     assert cells["Operators in float32"] == "2/2"
     assert cells["Operators in other types"].startswith("0/6 6 failing")
     (cause,) = page.find("details[@class='failures']/ul")
-    assert cause.findtext("details/summary") == "6 cases have this cause"
+    assert cause.findtext("details/summary") == "6 results have this cause"
 
 
 def test_the_legend_has_every_colour_and_a_bar_counts_each_case_once(saved):

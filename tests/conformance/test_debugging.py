@@ -131,6 +131,13 @@ def test_partial_runs_add_up_to_a_whole_one(tmp_path):
     assert found["pass"] == len(runs) - 1
 
 
+@pytest.mark.parametrize(("float32", "outcome"), [(True, "wrong"), (False, "pass")])
+def test_a_later_failure_overturns_a_declared_operator(tmp_path, float32, outcome):
+    promise = partial(Result("declared.Add", "operators", "pass"))
+    later = partial(Result("test_a", "operators", "wrong", "", "shipped", "Add", float32=float32))
+    assert json.loads(merged(tmp_path, promise, later).stdout)["results"][0]["outcome"] == outcome
+
+
 def test_runs_of_two_versions_are_not_mixed(tmp_path):
     runs = (partial(Result(name, "graphs", "pass"), version=name) for name in "ab")
     result = merged(tmp_path, *runs)
@@ -173,6 +180,7 @@ def traceback(last):
         ("no float32[2, 3] in test_a", "no int8[] in test_b", True),
         ("no kernel for Gemm", "no kernel for Conv", False),
         ("it failed:\n  no memory", "it failed:\n  no kernel", False),
+        ("it died\nIts last words:\nno axis", "it died\nIts last words:\nno pad", False),
         ("ended by signal 11", "ended by signal 6", False),
         (traceback("KeyError: 'a'"), traceback("KeyError: 'b'"), True),
         (traceback("KeyError: 'a'"), traceback("TypeError: 'a'"), False),

@@ -9,7 +9,7 @@ import hal
 from hal.config.backend import Backend
 from hal_conformance import layers, plain, recorder
 from hal_conformance.builder import NumpyNet, Sample, Tensor
-from hal_conformance.case import Case, Target, Wrong
+from hal_conformance.case import Case, Target, Wrong, is_refusal
 from hal_conformance.comparison import Tolerance
 from hal_conformance.layers import binary, conv, dense, unary
 from hal_conformance.random_networks import random_network
@@ -109,9 +109,9 @@ def _check(build: Callable[[NumpyNet], Sample], seed: int, dynamic: bool, target
                     plain.expect_right(session, sample, tolerance=_TOLERANCE)
     except Wrong as complaint:
         raise Wrong(f"{complaint}\n{_shown(model)}") from None
-    except hal.UnsupportedError as error:
+    except hal.Error as error:
         used = {node.op_type for node in model.graph.node}
-        if used <= target.backend.operators | plain.OPERATORS:
+        if is_refusal(error) and used <= target.backend.operators | plain.OPERATORS:
             promise = "it refuses a graph of operators that it declares or must support"
             raise Wrong(f"{promise}: {error}\n{_shown(model)}") from None
         raise

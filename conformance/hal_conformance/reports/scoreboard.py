@@ -19,7 +19,7 @@ _COLOURS = {
 }
 _CELLS = (
     "A cell counts the cases that pass, as shipped or with constant inputs, and fail in neither "
-    "form. Its bar shows all of the cases. † means that some pass only with constant inputs. "
+    "form. Its bar shows all of the cases. A † means that some pass only with constant inputs. "
     "Open a cell for the reasons."
 )
 
@@ -82,7 +82,7 @@ def _causes(results: Iterable[Result]) -> Element:
         if first.command:
             item.append(_tag("pre", f"$ {first.command}"))
         if len(alike) > 1:
-            summary = _tag("summary", f"{len(alike)} cases have this cause")
+            summary = _tag("summary", f"{len(alike)} results have this cause")
             item.append(_tag("details", summary, _tag("pre", names)))
         items.append(item)
     return _tag("ul", *items)
@@ -111,8 +111,9 @@ def _operator_cell(support: Support) -> Element:
         if number
     )
     label = f"{support.passing}/{support.total}{' †' * support.needs_constants}"
-    failing = [_tag("b", f" {support.failing} failing", css="wrong")] if support.failing else []
-    summary: list[Element | str] = [_tag("span", *segments, css="bar"), label, *failing]
+    notes = {"permitted": (support.permitted, "permitted"), "wrong": (support.failing, "failing")}
+    marks = [_tag("b", f" {n} {word}", css=css) for css, (n, word) in notes.items() if n]
+    summary: list[Element | str] = [_tag("span", *segments, css="bar"), label, *marks]
     others = [result for result in support.results if result.outcome != "pass"]
     if not others:
         return _tag("td", _tag("div", *summary, css="plain"))
@@ -131,7 +132,7 @@ def _case_cell(result: Result | None) -> Element:
 def _section(title: str, note: str, table: Element) -> list[Element]:
     if not len(table[1]):
         return []
-    return [_tag("section", _tag("h2", title), _tag("p", note), table, css="matrix")]
+    return [_tag("section", _tag("h2", title), _tag("p", note), _legend(), table, css="matrix")]
 
 
 def _cases(runs: Sequence[Run], group: str) -> Element:
@@ -161,7 +162,7 @@ def render(runs: Sequence[Run]) -> str:
         search,
         *_section(
             "Operators in float32",
-            f"Indices, shapes and masks aside. {_CELLS}",
+            f"Cases with no other types but int32, int64 and bool. {_CELLS}",
             _operators(runs, True),
         ),
         *_section("Operators in other types", _CELLS, _operators(runs, False)),
