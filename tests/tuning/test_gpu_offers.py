@@ -9,7 +9,7 @@ import random_networks
 from hal.config import registry
 from hal.model import read_model
 from hal.storage.cache import Cache
-from hal.tuning.selection import _check_options
+from hal.tuning.selection import _check_offered
 from hal.tuning.target import Target
 
 CARD = {"kind": "gpu", "index": 0, "vendor": "nvidia", "hardware": "NVIDIA H100", "emulated": False}
@@ -47,9 +47,9 @@ def test_cuda_gets_its_own_candidates_and_none_of_the_cpus():
 
 def test_an_entry_may_still_switch_tunable_operators_on():
     model = read_model(random_networks.encoder(layers=1, width=4, heads=2)[0], Cache(None))
-    _check_options(SimpleNamespace(options={"tunable_ops": True}, lossy=False), model, target())
+    _check_offered(SimpleNamespace(options={"tunable_ops": True}, lossy=False), model, target())
     with pytest.raises(hal.ContextError, match="tune_ops"):
-        _check_options(SimpleNamespace(options={"tune_ops": True}, lossy=False), model, target())
+        _check_offered(SimpleNamespace(options={"tune_ops": True}, lossy=False), model, target())
 
 
 def test_two_providers_of_one_card_share_no_entry():
