@@ -47,9 +47,13 @@ def test_cuda_gets_its_own_candidates_and_none_of_the_cpus():
 
 def test_an_entry_may_still_switch_tunable_operators_on():
     model = read_model(random_networks.encoder(layers=1, width=4, heads=2)[0], Cache(None))
-    _check_offered(SimpleNamespace(options={"tunable_ops": True}, lossy=False), model, target())
+    _check_offered(
+        SimpleNamespace(options={"tunable_ops": True}, lossy=False, derived=None), model, target()
+    )
     with pytest.raises(hal.ContextError, match="tune_ops"):
-        _check_offered(SimpleNamespace(options={"tune_ops": True}, lossy=False), model, target())
+        _check_offered(
+            SimpleNamespace(options={"tune_ops": True}, lossy=False, derived=None), model, target()
+        )
 
 
 def test_two_providers_of_one_card_share_no_entry():
