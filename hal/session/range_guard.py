@@ -25,6 +25,8 @@ class RangeGuard:
 
     def diverts(self, copies: Copies[Copy], feeds: Feeds) -> Copy | None:
         """The original model's session, if the request needs it."""
+        if type(feeds) is not dict and self._plan.model.format == "onnx":
+            return None  # It goes to a relaxed copy, which is of the original model too.
         if self._batches_only and not any(_is_batch(feeds.get(x)) for x in self._plan.input_ranges):
             return None
         if not (cause := out_of_range(feeds, self._plan.input_ranges)):

@@ -289,7 +289,7 @@ class Session:
     def _serve(self, feeds: Feeds, call: Call | None, stream: int | None = None) -> Outputs:
         """Hand the request to the copy that is for it, if there is one."""
         copies, guard = self._copies, self._range_guard
-        if guard and type(feeds) is dict and (original := guard.diverts(copies, feeds)):
+        if guard and (original := guard.diverts(copies, feeds)):
             return original._serve(feeds, call)
         # A stream is opened by its first request, and so on its own thread.
         if stream is not None and stream < len(plans := self._streams):

@@ -72,6 +72,11 @@ def range_guard(folder):
         in_every_way(hal.Session(plan), X, X * 1000)
 
 
+def openvino(folder):
+    for setup in ("openvino", "in-process"):
+        in_every_way(load(graphs.mlp(), setup, cache_dir=folder), X, graphs.random(2, 8))
+
+
 def each_shape(folder):
     in_every_way(load(graphs.mlp(), "armnn"), X, graphs.random(2, 8))
 
@@ -125,7 +130,7 @@ def live():
     "use",
     [
         *(streams, batches, dumps, timeouts, padding, pruning, relaxing, range_guard),
-        *(each_shape, fallback, fallback_for_new_shapes, failures, compat),
+        *(openvino, each_shape, fallback, fallback_for_new_shapes, failures, compat),
     ],
 )
 def test_nothing_waits_for_the_collector(use, tmp_path, workers):
