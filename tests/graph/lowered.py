@@ -95,7 +95,7 @@ def run(result, feeds):
     proto = ir.to_proto(result.model)
     # ONNX Runtime lags behind onnx, and the operators that these tests leave haven't changed since.
     proto.opset_import[0].version, proto.ir_version = 27, 11
-    outputs = reference(proto, feeds)
+    outputs = reference(proto, feeds) if proto.graph.output else {}
     for value in result.model.graph.outputs:
         assert static_shape(value) in (None, outputs[value.name].shape)
     for limit in result.limits:

@@ -58,6 +58,15 @@ def test_a_model_with_nothing_to_compute_leaves_an_empty_graph():
     assert (operators(result), result.constants["y"].tolist()) == ([], [2, 6])
 
 
+@pytest.mark.parametrize(
+    ("op_type", "dtype", "expected"),
+    [("ReduceMax", bool, False), ("ReduceMin", bool, True), ("ReduceMax", np.int8, -128)],
+)
+def test_the_extreme_of_no_items_is_that_of_its_dtype(op_type, dtype, expected):
+    proto, _ = single(op_type, np.zeros((2, 0), dtype), Fixed([1]), keepdims=0)
+    assert lowered(proto, small_runtime).constants["out0"].tolist() == [expected] * 2
+
+
 def outright(*op_types, rewritten=()):
     def check(node):
         if node.op_type in op_types:

@@ -87,9 +87,14 @@ def fold(node: ir.Node, allowance: Allowance | None = None) -> list[Array] | Non
     dtypes = [v.dtype.numpy() if v.dtype else None for v in node.outputs]
     if all(shape and 0 in shape for shape in shapes) and node.op_type != "SplitToSequence":
         return [np.empty(shape or (), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-    if any(value is not None and value.const_value is None for value in node.inputs):
+    # The extreme of no items depends on the dtype, so a rewrite through float32 would get it wrong.
+    first = static_shape(operand(node, 0)) or ()
+    empty = node.op_type in ("ReduceMax", "ReduceMin") and 0 in first
+    if any(value is not None and value.const_value is None for value in node.inputs[empty:]):
         return None
     arrays = [constant(value) for value in node.inputs]
+    if empty:
+        arrays[0] = np.empty(first, dtypes[0])
     if not _is_foldable(node, arrays, allowance or Allowance()):
         return None
     try:
