@@ -113,7 +113,7 @@ def _run(
         _merged([*saved, *(suite.blank for suite in suites)])  # To refuse before the work.
         if not (failed or any(suite.cases for suite in suites)):
             wanted = " or ".join(map(repr, choice["patterns"]))
-            raise click.UsageError(f"no case matches {printable(wanted)}")
+            raise click.UsageError(f"no case matches {printable(wanted) or 'these options'}")
         return [suite.run(jobs, progress, dump) for suite in suites]
 
 

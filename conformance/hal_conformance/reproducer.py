@@ -8,8 +8,10 @@ from click.testing import CliRunner
 
 from hal.cli import main
 from hal.config.command_line import command_line
+from hal.session.difference import difference
+from hal.storage import npz
 from hal_conformance.causes import signature
-from hal_conformance.recorder import EXPECTED, INPUTS, STATE, Answer
+from hal_conformance.recorder import ACTUAL, EXPECTED, INPUTS, STATE, Answer
 
 
 def _compare(arguments: list[str]) -> dict[str, Any]:
@@ -47,12 +49,11 @@ def find_command(folder: Path, backend: str, reason: str, limits: list[str]) -> 
     if not (folder / EXPECTED).exists():
         return ""
     arguments += ["--expected", str(folder / EXPECTED)]
-    if _shows(found := _compare(arguments), answer, reason):
+    if _shows(_compare(arguments), answer, reason):
         return command_line(*arguments)
-    # The suite allows less than verification does.
-    error = max(
-        (output["passing_tolerance"] or 0 for output in found.get("outputs", ())), default=0
-    )
-    arguments += ["--tolerance", f"{error / 2:.1g}"]
-    shown = answer == "wrong" and _shows(_compare(arguments), answer, reason)
-    return command_line(*arguments) if shown else ""
+    if answer != "wrong":
+        return ""
+    # The suite allows less than verification does. Half of the error seen still lets rounding pass.
+    actual, expected = (npz.read_arrays(folder / name) for name in (ACTUAL, EXPECTED))
+    arguments += ["--tolerance", f"{difference(actual, expected).needs / 2:.1g}"]
+    return command_line(*arguments) if _shows(_compare(arguments), answer, reason) else ""

@@ -84,10 +84,10 @@ def test_the_command_needs_no_reference_that_can_run_the_case(faulty, tmp_path):
 def test_a_failure_that_no_comparison_shows_gets_the_suites_own_command(faulty, tmp_path):
     (tmp_path / "context.json").write_text('{"devices": ["cpu"]}')
     context = ["--context", tmp_path / "context.json"]
-    _, command = dumped(faulty("ChangesItsInput"), "inputs_are_left_alone", tmp_path, *context)
+    _, command = dumped(faulty("BreaksAfterFork"), "contract.fork", tmp_path, *context)
     again = hal(*command)
     assert (command[0], command[-2], again.exit_code) == ("conformance", "--context", 1)
-    assert "changed the caller's input" in again.stdout
+    assert "in the child process" in again.stdout
 
 
 def test_only_the_failures_run_again_and_update_the_earlier_results(faulty, tmp_path):
