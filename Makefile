@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 # These count the threads that work, which takes idle cores.
 QUIET_TESTS := tests/conformance/test_real_backends.py
 FULL := HAL_TEST_DATA=$(abspath $(DATA)) $(BIN)/pytest -q --full
-BACKENDS := onnxruntime openvino armnn mindspore-lite
+BACKENDS := onnxruntime openvino armnn mindspore-lite litert
 
 .PHONY: demo test lint runtimes models conformance soak lanes cuda bench bench-tuned lock
 
@@ -25,7 +25,8 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --follow-imports silent \
-		--exclude 'hal/runtime/worker/(process|loop)\.py' hal plugins/hal_onnxruntime plugins/hal_openvino
+		--exclude 'hal/runtime/worker/(process|loop)\.py' hal plugins/hal_onnxruntime plugins/hal_openvino \
+		plugins/hal_litert
 	$(BIN)/lint-imports
 
 runtimes: $(READY)

@@ -25,7 +25,8 @@ def main():
         if not backend.available:
             print(f"{backend.name:<16}{backend.reason}")
             continue
-        with hal.load(FOLDER / "digits.onnx", backend.name) as session:
+        model = FOLDER / ("digits.onnx" if "onnx" in backend.formats else "digits.tflite")
+        with hal.load(model, backend.name) as session:
             logits = session.run(images)["logits"]
             seconds = min(timeit.repeat(lambda: session.run(images), number=1, repeat=20))
         digits = " ".join(map(str, logits.argmax(axis=1)))

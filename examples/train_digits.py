@@ -1,5 +1,7 @@
 """Train `digits.onnx`, a small convolutional network that reads handwritten digits.
 
+`digits.tflite` is the same network in the other format.
+
 The data is "Optical Recognition of Handwritten Digits" (E. Alpaydin and C. Kaynak, UCI Machine
 Learning Repository, CC BY 4.0), as scikit-learn ships it, with its authors' labels. A few of the
 held-out images are saved as `digits.npz`, and their labels as `digits-labels.txt`.
@@ -17,6 +19,8 @@ from sklearn.cluster import KMeans
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
+
+from hal_conformance.tflite_form import as_tflite
 
 FOLDER = Path(__file__).parent
 FILTERS = 12
@@ -69,6 +73,7 @@ def main():
         model.graph.initializer.append(onnx.numpy_helper.from_array(array.astype(np.float32), name))
     onnx.checker.check_model(model, full_check=True)
     onnx.save(model, FOLDER / "digits.onnx")
+    (FOLDER / "digits.tflite").write_bytes(as_tflite(model))
     np.savez_compressed(FOLDER / "digits.npz", image=test[:10])
     (FOLDER / "digits-labels.txt").write_text(" ".join(map(str, test_labels[:10])) + "\n")
 

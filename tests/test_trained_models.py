@@ -24,7 +24,7 @@ def test_the_demo_reads_the_digits_on_every_backend():
     printed = subprocess.check_output([sys.executable, EXAMPLES / "demo.py"], text=True)
     rows = {line.split()[0]: re.search(r" (\d ){10}", f"{line} ") for line in printed.splitlines()}
     labels = np.loadtxt(EXAMPLES / "digits-labels.txt")
-    for backend in BACKENDS:
+    for backend in [*BACKENDS, "litert"]:
         assert (np.array(rows[backend][0].split(), int) == labels).sum() >= 9
 
 

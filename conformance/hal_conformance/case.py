@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import onnx
+
 import hal
 from hal.config.backend import Backend
 from hal.model.boundary import Boundary
 from hal.model.guards import Guard
 from hal_conformance.results import Form, Group, Result
+from hal_conformance.tflite_form import as_tflite
 
 
 class Wrong(Exception):
@@ -71,6 +74,12 @@ class Target:
     """Empty, and deleted after the case."""
     base: Mapping[str, Any]
     """The `devices`, `vendor`, `fallback` and `options` that the whole run is for."""
+    format: Literal["onnx", "tflite"] = "onnx"
+    """That in which the case's ONNX models are given to the backend."""
+
+    def content(self, model: onnx.ModelProto) -> bytes:
+        """What a file of the model holds."""
+        return as_tflite(model) if self.format == "tflite" else model.SerializeToString()
 
     def load(self, model: Any, **options: Any) -> "hal.Session":
         """Verification is off unless asked for, so that the plugin itself is judged.
@@ -80,6 +89,8 @@ class Target:
         defaults = {"threads": 1, "verify": False, "cache_dir": self.folder / "cache"}
         merged = {**defaults, **self.base, **options}
         chosen = {name: value for name, value in merged.items() if value is not None}
+        if self.format == "tflite" and isinstance(model, onnx.ModelProto):
+            model = self.content(model)
         return hal.load(model, self.backend.name, hal.Context(**chosen))
 
 

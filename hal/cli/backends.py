@@ -20,10 +20,18 @@ def backends(as_json: bool) -> None:
     if as_json:
         show_json([vars(info) for info in found])
         return
-    show_table(
-        ("Backend", "Available", "Version", "Devices", "Reason"),
-        ((b.name, "yes" if b.available else "no", b.version, _devices(b), b.reason) for b in found),
+    rows = (
+        (
+            b.name,
+            "yes" if b.available else "no",
+            b.version,
+            _devices(b),
+            " ".join(b.formats),
+            b.reason,
+        )
+        for b in found
     )
+    show_table(("Backend", "Available", "Version", "Devices", "Formats", "Reason"), rows)
 
 
 @click.command()

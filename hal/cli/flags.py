@@ -11,7 +11,10 @@ Command = Callable[..., None]
 FILE = click.Path(path_type=Path)
 
 backend_flag = click.option(
-    "-b", "--backend", metavar="NAME", help="See `hal backends`.  [default: onnxruntime]"
+    "-b",
+    "--backend",
+    metavar="NAME",
+    help="See `hal backends`.  [default: onnxruntime, or litert for .tflite]",
 )
 json_flag = click.option(
     "--json", "as_json", is_flag=True, callback=reserve_stdout, help="Print JSON, for scripts."

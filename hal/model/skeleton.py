@@ -21,6 +21,10 @@ class Tensor:
     """The bytes of a constant."""
     scale: float = 0
     """The largest, if it is quantised."""
+    zero_point: int = 0
+    """For writing a new tensor. It isn't read from a file."""
+    free_axes: tuple[int, ...] = ()
+    """Those that may have another size than in `shape`."""
 
     @property
     def values(self) -> Array | None:

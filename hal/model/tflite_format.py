@@ -75,7 +75,7 @@ def _options(operator: Any) -> dict[str, Any]:
     return options
 
 
-def _name(table: Any) -> str:
+def name_of(table: Any) -> str:
     return str((table.Name() or b"").decode())
 
 
@@ -110,10 +110,15 @@ class Subgraph(Skeleton):
         self.operators = list(map(self._operator, items(self._graph, "Operators")))
         _require(self.inputs, range(len(self.tensors)))
         _require(self.outputs, self._filled)
+        for side in (self.inputs, self.outputs):  # A file may have had its names stripped.
+            named: dict[str, int] = {}
+            for index in side:
+                while named.setdefault(self.tensors[index].name, index) != index:
+                    self.tensors[index].name += f"#{index}"
 
     def _tensor(self, index: int, table: Any) -> Tensor:
         _check_fields(table)
-        name, dtype, quantisation = _name(table), _TYPES[table.Type()], table.Quantization()
+        name, dtype, quantisation = name_of(table), _TYPES[table.Type()], table.Quantization()
         if table.ShapeLength() > _MOST_AXES or min(items(table, "Shape"), default=0) < 0:
             raise ValueError(f"tensor {name!r} has no valid shape")
         shape = list(items(table, "Shape"))
@@ -125,13 +130,15 @@ class Subgraph(Skeleton):
         if size and size != math.prod(shape) * np.dtype(dtype).itemsize:
             raise ValueError(f"tensor {name!r} has {size} bytes, which don't fit its shape")
         scale = float(np.max(quantisation.ScaleAsNumpy(), initial=0)) if quantisation else 0
-        return Tensor(name, shape, dtype, data, scale)
+        free = np.flatnonzero(np.less(table.ShapeSignatureAsNumpy(), 0)).tolist()
+        return Tensor(name, shape, dtype, data, scale, free_axes=tuple(free))
 
     def _operator(self, table: Any) -> Operator:
         _check_fields(table)
         kind = _kind(_item(self._model, "OperatorCodes", table.OpcodeIndex()))
         inputs, outputs = list(items(table, "Inputs")), list(items(table, "Outputs"))
-        _require(set(inputs) - {_LEFT_OUT}, self._filled)
+        needed = inputs[: 1 if kind == "RESHAPE" or "LSTM" in kind else 2]
+        _require({*inputs} - {_LEFT_OUT} | {*needed}, self._filled)
         _require(results := set(outputs) - {_LEFT_OUT}, range(len(self.tensors)))
         self._filled |= results
         options = _options(table)
@@ -141,11 +148,11 @@ class Subgraph(Skeleton):
 
     def spec(self, index: int) -> TensorSpec:
         """With the axes that the tensor's shape signature leaves free."""
-        tensor, signature = self.tensors[index], self._graph.Tensors(index).ShapeSignatureAsNumpy()
+        tensor = self.tensors[index]
         if tensor.dtype not in np.sctypeDict:
             problem = f"tensor {tensor.name!r} has the type {tensor.dtype}, which hal can't pass"
             raise UnsupportedError(problem)
-        free = {axis for axis, size in enumerate(np.ravel(signature)) if size < 0}
+        free = tensor.free_axes
         shape = tuple(None if axis in free else size for axis, size in enumerate(tensor.shape))
         # The converter can't know what a custom operator gives, and stores no axes for it.
         custom = (x for x in self.operators if x.kind not in _OPERATORS.values())
@@ -169,7 +176,7 @@ def _metadata(model: Any) -> dict[str, str | None]:
         if entry.Buffer() < model.BuffersLength() and model.Buffers(entry.Buffer()).DataLength():
             content = model.Buffers(entry.Buffer()).DataAsNumpy().tobytes().rstrip(b"\0")
             if b"\0" not in content:
-                texts[_name(entry)] = content.decode(errors="replace")
+                texts[name_of(entry)] = content.decode(errors="replace")
     return texts
 
 

@@ -13,9 +13,10 @@ import tflite
 from hal.errors import ModelError
 from hal.model.skeleton import Operator, Tensor
 from hal.model.source import Model
-from hal.model.tflite_format import Subgraph, items, stored_data
+from hal.model.tflite_format import Subgraph, items, name_of, stored_data
 from hal.tensors import Array
 
+_VERSION = 3  # Of the schema.
 _ALIGNMENT = 16  # Of the weights in a file.
 _OPTIONS = {name.upper().removesuffix("OPTIONS"): name for name in vars(tflite.BuiltinOptions)}
 # The operators whose class of options isn't named after them.
@@ -87,11 +88,18 @@ class TFLiteGraph(Subgraph):
         ) as error:  # fmt: skip
             raise ModelError(f"{model.name} has a malformed node ({error!r})") from error
 
+    @staticmethod
+    def blank() -> bytes:
+        """A model with nothing in it, to add to."""
+        writer = _Writer(b"", None)
+        writer.buffer(None)  # By convention, the first is empty.
+        return writer.file([writer.subgraph([], [], [], [])], {})
+
     def add_tensor(self, shape: Sequence[int], like: int) -> int:
         """It has the type and the quantisation of the tensor `like`."""
         index, other = len(self.tensors), self.tensors[like]
         name = f"{other.name}/hal{index}"
-        self.tensors.append(replace(other, name=name, shape=list(shape), data=None))
+        self.tensors.append(replace(other, name=name, shape=list(shape), data=None, free_axes=()))
         self._quantised_like[index] = self._quantised_like.get(like, like)
         return index
 
@@ -176,17 +184,26 @@ class TFLiteGraph(Subgraph):
         stored = list(items(self._graph, "Tensors"))
         tensors = []
         for index, tensor in enumerate(self.tensors):
-            if index < len(stored) and tensor.shape == list(items(stored[index], "Shape")):
-                tensors.append(writer.old(stored[index]))
+            old = stored[index] if index < len(stored) else None
+            if old and (tensor.name, tensor.shape) == (name_of(old), list(items(old, "Shape"))):
+                tensors.append(writer.old(old))
                 continue
             fields = {
                 "Name": writer.CreateString(tensor.name),
                 "Shape": writer.numbers(tensor.shape),
                 "Buffer": writer.buffer(tensor.data),
             }
-            if tensor.scale:
-                like = stored[self._quantised_like.get(index, index)]
-                fields["Quantization"] = writer.old(like.Quantization())
+            if tensor.scale and (like := self._quantised_like.get(index, index)) < len(stored):
+                fields["Quantization"] = writer.old(stored[like].Quantization())
+            elif tensor.scale:
+                fields["Quantization"] = writer.new(
+                    "QuantizationParameters",
+                    Scale=writer.CreateNumpyVector(np.array([tensor.scale], "<f4")),
+                    ZeroPoint=writer.CreateNumpyVector(np.array([tensor.zero_point], "<i8")),
+                )
+            if tensor.free_axes:
+                sizes = [-1 if at in tensor.free_axes else n for at, n in enumerate(tensor.shape)]
+                fields["ShapeSignature"] = writer.numbers(sizes)
             kind = getattr(tflite.TensorType, tensor.dtype.upper())
             tensors.append(writer.new("Tensor", Type=kind, **fields))
         return tensors
@@ -214,11 +231,12 @@ class TFLiteGraph(Subgraph):
                 fields["FusedActivationFunction"] = activation
             ends["BuiltinOptionsType"] = getattr(tflite.BuiltinOptions, kind)
             ends["BuiltinOptions"] = writer.new(kind, **fields)
-        code = getattr(tflite.BuiltinOperator, operator.kind)
+        code = getattr(tflite.BuiltinOperator, operator.kind, tflite.BuiltinOperator.CUSTOM)
         short = min(code, tflite.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
-        writer.codes.append(
-            writer.new("OperatorCode", BuiltinCode=code, DeprecatedBuiltinCode=short)
-        )
+        fields = {"BuiltinCode": code, "DeprecatedBuiltinCode": short}
+        if code == tflite.BuiltinOperator.CUSTOM:
+            fields["CustomCode"] = writer.CreateString(operator.kind)
+        writer.codes.append(writer.new("OperatorCode", **fields))
         return writer.new("Operator", OpcodeIndex=len(writer.codes) - 1, **ends)
 
 
@@ -227,11 +245,11 @@ class _Writer(flatbuffers.Builder):  # type: ignore[misc]
 
     def __init__(self, content: bytes, model: Any) -> None:
         super().__init__(0)
-        self._size, self._version = len(content), model.Version()
+        self._size, self._version = len(content), model.Version() if model else _VERSION
         self.aligned(content)
-        self.codes = list(map(self.old, items(model, "OperatorCodes")))
+        self.codes = list(map(self.old, items(model, "OperatorCodes"))) if model else []
         self._buffers: list[int] = []
-        for table in items(model, "Buffers"):
+        for table in items(model, "Buffers") if model else ():
             if table.Size():  # Weights that are stored by their offset in the file would move.
                 self.buffer(stored_data(table, content))
             else:

@@ -40,6 +40,8 @@ class BackendInfo:
     """Why it is missing, or some of its devices are, and the command that fixes it."""
     emulated_devices: list[str] = field(default_factory=list)
     """Those that only software stands for. None is used unless it is asked for by name."""
+    formats: list[str] = field(default_factory=list)
+    """The kinds of model file that it takes, by extension, if it is available."""
 
 
 def examine(plugin: registry.Plugin, installation: Installation) -> BackendInfo:
@@ -51,9 +53,8 @@ def examine(plugin: registry.Plugin, installation: Installation) -> BackendInfo:
         found = probe(plugin, installation, runtime)
     problems = "; ".join(found.get("problems", ())) or None
     emulated = list(found.get("emulated_devices", ()))
-    return BackendInfo(
-        plugin.name, True, found["version"], list(found["devices"]), problems, emulated
-    )
+    devices, formats = list(found["devices"]), list(plugin.backend.formats)
+    return BackendInfo(plugin.name, True, found["version"], devices, problems, emulated, formats)
 
 
 def backend_info(name: str) -> BackendInfo:

@@ -3,21 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from hal.plugin import (
-    Backend,
-    BackendOptions,
-    Model,
-    Optimizer,
-    Preparation,
-    Request,
-    Settings,
-    Variant,
-    cpu_features,
-    hookimpl,
-)
-
-# XNNPACK computes in fp16 on Arm alone. macOS lists no features, and all its Arm CPUs have it.
-_FP16_FEATURES = {"asimdhp", "arm64"}
+from hal.plugin import Backend, BackendOptions, Model, Optimizer, Request, Settings, hookimpl
 
 
 class LiteRtOptions(BackendOptions):
@@ -42,25 +28,14 @@ def hal_describe() -> Backend:
     )
 
 
-def _why_no_fp16(request: Request) -> str:
-    from hal_litert.preparing import why_not_fp16
-
-    if not request.options.xnnpack:
-        return "only XNNPACK has fp16 kernels, and xnnpack is off"
-    if _FP16_FEATURES.isdisjoint(cpu_features()):
-        return "XNNPACK needs an Arm CPU with fp16 arithmetic"
-    return why_not_fp16(request.model)
-
-
 @hookimpl
 def hal_configure(request: Request) -> Settings:
-    context = request.context
     request.applied("threads")
     request.applied("xnnpack")
-    if context.cpu_fp16 and (reason := _why_no_fp16(request)):
-        request.unsupported("cpu_fp16", reason)
-    elif context.cpu_fp16:
-        request.applied("cpu_fp16", "where XNNPACK has fp16 kernels for all of a run of operators")
+    if request.context.cpu_fp16:
+        from hal_litert.preparing import fp16_obstacle
+
+        request.apply_unless("cpu_fp16", fp16_obstacle(request), "where XNNPACK has the kernels")
     request.if_set(request.applied, profiling="the operators run one at a time")
     request.if_set(
         request.unsupported,
@@ -69,23 +44,19 @@ def hal_configure(request: Request) -> Settings:
         verbose="LiteRT's Python API has no log",
     )
     kernels = {"xnnpack": request.options.xnnpack}
-    return Settings(
-        {"fp16": request.took_effect("cpu_fp16"), "profiling": context.profiling, **kernels},
-        {"threads": request.threads, **kernels},
-    )
+    edits = {"fp16": request.took_effect("cpu_fp16"), "profiling": request.context.profiling}
+    return Settings(kernels | edits, kernels | {"threads": request.threads})
 
 
 @hookimpl
-def hal_prepare(job: Preparation) -> dict[str, Any]:
+def hal_prepare(job: Any) -> dict[str, Any]:
     from hal_litert.preparing import prepare
 
     return prepare(job)
 
 
 @hookimpl
-def hal_open(
-    model: Model, folder: Path, prepared: dict[str, Any], settings: dict[str, Any]
-) -> dict[str, Any]:
+def hal_open(model: Model, folder: Path, prepared: Any, settings: Any) -> dict[str, Any]:
     # As bytes: LiteRT would map a file, and crash if that were overwritten.
     edited = {path.stem: path.read_bytes() for path in folder.glob("*.tflite")}
     return {**settings, **edited, "model": edited.get("model") or model.read(), "wiring": prepared}
@@ -95,8 +66,3 @@ def hal_open(
 def hal_opened(request: Request, info: dict[str, Any]) -> None:
     if request.context.profiling and not info["times_nodes"]:
         request.emulated("profiling", "whole networks are timed: its operators can't run apart")
-
-
-@hookimpl
-def hal_tuning_candidates() -> list[Variant]:
-    return [Variant("built-in kernels", {"xnnpack": False})]

@@ -50,7 +50,7 @@ def _restore(stderr: int, held: Any) -> None:
 
 
 def _classified(error: Exception, otherwise: type[Exception], lead: str = "") -> Exception:
-    cause = re.sub(r"See instructions: \S+|\S+\.(cc|h):\d+", "", str(error))
+    cause = re.sub(r"See instructions: \S+|\S+\.(cc|h)\b(:\d+)?", "", str(error))
     cause = " ".join(cause.replace("Node number", " Node number").split())
     if re.search(_NO_MEMORY, cause):
         return MemoryError(cause)
@@ -70,15 +70,14 @@ class Network:
         self.info = {"times_nodes": False}
         self._new = functools.partial(_interpreter, model, threads)
         self._xnnpack, self._resets = xnnpack, wiring["variables"]
-        self._inputs, self._outputs = dict(wiring["inputs"]), wiring["outputs"]
+        self._inputs, self._outputs = wiring["inputs"], wiring["outputs"]
         self._lock = threading.Lock()
         self._interpreter: Any = None
         try:
-            self._allocate(dict(zip(self._inputs, map(tuple, wiring["shapes"]), strict=False)))
+            self._allocate({name: tuple(shape) for name, shape in wiring["shapes"].items()})
         except _FAILURES as error:
             verdict = _classified(error, RuntimeError)
-            # A free axis is stored as 1, which may be too short for the model.
-            if type(verdict) is not RuntimeError or not wiring["free_shapes"]:
+            if type(verdict) is not RuntimeError or not wiring["may_not_fit"]:
                 raise verdict from None
 
     def _allocate(self, shapes: dict[str, Any]) -> None:
@@ -136,6 +135,7 @@ class ProfiledNetwork(Network):
         if self.info["times_nodes"]:
             with self._lock, contextlib.suppress(*_FAILURES):
                 return self._run_apart({self._inputs[name]: feeds[name] for name in self._inputs})
+        self._events = []
         return super().run(feeds)  # It has the answer, or the error in the model's own terms.
 
     def _run_apart(self, values: dict[int, Any]) -> list[Any]:

@@ -3,6 +3,7 @@
 from hal.config.backend import Backend
 from hal_conformance.case import CONTRACT, Case
 from hal_conformance.groups import (  # noqa: F401 - each adds its cases
+    formats,
     lifecycle,
     models,
     nan,
@@ -14,4 +15,4 @@ from hal_conformance.groups import (  # noqa: F401 - each adds its cases
 
 
 def cases(backend: Backend) -> list[Case]:
-    return CONTRACT
+    return list(formats.in_formats_of(backend, CONTRACT))

@@ -11,6 +11,7 @@ from hal_conformance import layers, plain, recorder
 from hal_conformance.builder import NumpyNet, Sample, Tensor
 from hal_conformance.case import Case, Target, Wrong, is_refusal
 from hal_conformance.comparison import Tolerance
+from hal_conformance.groups.formats import in_formats_of
 from hal_conformance.layers import binary, conv, dense, unary
 from hal_conformance.random_networks import random_network
 
@@ -111,7 +112,8 @@ def _check(build: Callable[[NumpyNet], Sample], seed: int, dynamic: bool, target
         raise Wrong(f"{complaint}\n{_shown(model)}") from None
     except hal.Error as error:
         used = {node.op_type for node in model.graph.node}
-        if is_refusal(error) and used <= target.backend.operators | plain.OPERATORS:
+        promised = target.format == "onnx" and used <= target.backend.operators | plain.OPERATORS
+        if is_refusal(error) and promised:
             promise = "it refuses a graph of operators that it declares or must support"
             raise Wrong(f"{promise}: {error}\n{_shown(model)}") from None
         raise
@@ -124,6 +126,10 @@ def _shown(model: onnx.ModelProto) -> str:
 
 
 def cases(backend: Backend) -> Iterator[Case]:
+    return in_formats_of(backend, _cases())
+
+
+def _cases() -> Iterator[Case]:
     for build in NETWORKS:
         for dynamic in (False, True):
             name = f"graphs.{build.__name__}{'.dynamic' * dynamic}"

@@ -35,13 +35,13 @@ def closing(target: Target) -> None:
 @contract()
 def model_sources(target: Target) -> None:
     sample = plain.mlp()
-    content = sample.model.SerializeToString()
-    path = target.folder / "a model 模型.onnx"
+    content = target.content(sample.model)
+    path = target.folder / f"a model 模型.{target.format}"
     path.write_bytes(content)
     for kind, source in {"bytes": content, "a path": path, "a proto": sample.model}.items():
         with target.load(source, cache=False, cache_dir=None) as session:
             expect_right(session, sample, f"loaded from {kind}")
-    expect(sample.model.SerializeToString() == content, "loading changed the caller's model")
+    expect(target.content(sample.model) == content, "loading changed the caller's model")
 
 
 @contract()
@@ -49,7 +49,9 @@ def placement(target: Target) -> None:
     sample = plain.mlp()
     with target.load(sample.model) as session:
         found = [(place.op_type, place.backend) for place in session.placement]
-    wanted = [(node.op_type, target.backend.name) for node in sample.model.graph.node]
+    kinds = [node.op_type for node in sample.model.graph.node]
+    kinds = ["FULLY_CONNECTED", "ADD", "RELU"] if target.format == "tflite" else kinds
+    wanted = [(kind, target.backend.name) for kind in kinds]
     expect(found == wanted, f"the placement is {found}, expected {wanted}")
 
 

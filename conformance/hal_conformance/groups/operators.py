@@ -109,6 +109,8 @@ def _unknown(operator: str, target: Target) -> None:
 
 
 def cases(backend: Backend) -> Iterator[Case]:
+    if "onnx" not in backend.formats:
+        return
     nodes = [form for case in node_cases() for form in _forms(case)]
     yield from nodes
     for operator in sorted(backend.operators):

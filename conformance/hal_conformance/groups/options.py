@@ -21,6 +21,7 @@ from hal_conformance.builder import NumpyNet, Sample, Tensor
 from hal_conformance.case import OPTION_CASES, Case, OptionTest, Target, expect, option, raises
 from hal_conformance.comparison import Tolerance
 from hal_conformance.groups import processors, scheduling, services, tuning  # noqa: F401
+from hal_conformance.groups.formats import in_formats_of
 from hal_conformance.observe import printed_by, workers
 from hal_conformance.plain import FP32, REDUCED, expect_right
 
@@ -50,8 +51,8 @@ def _files(folder: Path) -> dict[Path, int]:
 
 def _run_from_a_file(test: OptionTest, seed: int, **options: Any) -> dict[Path, int]:
     """Gives what is in the cache afterwards."""
-    sample, path = plain.mlp(seed), test.target.folder / "model.onnx"
-    path.write_bytes(sample.model.SerializeToString())
+    sample, path = plain.mlp(seed), test.target.folder / f"model.{test.target.format}"
+    path.write_bytes(test.target.content(sample.model))
     folder = test.target.folder / "named cache"
     with test.load(path, cache_dir=folder, **options) as session:
         expect_right(session, sample, "with a cache")
@@ -181,7 +182,8 @@ def cases(backend: Backend) -> list[Case]:
         for name, field in backend.options.model_fields.items()
         if (values := [value for value in _choices(field.annotation) if value != field.default])
     ]
-    return [*(case for listed in OPTION_CASES.values() for case in listed), *own]
+    shared = (case for listed in OPTION_CASES.values() for case in listed)
+    return list(in_formats_of(backend, [*shared, *own]))
 
 
 def _right_or_declined(test: OptionTest, sample: Sample, when: str) -> None:

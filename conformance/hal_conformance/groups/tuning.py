@@ -23,7 +23,7 @@ def _tuned_file(test: OptionTest, sample: Sample, *entries: dict[str, Any]) -> P
     target = test.target
     runtime = runtime_facts(registry.plugin(target.backend.name), hal.Context(**target.base))
     suitable: dict[str, Any] = {
-        "model": read_model(sample.model, Cache(None)).identity,
+        "model": read_model(target.content(sample.model), Cache(None)).identity,
         "hardware": Hardware.here(),
         "goal": "latency",
         "backend": target.backend.name,

@@ -73,6 +73,8 @@ def _unreadable(graph: Skeleton, operator: Operator) -> str | None:
             continue
         if 0 in tensor.shape or len(tensor.shape) > _MOST_AXES:
             return f"Arm NN has no tensors of the shape {tensor.shape}"
+        if tensor.dtype == "int8" and not tensor.scale:
+            return f"Arm NN has no int8 tensors that aren't quantised, such as {tensor.name!r}"
         parameter = at < len(operator.inputs) and at in PARAMETERS.get(operator.kind, ())
         if parameter and tensor.data is None:
             return f"Arm NN needs its input {tensor.name!r} to be a constant"
