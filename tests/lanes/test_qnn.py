@@ -81,7 +81,7 @@ class TestOnQnn(cases.OnAnyDevice):
 
     def test_a_backend_library_that_fails_is_no_reason_to_use_the_cpu(self, lane, tmp_path):
         own = {"provider_options": {"backend_path": str(tmp_path / "libQnnHtp.so")}}
-        with pytest.raises(hal.BackendUnavailableError, match="Unable to load backend"):
+        with pytest.raises(hal.ContextError, match=r"backend_path.*Unable to load backend"):
             lane.load(cases.fixed_mlp(), own)
 
     def test_it_opens_no_network_connection(self, lane, connections):  # noqa: F811
