@@ -277,3 +277,14 @@ def test_a_deep_product_whose_rows_are_no_whole_vectors(agrees, rows, right):
     body = f"s = ReduceMean<keepdims=0>(x) t = Add(w, s) p = MatMul(x, {right}) y = Add(p, b)"
     text = f"(float{list(x.shape)} x) => (float{sizes} y) {{ {body} }}"
     agrees(model(text, w=random(1100, 5) / 30, b=random(5)), x, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("width", "groups", "weights"), [("40000", 1, "w"), ("n", 1, "t"), ("n", 2, "w")]
+)
+def test_a_wide_image_convolved_to_few_channels(agrees, width, groups, weights):
+    body = "s = ReduceMean<keepdims=0>(x) t = Add(w, s)"
+    body += f" c = Conv<group={groups}>(x, {weights}, b) y = Relu(c)"
+    text = f"(float[1, 64, 1, {width}] x) => (float[1, 6, 1, m] y) {{ {body} }}"
+    conv = model(text, w=random(6, 64 // groups, 1, 7) / 20, b=random(6))
+    agrees(conv, random(1, 64, 1, 40000), atol=1e-4)

@@ -1,8 +1,11 @@
 """Convolutions, pools, matrix products, normalisations and resizing."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
+from hal.plugin import Array, cpu_features
 from hal.plugin.graph import attribute, constant, static_shape
 from hal.plugin.graph import operand as optional
 from hal_mindspore_lite.dialect.arithmetic import sqrt
@@ -12,6 +15,7 @@ from hal_mindspore_lite.dialect.writer import INT32_RANGE, Operand, Writer
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 _DEPTH_OF_A_BLOCK, _VECTOR = 1024, 16
+_HARMLESS_BUFFER = 1 << 26
 _WINDOW = ("dilations", "group", "output_padding", "strides")
 _TWO_AXES = unless(lambda node: rank(operand(node)) == 4, "it has only 2-D kernels")
 _EXPLICIT_PADS = unless(
@@ -41,6 +45,29 @@ def _kernel_can_pad(node: ir.Node, kernel: list[int]) -> bool:
         if (widest and misses) or widest > (counts[axis] or 1) * strides[axis]:
             return False
     return True
+
+
+def _whole_vector_filters(node: ir.Node) -> Array | None:
+    """Which filter each channel should have, if the last of each group has to be repeated.
+
+    With AVX-512, the kernel pads other counts in a buffer that it makes too large by a factor of
+    the width. That exhausts the memory, or overflows 32 bits and so leaves the buffer too small.
+    """
+    filters, depth, *kernel = static_shape(operand(node, 1)) or ()
+    groups = attribute(node, "group", 1)
+    each, extra = filters // groups, -(filters // groups) % _VECTOR
+    has_own_kernel = kernel == [1, 1] or (groups > 1 and depth == 1)
+    if node.op_type != "Conv" or not extra or has_own_kernel or "avx512f" not in cpu_features():
+        return None
+    batch, _, height, width = (size or math.inf for size in dims(node.outputs[0]))
+    if batch * height * width * width * (each + extra) <= _HARMLESS_BUFFER:
+        return None
+    return np.pad(np.arange(filters).reshape(groups, each), [(0, 0), (0, extra)], "edge").ravel()
+
+
+def _picked(w: Writer, value: ir.Value, filters: Array) -> Operand:
+    array = constant(value)
+    return w.op("Gather", value, filters, axis=0) if array is None else array[filters]
 
 
 def _ungrouped(node: ir.Node) -> bool:
@@ -79,11 +106,15 @@ def _convolution(w: Writer, node: ir.Node) -> str:
     operands: list[Operand] = [x, weights]
     if fixed(node, 1) is not None and fixed(node, 2) is not None:
         operands, bias = [*operands, bias], None
+    if (filters := _whole_vector_filters(node)) is not None:
+        operands[1:] = [_picked(w, operand(node, at), filters) for at in range(1, len(operands))]
     cropped = None
     if node.op_type == "ConvTranspose" and dims(weights)[:2] == [1, 1] and any(pads):
         cropped, pads = pads, [0] * 4  # With one channel, it has such a kernel too.
     window = {name: attribute(node, name) for name in _WINDOW if name in node.attributes}
     image = w.op(node.op_type, *operands, kernel_shape=kernel, pads=pads, **window)
+    if filters is not None:
+        image = w.op("Gather", image, np.unique(filters, return_index=True)[1], axis=1)
     if cropped:
         ends = [-pad or INT32_RANGE.max for pad in cropped[2:]]
         image = w.op("Slice", w.copy(image), cropped[:2], ends, [2, 3], [1, 1])
