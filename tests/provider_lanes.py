@@ -99,6 +99,9 @@ def webgpu(lanes_folder, scratch):
     site = wheel(lanes_folder, "onnxruntime-ep-webgpu==0.5.0")
     mesa = from_conda_forge(lanes_folder, "mesa", "mesa-lavapipe", "libvulkan-loader").parent
     (driver,) = mesa.glob("share/vulkan/icd.d/lvp_icd.*.json")
+    manifest = json.loads(driver.read_text())  # It has the path at which Mesa was installed.
+    manifest["ICD"]["library_path"] = str(mesa / "lib" / "libvulkan_lvp.so")
+    (driver := scratch / driver.name).write_text(json.dumps(manifest))
     variables = {"VK_ICD_FILENAMES": driver, "LD_LIBRARY_PATH": mesa / "lib"}
     variables["MESA_SHADER_CACHE_DISABLE"] = "true"
     return Lane("webgpu", "gpu", interpreter(scratch / "python-webgpu", site, **variables))

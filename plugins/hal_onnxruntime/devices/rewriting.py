@@ -25,7 +25,8 @@ from hal.plugin.graph import (
 from hal_onnxruntime.devices import half
 from hal_onnxruntime.devices.opening import GRAPH
 from hal_onnxruntime.edits.checks import Checks
-from hal_onnxruntime.edits.loading import annotate, editing, name_nodes, stored
+from hal_onnxruntime.edits.crashes import has_terms
+from hal_onnxruntime.edits.loading import annotate, editing, name_nodes, own_check, stored
 from hal_onnxruntime.edits.nan import NanFlow
 
 _SOFTMAXES = {"LogSoftmax", "Softmax"}
@@ -52,7 +53,7 @@ def _against_bad_indices(flow: NanFlow, node: Any, axes: list[int], confined: bo
     data, indices = node.inputs[:2]
     if (maker := data.producer()) and maker.op_type in SHAPES:
         return  # The runtime keeps arithmetic on shapes on the CPU, which checks for itself.
-    problem = f"an index is out of range for {named(node)}"
+    problem = own_check(node) or f"an index is out of range for {named(node)}"
     known = data.shape is not None and all(-len(data.shape) <= x < len(data.shape) for x in axes)
     sizes: list[Any] = [data.shape[axis] for axis in axes] if known else [None]
     fixed = all(isinstance(size, int) for size in sizes)
@@ -75,6 +76,28 @@ def _against_bad_indices(flow: NanFlow, node: Any, axes: list[int], confined: bo
     if confined:
         inside = b.Cast(b.Less(distance, limits), to=indices.dtype)
         node.replace_input_with(1, b.Mul(indices, inside))
+
+
+def _keep_on_cpu(checks: Checks, check: Any) -> None:
+    """QNN's Gather wouldn't fail, and so stop the kernel behind it. It takes no dynamic shape."""
+    b = checks.before(check)
+    count = b.Reshape(check.inputs[1], [1])
+    check.replace_input_with(1, b.Tile(count, b.Add(count, 1)))
+    check.outputs[0].shape = None
+
+
+def _against_zero_divisors(flow: NanFlow, nodes: list[Any]) -> None:
+    """A device makes up a quotient of integers. Arithmetic on shapes stays on the CPU."""
+    from_inputs = set(flow.checks.graph.inputs)
+    for node in nodes:
+        if node.op_type not in SHAPES and not from_inputs.isdisjoint(node.inputs):
+            from_inputs.update(node.outputs)
+        if node.op_type in ("Div", "Mod") and not node.domain:
+            divisor = node.inputs[1]
+            if divisor in from_inputs and divisor.dtype and divisor.dtype.is_integer():
+                b = flow.checks.at(node)
+                zeros = b.Relu(b.Sub(np.float32(1), b.Abs(b.floats(divisor))))
+                flow.checks.guard_sum(zeros, 0, 0, f"{named(node)} divides an integer by zero")
 
 
 def _against_bad_operands(flow: NanFlow, graph: ir.Graph, nodes: list[Any]) -> None:
@@ -117,8 +140,13 @@ def _add_guards(flow: NanFlow, device: dict[str, Any], halved: Collection[ir.Nod
     nodes = [node for node in flow.nodes if node.graph is graph]
     outputs = list(filter(is_float, graph.outputs))
     for node in nodes:
-        if node.op_type in _INDEXERS and not node.domain and (axes := _indexed_axes(node)):
+        if provider == "qnn" and own_check(node):
+            _keep_on_cpu(checks, node)
+        elif node.op_type in _INDEXERS and not node.domain and (axes := _indexed_axes(node)):
             _against_bad_indices(flow, node, axes, confined=provider == "qnn")
+        elif provider == "webgpu" and node.op_type in ("Gemm", "MatMul") and not node.domain:
+            has_terms(checks.before(node), node)  # Its kernel ends the process on a sum of none.
+    _against_zero_divisors(flow, nodes)
     for value in graph.inputs if provider in ("qnn", "webgpu") else ():
         if value.dtype in (ir.DataType.INT64, ir.DataType.UINT64):
             problem = f"{value.name!r} holds {_TOO_WIDE}"

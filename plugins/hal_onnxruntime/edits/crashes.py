@@ -102,7 +102,7 @@ def _has_frames(b: Splicer, node: Any) -> None:
         fail_if(b, b.Equal(b.Cast(length, to=_INT64), 0), "STFT takes no frames of length 0")
 
 
-def _has_terms(b: Splicer, node: Any, second: int = 1) -> None:
+def has_terms(b: Splicer, node: Any, second: int = 1) -> None:
     """The integer kernels leave a sum of no terms unset. If the result is empty, that is right."""
     if operand(node, second) is None:
         return
@@ -114,14 +114,14 @@ def _has_terms(b: Splicer, node: Any, second: int = 1) -> None:
         empty = b.Cast(b.Equal(b.Shape(b.serves.inputs[0]), 0), to=_INT64)
         own = b.Gather(empty, axis)
         only_that = b.Greater(b.Add(own, own), b.ReduceSum(empty, keepdims=0))
-        fail_if(b, only_that, f"{node.op_type} sums no empty axis of integers")
+        fail_if(b, only_that, f"{node.op_type} can't sum an empty axis")
 
 
 def _has_terms_if_fused(b: Splicer, node: Any) -> None:
     """The check goes before the DequantizeLinear, or there would be no fusion."""
     first = dequantiser(operand(node, 0))
     if first and first.outputs[0] is node.inputs[0] and dequantiser(operand(node, 1)):
-        _has_terms(b.editor.before(first), node)
+        has_terms(b.editor.before(first), node)
 
 
 def _fit_together(b: Splicer, node: Any, positions: Sequence[int], axis: int) -> None:
@@ -204,7 +204,7 @@ _CHECKS: dict[str, Callable[[Splicer, Any], None]] = {
     "ConvTranspose": _has_pixels,
     "Div": quotient_fits,
     "DynamicQuantizeLSTM": lambda b, node: _not_empty(b, node, 0, (0, 1)),
-    "DynamicQuantizeMatMul": _has_terms,
+    "DynamicQuantizeMatMul": has_terms,
     "Einsum": _skip_empty_einsum,
     "GRU": lambda b, node: _not_empty(b, node, 0),
     "Gemm": _has_terms_if_fused,
@@ -212,12 +212,12 @@ _CHECKS: dict[str, Callable[[Splicer, Any], None]] = {
     "Inverse": lambda b, node: _not_empty(b, node, 0, (-2, -1)),
     "LSTM": _has_steps,
     "MatMul": _has_terms_if_fused,
-    "MatMulInteger": _has_terms,
-    "MatMulIntegerToFloat": _has_terms,
+    "MatMulInteger": has_terms,
+    "MatMulIntegerToFloat": has_terms,
     "MultiHeadAttention": lambda b, n: _not_empty(b, n, 0, [-1]) if n.inputs[0].shape else None,
-    "QGemm": lambda b, node: _has_terms(b, node, 3),
+    "QGemm": lambda b, node: has_terms(b, node, 3),
     "QLinearConv": lambda b, node: _not_empty(b, node, 3),
-    "QLinearMatMul": lambda b, node: _has_terms(b, node, 3),
+    "QLinearMatMul": lambda b, node: has_terms(b, node, 3),
     "STFT": _has_frames,
     "Scan": _has_batch,
     "SkipLayerNormalization": lambda b, node: _fit_together(b, node, (0, 1), -1),

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -137,6 +138,12 @@ def relocate(content: bytes, locations: Mapping[str, str]) -> bytes:
     return bytes(model.SerializeToString())
 
 
+def own_check(node: ir.Node) -> str | None:
+    """The problem that a Gather from `crashes.fail_if` stands for, which is in its name."""
+    found = re.match(r"hal: (.*?)\.", node.name or "")
+    return found[1] if found and node.op_type == "Gather" else None
+
+
 def name_nodes(graph: ir.Graph, nodes: Sequence[tuple[str, str]]) -> dict[str, str]:
     """Gives the model's name for each name that the runtime may start from.
 
@@ -145,8 +152,9 @@ def name_nodes(graph: ir.Graph, nodes: Sequence[tuple[str, str]]) -> dict[str, s
     names: dict[str, str] = {}
     for number, node in enumerate(graph):
         own = nodes[origin_index(node)][0]
-        node.name = f"{own}/{node.op_type}_{number}" if own in names else own
-        names[node.name] = own
+        if not own_check(node):
+            node.name = f"{own}/{node.op_type}_{number}" if own in names else own
+        names[node.name or ""] = own
     return names
 
 
