@@ -43,7 +43,7 @@ def _print_summary(run: Run) -> None:
     verification = "off and on" if run.verify else "off"
     click.echo(printable(f"\n{run.backend} {run.version}, verification {verification}"))
     show_table(["", *OUTCOMES], [(label, *row.values()) for label, row in run.breakdown().items()])
-    if any(result.form for result in run.results):
+    if run.has_node_cases:
         click.echo(f"Node cases that pass in at least one form: {run.pass_in_either_form}")
     if failures := run.failures:
         rerun = printable(f"hal conformance {run.backend} -k {failures[0].id}")

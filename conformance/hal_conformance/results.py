@@ -158,6 +158,10 @@ class Run:
         return rows | {"total": count(self.results)}
 
     @property
+    def has_node_cases(self) -> bool:
+        return any(result.form for result in self.results)
+
+    @property
     def pass_in_either_form(self) -> int:
         return len({r.name for r in self.results if r.form and r.outcome == "pass"})
 

@@ -119,7 +119,19 @@ def test_the_support_table_counts_cases_and_not_forms(saved, tmp_path):
         node("f", "refused", float32=False),
     )
     two = saved("two", node("a", "pass"), node("a:constant", "crash"))
-    conformance("--from", old, "--from", one, "--from", two, "--markdown", tmp_path / "table.md")
+    no_onnx = saved("three", Result("graphs.a", "graphs", "pass"))
+    conformance(
+        "--from",
+        old,
+        "--from",
+        one,
+        "--from",
+        two,
+        "--from",
+        no_onnx,
+        "--markdown",
+        tmp_path / "table.md",
+    )
     lines = (tmp_path / "table.md").read_text().splitlines()
     assert "| Pass in at least one form | 2 | 1 |" in lines
     assert [line for line in lines if line.startswith(("### ", "| Add", "| Ber", "| Det"))] == [

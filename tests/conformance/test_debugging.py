@@ -13,6 +13,9 @@ from click.testing import CliRunner
 
 import graphs
 from hal.cli import main
+from hal.config import registry
+from hal_conformance import plain, recorder
+from hal_conformance.case import Target
 from hal_conformance.results import GROUPS, Result, Run, read_runs
 
 
@@ -88,6 +91,16 @@ def test_a_failure_that_no_comparison_shows_gets_the_suites_own_command(faulty, 
     again = hal(*command)
     assert (command[0], command[-2], again.exit_code) == ("conformance", "--context", 1)
     assert "in the child process" in again.stdout
+
+
+def test_a_converted_model_is_saved_as_the_backend_got_it(tmp_path):
+    target = Target(registry.plugin("litert").backend, "case", False, tmp_path, {}, "tflite")
+    sample = plain.mlp()
+    with recorder.recording(tmp_path, "litert"):
+        plain.expect_model_right(target, sample)
+    files = [tmp_path / name for name in ("model.tflite", "inputs.npz", "expected.npz")]
+    assert files[0].read_bytes() == target.content(sample.model)
+    assert hal("compare", *files[:2], "-b", "litert", "--expected", files[2]).exit_code == 0
 
 
 def test_only_the_failures_run_again_and_update_the_earlier_results(faulty, tmp_path):

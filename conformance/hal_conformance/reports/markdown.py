@@ -28,8 +28,10 @@ low count may still serve an ordinary model.
 
 - †: some pass only with constant inputs.
 - ~N: N more differ in a way that ONNX permits, such as a random draw.
-- A dash: every case is refused. That includes an operator such as `Shape`, which a backend may
-  compute while it converts a model and so can't show on its own.
+- A dash: every case is refused.
+
+For a backend that converts models, hal itself computes the outputs that are constant. So `Shape`,
+for one, passes there without the runtime.
 """
 
 
@@ -74,6 +76,7 @@ def _totals(run: Run) -> dict[str, object]:
 
 
 def render(runs: Sequence[Run]) -> str:
+    runs = [run for run in runs if run.has_node_cases] or runs
     totals = [_totals(run) for run in runs]
     summary = ((label, [column[label] for column in totals]) for label in totals[0])
     float32, others = (

@@ -55,12 +55,13 @@ def _card(run: Run) -> Element:
     )
     verdict = _tag("span", run.verdict, css="badge wrong" if run.failures else "badge pass")
     facts = [run.version, f"onnx {run.onnx}", run.flags, run.caveats]
+    passing = f"{run.pass_in_either_form:,} node cases pass in at least one form."
     return _tag(
         "article",
         _tag("h3", run.backend, verdict),
         _tag("p", " · ".join(filter(None, facts))),
         _table(["", *OUTCOMES], rows),
-        _tag("p", f"{run.pass_in_either_form:,} node cases pass in at least one form."),
+        *[_tag("p", passing)] * run.has_node_cases,
     )
 
 
@@ -129,10 +130,10 @@ def _case_cell(result: Result | None) -> Element:
     return _tag("td", _tag("details", summary, _reason(result)))
 
 
-def _section(title: str, note: str, table: Element) -> list[Element]:
+def _section(title: str, note: str, table: Element, *legend: Element) -> list[Element]:
     if not len(table[1]):
         return []
-    return [_tag("section", _tag("h2", title), _tag("p", note), _legend(), table, css="matrix")]
+    return [_tag("section", _tag("h2", title), _tag("p", note), *legend, table, css="matrix")]
 
 
 def _cases(runs: Sequence[Run], group: str) -> Element:
@@ -146,6 +147,7 @@ def _cases(runs: Sequence[Run], group: str) -> Element:
 
 
 def _operators(runs: Sequence[Run], float32: bool) -> Element:
+    runs = [run for run in runs if run.has_node_cases]
     rows = ((name, map(_operator_cell, row)) for name, row in by_operator(runs, float32).items())
     return _table(["Operator", *(run.backend for run in runs)], rows)
 
@@ -164,10 +166,11 @@ def render(runs: Sequence[Run]) -> str:
             "Operators in float32",
             f"Cases with no other types but int32, int64 and bool. {_CELLS}",
             _operators(runs, True),
+            _legend(),
         ),
-        *_section("Operators in other types", _CELLS, _operators(runs, False)),
+        *_section("Operators in other types", _CELLS, _operators(runs, False), _legend()),
         *_section("Contract", "What a caller may count on.", _cases(runs, "contract")),
-        *_section("Options", "Refused means reported as unsupported.", _cases(runs, "options")),
+        *_section("Options", "Each shows its effect, or is refused.", _cases(runs, "options")),
         *_section("Graphs", "Whole networks, against NumPy.", _cases(runs, "graphs")),
     )
     page = resources.files(__package__).joinpath("scoreboard.html").read_text(encoding="utf-8")
