@@ -21,7 +21,8 @@ from hal_onnxruntime.tuning.quantisation import Quantisation, Weights
 from hal_onnxruntime.tuning.token_merging import merge_tokens
 
 # Between two int8 convolutions, these stay in int8 too, or the conversions would undo the gain.
-_KEEP_SCALE = ("MaxPool", "Resize")
+_MOVES = ("DepthToSpace", "Reshape", "Slice", "Transpose")
+_KEEP_SCALE = ("MaxPool", "Resize", *_MOVES)
 _GLUE = ("Add", "AveragePool", "Concat", "LeakyRelu", *_KEEP_SCALE)
 _ZERO_BELOW = {"Gelu": -4.0, "HardSwish": -3.0}
 
@@ -60,7 +61,7 @@ def _after_clamp(value: ir.Value) -> ir.Value:
 
 
 def _data(node: Any) -> Any:
-    return node.inputs[:1] if node.op_type == "Resize" else node.inputs
+    return node.inputs[:1] if node.op_type in _KEEP_SCALE else node.inputs
 
 
 def _between_layers(graph: ir.Graph, layers: Sequence[Layer]) -> Iterator[ir.Value]:
@@ -68,10 +69,28 @@ def _between_layers(graph: ir.Graph, layers: Sequence[Layer]) -> Iterator[ir.Val
     convolutions = [layer for layer in layers if layer.is_convolution]
     found = {layer.source: None for layer in convolutions}
     found |= {_after_clamp(layer.result): None for layer in convolutions}
-    for node in graph:
-        if node.op_type in _GLUE and not node.domain and all(x in found for x in _data(node)):
+    glue = [node for node in graph if node.op_type in _GLUE and not node.domain]
+    upstream = {layer.source for layer in convolutions}
+    for node in reversed(glue):
+        if _after_clamp(node.outputs[0]) in upstream:
+            upstream.update(_data(node))
+    for node in glue:
+        # A detector's head reshapes its boxes and scores to join them, and they differ in range.
+        leaves = node.op_type in _MOVES and node.outputs[0] not in upstream
+        if not leaves and all(x in found for x in _data(node)):
             found[_after_clamp(node.outputs[0])] = None
     yield from found
+
+
+def rounded_because_of(graph: ir.Graph, layers: Sequence[Layer]) -> dict[Layer, list[ir.Value]]:
+    """Each convolution's result, and the tensors that it is the first to keep in int8."""
+    unclaimed, claims = list(_between_layers(graph, layers)), {}
+    for layer in (layer for layer in layers if layer.is_convolution):
+        without = set(_between_layers(graph, [x for x in layers if x is not layer]))
+        own = (x for x in unclaimed if x not in without and x is not layer.source)
+        claims[layer] = list(dict.fromkeys([_after_clamp(layer.result), *own]))
+        unclaimed = [x for x in unclaimed if x in without]
+    return claims
 
 
 def _rectified(layers: Sequence[Layer]) -> Iterator[ir.Value]:
@@ -82,7 +101,7 @@ def _rectified(layers: Sequence[Layer]) -> Iterator[ir.Value]:
             yield from (*(pool.inputs if pool else ()), layer.source)
 
 
-def _grids(work: Quantisation, values: Sequence[ir.Value]) -> dict[ir.Value, Grid]:
+def calibrate(work: Quantisation, values: Sequence[ir.Value]) -> dict[ir.Value, Grid]:
     grids: dict[ir.Value, Grid] = {}
     for value, (low, high) in work.ranges(values).items():
         if activation := only_reader(value, *_ZERO_BELOW):
@@ -114,7 +133,7 @@ def _round_for(readers: Sequence[tuple[ir.Node, int]], grid: Grid) -> None:
     integers = insert(first, "QuantizeLinear", first.inputs[index], *grid)
     rounded = insert(first, "DequantizeLinear", integers, *grid)
     for node, index in readers:
-        node.replace_input_with(index, rounded)
+        node.replace_input_with(index, integers if node.op_type in SHAPES else rounded)
 
 
 def quantise_statically(job: Derivation) -> None:
@@ -124,11 +143,11 @@ def quantise_statically(job: Derivation) -> None:
     # All readers of these take them rounded. Other inputs are rounded for their layers alone.
     shared = list(_rectified(work.layers) if fused else _between_layers(graph, work.layers))
     hard = costly_activations(work, share) if (share := work.recipe.get("hard_swish")) else []
-    grids = _grids(work, list(dict.fromkeys([*shared, *(x.source for x in work.layers)])))
+    grids = calibrate(work, list(dict.fromkeys([*shared, *(x.source for x in work.layers)])))
     scales = {node: grids[layer.source][0] for node, layer in layers.items()}
     readers: dict[ir.Value, list[tuple[ir.Node, int]]] = {}
     exact = deciding_sizes(graph)
-    for node in (node for node in graph if node not in exact and node.op_type not in SHAPES):
+    for node in (node for node in graph if node not in exact or node.op_type in SHAPES):
         for index, value in enumerate(node.inputs):
             if value in grids and (value in shared or node in layers):
                 readers.setdefault(value, []).append((node, index))

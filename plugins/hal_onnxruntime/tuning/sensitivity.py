@@ -3,8 +3,9 @@
 One model has every layer both ways behind a switch, so that trying a layer costs only a run.
 """
 
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import onnx_ir as ir
 from hal.plugin import Derivation
 from hal.plugin.optimizations import add_constant, fix_noise
 from hal_onnxruntime.tuning.float_model import runner
+from hal_onnxruntime.tuning.int8 import Grid, calibrate, rounded_because_of
 from hal_onnxruntime.tuning.layers import Layer
 from hal_onnxruntime.tuning.quantisation import Quantisation
 
@@ -22,16 +24,14 @@ _MOST_SAMPLES = 8
 _LEAST_COST = 0.005
 
 
-def _simulated_input(layer: Layer, span: tuple[float, float] | None) -> list[ir.Node]:
-    if span is None:
-        rounding = ir.node("DynamicQuantizeLinear", [layer.source], num_outputs=3)
-        return [rounding, ir.node("DequantizeLinear", rounding.outputs)]
-    step = max(span[1] - span[0], 1e-20) / 255
-    numbers = (np.array(step, np.float32), np.array(round(-span[0] / step), np.uint8))
-    constants = [ir.node("Constant", [], {"value": ir.tensor(number)}) for number in numbers]
+def _rounding(value: ir.Value, grid: Grid | None) -> list[ir.Node]:
+    if grid is None:
+        integers = ir.node("DynamicQuantizeLinear", [value], num_outputs=3)
+        return [integers, ir.node("DequantizeLinear", integers.outputs)]
+    constants = [ir.node("Constant", [], {"value": ir.tensor(number)}) for number in grid]
     parameters = [node.outputs[0] for node in constants]
-    rounding = ir.node("QuantizeLinear", [layer.source, *parameters])
-    return [*constants, rounding, ir.node("DequantizeLinear", [rounding.outputs[0], *parameters])]
+    integers = ir.node("QuantizeLinear", [value, *parameters])
+    return [*constants, integers, ir.node("DequantizeLinear", [integers.outputs[0], *parameters])]
 
 
 def _branch(name: str, nodes: list[ir.Node]) -> ir.Graph:
@@ -43,23 +43,38 @@ def _branch(name: str, nodes: list[ir.Node]) -> ir.Graph:
     return ir.Graph([], nodes[-1].outputs, nodes=nodes, name=name)
 
 
-def _add_switch(work: Quantisation, layer: Layer, span: tuple[float, float] | None) -> str:
+def _choose(value: ir.Value, switch: ir.Value, lossy: list[ir.Node], exact: ir.Node) -> None:
+    """From here on, the value is the result of the lossy nodes or of the exact one."""
+    graph, node = switch.graph, value.producer()
+    assert graph is not None
+    name = f"{switch.name}/{len(graph)}"
+    branches = {
+        "then_branch": _branch(f"{name}/int8", lossy),
+        "else_branch": _branch(f"{name}/float", [exact]),
+    }
+    choice = ir.node("If", [switch], branches, name=name)
+    graph.insert_after(node, choice)
+    for reader, index in list(value.uses()):
+        if reader not in (*lossy, exact):
+            reader.replace_input_with(index, choice.outputs[0])
+    graph.outputs[:] = [choice.outputs[0] if x is value else x for x in graph.outputs]
+
+
+def _add_switch(
+    work: Quantisation, layer: Layer, before: Grid | None, after: Mapping[ir.Value, Grid]
+) -> str:
     graph, node = work.model.graph, layer.node
-    weights = add_constant(graph, layer.stored_form(work.weights(layer).rounded))
-    lossy = _simulated_input(layer, span)
-    inputs = [lossy[-1].outputs[0], weights, *node.inputs[2:]]
-    lossy.append(ir.node(node.op_type, inputs, dict(node.attributes)))
-    exact = [ir.node(node.op_type, node.inputs, dict(node.attributes))]
     switch = ir.val(f"{layer.name}/switch", ir.DataType.BOOL, ir.Shape([]))
     graph.inputs.append(switch)
-    branches = {
-        "then_branch": _branch(f"{layer.name}/int8", lossy),
-        "else_branch": _branch(f"{layer.name}/float", exact),
-    }
-    choice = ir.node("If", [switch], branches, name=layer.name)
-    ir.convenience.replace_nodes_and_values(
-        graph, node, [node], [choice], node.outputs, choice.outputs
-    )
+    for value, grid in after.items():
+        _choose(value, switch, _rounding(value, grid), ir.node("Identity", [value]))
+    weights = add_constant(graph, layer.stored_form(work.weights(layer).rounded))
+    lossy = _rounding(layer.source, before)
+    inputs = [lossy[-1].outputs[0], weights, *node.inputs[2:]]
+    lossy.append(ir.node(node.op_type, inputs, dict(node.attributes)))
+    exact = ir.node(node.op_type, node.inputs, dict(node.attributes))
+    _choose(node.outputs[0], switch, lossy, exact)
+    graph.remove(node, safe=True)
     return switch.name or ""
 
 
@@ -81,9 +96,13 @@ def rank_layers(job: Derivation) -> list[tuple[str, float]]:
     if job.model.description.random:
         fix_noise(work.model)
     layers = work.layers
-    spans = work.ranges(list(dict.fromkeys(x.source for x in layers))) if work.static else {}
+    rounds_results = work.static and not work.recipe.get("fused")
+    after = rounded_because_of(work.model.graph, layers) if rounds_results else {}
+    values = list(dict.fromkeys(itertools.chain((x.source for x in layers), *after.values())))
+    grids = calibrate(work, values) if work.static else {}
+    around = [(grids.get(x.source), {v: grids[v] for v in after.get(x, ())}) for x in layers]
     costs = np.array([work.costs[layer.name] for layer in layers])
-    switches = [_add_switch(work, layer, spans.get(layer.source)) for layer in layers]
+    switches = [_add_switch(work, x, *each) for x, each in zip(layers, around, strict=True)]
     run = runner(job, work.model, list(work.model.graph.outputs))
     all_off = dict.fromkeys(switches, np.array(False))
     errors, deadline = np.full(len(layers), 1e-30), time.monotonic() + _SECONDS
