@@ -115,6 +115,47 @@ def test_activations_between_convolutions_stay_whole_or_become_hard_swish(tmp_pa
     assert {"Gelu", "HardSwish", "Sigmoid"} & set(recipes.operators) == {"HardSwish"}
 
 
+@pytest.mark.parametrize("sizes", [[6], [6, 6]])
+def test_a_pointwise_result_is_not_rounded_before_a_float_operator(tmp_path, sizes):
+    """One channel is a thousand times the rest, so 8 bits for them all would leave those none."""
+    pixels = str(sizes)[1:-1]
+    text = f"""(float[n, 8, {pixels}] x) => (float[n, 4, {pixels}] y) {{
+        a = Conv(x, w, b) \n y = Tanh(a) }}"""
+    w, b = weights(4, 8, *[1] * len(sizes), seed=0), np.float32([1000, 0, 0, 0])
+    recipes = Recipes(graphs.model(text, w=w, b=b), list(graphs.random(24, 2, 8, *sizes)), tmp_path)
+    assert recipes.error("static int8") < 0.03
+
+
+@pytest.fixture
+def vocoder(tmp_path):
+    text = """(float[1, 8, t] x) => (float[1, 8, u] y) {
+        [first] a = Conv<pads=[1, 1]>(x, k) \n size = Shape(a) \n none = ConstantOfShape(size)
+        m = Add(a, none) \n b = ConvTranspose<strides=[2], pads=[1, 1]>(m, up) \n r = LeakyRelu(b)
+        c = Conv<pads=[1, 1]>(r, k) \n s = Add(b, c) \n l = LeakyRelu(s)
+        y = Conv<pads=[1, 1]>(l, k) }"""
+    model = graphs.model(text, k=weights(8, 8, 3, seed=0), up=weights(8, 8, 4, seed=1))
+    return Recipes(model, [graphs.random(1, 8, 20 + n % 16, seed=n) for n in range(17)], tmp_path)
+
+
+def test_a_vocoder_runs_in_int8_kernels_throughout(vocoder):
+    assert vocoder.error("static int8") < 0.08
+    context = hal.Context(profiling=True, cache=False)
+    with hal.load(vocoder.folder / "derived.onnx", context=context) as session:
+        session.run(vocoder.unseen[0])
+        kernels = [node.op_type for node in session.profile().nodes]
+    assert (kernels.count("QLinearConv"), kernels.count("QLinearAdd")) == (4, 1)
+
+
+def test_the_ranking_counts_the_rounding_of_a_convolutions_result(tmp_path):
+    text = """(float[1, 8, 20] x) => (float[1, 8, 16] y) {
+        [offset] a = Conv(x, k, b) \n c = Sub(a, b2) \n [plain] y = Conv(c, k) }"""
+    b = np.float32([100] + [0] * 7)
+    model = graphs.model(text, k=weights(8, 8, 3, seed=0), b=b, b2=b[:, None])
+    recipes = Recipes(model, list(graphs.random(24, 1, 8, 20)), tmp_path)
+    (worst, share), _ = PLUGIN.hook.hal_rank_layers(job=recipes.job("static int8"))
+    assert (worst, share > 0.9) == ("offset", True)
+
+
 def test_a_tiny_weight_leaves_room_for_a_large_bias(tmp_path):
     text = "(float[n, 4, 6, 6] x) => (float[n, 2, 6, 6] y) { y = Conv(x, w, bias) }"
     w = weights(2, 4, 1, 1, seed=0) * np.float32([1, 1e-12]).reshape(2, 1, 1, 1)

@@ -33,12 +33,31 @@ Grid = tuple[Array, Array]
 def _integer_product(layer: Layer, weights: Weights, source: Sequence[Any]) -> None:
     """The runtime's own operator, which also adds the bias. `source` is in uint8, with its grid."""
     integers, scale, zero = source
-    operands = (integers, weights.integers.T, scale, weights.scales, zero, None, weights.bias)
+    channels_last = [0, *range(2, layer.weights.ndim), 1]
+    if layer.is_convolution:  # The runtime's int8 convolutions are in that layout, so these cancel.
+        integers = insert(layer.node, "Transpose", integers, perm=channels_last)
+    matrix = weights.integers.reshape(len(weights.scales), -1).T
+    operands = (integers, matrix, scale, weights.scales, zero, None, weights.bias)
     result = insert(layer.node, "com.microsoft.MatMulIntegerToFloat", *operands)
+    if layer.is_convolution:
+        result = insert(layer.node, "Transpose", result, perm=np.argsort(channels_last).tolist())
     replace(layer.result, result)
+    if gelu := only_reader(result, "Gelu"):  # This form is 1.8 times as quick, and within 0.0005.
+        gelu.attributes.add(ir.AttrString("approximate", "tanh"))
     residual = only_reader(result, "Add")
     if residual and only_reader(residual.outputs[0], "LayerNormalization"):
         residual.op_type = "Sum"  # Or the two are fused into a kernel that is slower than both.
+
+
+def _is_product(layer: Layer) -> bool:
+    """A 1x1 convolution before a float operator is one too: its result then needs no rounding."""
+    node, weights = layer.node, layer.weights
+    if not layer.is_convolution:
+        return True
+    plain = {*node.attributes.get_ints("strides", [1]), layer.groups, *weights.shape[2:]} == {1}
+    readers = {reader.op_type for reader in layer.result.consumers()}
+    padded = any(node.attributes.get_ints("pads", ()))
+    return plain and not padded and readers.isdisjoint({"Clip", "Conv", "Relu", *_GLUE})
 
 
 def quantise_dynamically(job: Derivation) -> None:
@@ -68,7 +87,7 @@ def _between_layers(graph: ir.Graph, layers: Sequence[Layer]) -> Iterator[ir.Val
     """What convolutions read and give, and what stays in int8 from one to the next."""
     convolutions = [layer for layer in layers if layer.is_convolution]
     found = {layer.source: None for layer in convolutions}
-    found |= {_after_clamp(layer.result): None for layer in convolutions}
+    found |= {_after_clamp(layer.result): None for layer in convolutions if not _is_product(layer)}
     glue = [node for node in graph if node.op_type in _GLUE and not node.domain]
     upstream = {layer.source for layer in convolutions}
     for node in reversed(glue):
@@ -85,7 +104,7 @@ def _between_layers(graph: ir.Graph, layers: Sequence[Layer]) -> Iterator[ir.Val
 def rounded_because_of(graph: ir.Graph, layers: Sequence[Layer]) -> dict[Layer, list[ir.Value]]:
     """Each convolution's result, and the tensors that it is the first to keep in int8."""
     unclaimed, claims = list(_between_layers(graph, layers)), {}
-    for layer in (layer for layer in layers if layer.is_convolution):
+    for layer in (layer for layer in layers if not _is_product(layer)):
         without = set(_between_layers(graph, [x for x in layers if x is not layer]))
         own = (x for x in unclaimed if x not in without and x is not layer.source)
         claims[layer] = list(dict.fromkeys([_after_clamp(layer.result), *own]))
@@ -151,14 +170,15 @@ def quantise_statically(job: Derivation) -> None:
         for index, value in enumerate(node.inputs):
             if value in grids and (value in shared or node in layers):
                 readers.setdefault(value, []).append((node, index))
+    products = [] if fused else list(filter(_is_product, work.layers))
     for value, uses in readers.items():
         _round_for(uses, grids[value])
     for activation in hard:
         activation.approximate()
     for node, layer in layers.items():
         weights = work.weights(layer, float(scales[node]))
-        if fused or layer.is_convolution:
-            _in_qdq_form(layer, weights, layer.source, scales[node])
-        else:
+        if layer in products:
             _integer_product(layer, weights, made_by(layer.source, "DequantizeLinear").inputs)
+        else:
+            _in_qdq_form(layer, weights, layer.source, scales[node])
     save(job, work.model)
