@@ -14,11 +14,11 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 SETTLING_SECONDS = 0.05
 
 
-def timer(run, requests):
+def timer(run, requests, warm_up=None):
     """A contender that runs these requests, after a warm-up, and gives the seconds for each."""
 
     def seconds_each():
-        run(requests[0])
+        run(requests[0] if warm_up is None else warm_up)
         began = time.perf_counter()
         for request in requests:
             run(request)

@@ -1,5 +1,6 @@
 """Where candidates are loaded, raced against each other and judged against the budget."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -153,7 +154,10 @@ class Arena:
         self._weights = [sample.size / mean for sample in self._timed]
         self._together = self.context.tuning_goal == "throughput"
         self._noiseless: dict[Path, Path] = {}
-        self.shapes = len({sample.shapes for sample in self.samples})
+        counts = list(collections.Counter(sample.shapes for sample in self.samples).values())
+        self.shapes = len(counts)
+        # Good and Turing's estimate of the chance that the next request has a shape not yet seen.
+        self._new_shapes = counts.count(1) / len(self.samples)
 
     def fields(self, candidate: Candidate) -> dict[str, Any]:
         """What its entry would set: its own choices and the caller's."""
@@ -238,7 +242,10 @@ class Arena:
             grace + 20 * rival.seconds * (max(weight, count) + warm_up) if rival else math.inf
         )
         arguments = {"first": first, "count": count, "warm_up": warm_up, "together": self._together}
-        contender.seconds = self.call(contender, "seconds", patience, **arguments) / weight
+        seconds = self.call(
+            contender, "seconds", patience, new_shapes=self._new_shapes, **arguments
+        )
+        contender.seconds = seconds / weight
 
     def race(
         self, challenger: Contender, champion: Contender, rounds: int = 1

@@ -7,6 +7,7 @@ in them unless the backend needs one.
 import contextlib
 import dataclasses
 import functools
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -30,7 +31,10 @@ from hal.tuning.tuned_file import model_to_run
 _sessions: list[Session] = []
 _timed: list[Feeds] = []
 _cold: set[int] = set()
+_first_runs: list[float] = []
+"""How many times as long as its second run the first run of a shape has taken."""
 _memo: dict[Any, Any] = {}
+_NOISE = 1.15
 
 
 def load(
@@ -70,21 +74,30 @@ def outputs(paths: list[str], together: bool) -> list[dict[str, Any]]:
     return [dict(npz.flattened(result)) for result in results]
 
 
-def seconds(first: int, count: int, warm_up: int, together: bool) -> float:
-    """For `count` of the timed samples, from `first` on and round again."""
+def seconds(first: int, count: int, warm_up: int, together: bool, new_shapes: float) -> float:
+    """For `count` of the timed samples, from `first` on and round again.
+
+    `new_shapes` is the share of an application's requests that are the first of their shape.
+    """
     session = _sessions[0]
     run: Callable[[Any], Any] = session.map if together else functools.partial(map, session.run)
     timed = [number % len(_timed) for number in range(first, first + count)]
     # A shape's first run picks kernels and grows memory, which the rival may have done already.
     cold = timed if together and _cold.intersection(timed) else sorted(_cold.intersection(timed))
     _cold.difference_update(timed)
+    times = []
     for numbers in (cold or timed[:warm_up], timed):
         requests = [_timed[number] for number in numbers]
         session._wait_for_checks()
         began = time.perf_counter()
         for _ in run(requests):
             pass
-    return time.perf_counter() - began
+        times.append(time.perf_counter() - began)
+    if sorted(cold) == sorted(timed) and times[1]:
+        _first_runs.append(times[0] / times[1])
+    # The very first also opened the network.
+    slowdown = statistics.median_low(_first_runs[1:] or [1])
+    return times[1] * (1 + new_shapes * (slowdown - 1) * (slowdown > _NOISE))
 
 
 def tuning_results() -> list[dict[str, Any]]:

@@ -132,7 +132,7 @@ def vocoder(tmp_path):
         [first] a = Conv<pads=[1, 1]>(x, k) \n size = Shape(a) \n none = ConstantOfShape(size)
         m = Add(a, none) \n b = ConvTranspose<strides=[2], pads=[1, 1]>(m, up) \n r = LeakyRelu(b)
         c = Conv<pads=[1, 1]>(r, k) \n s = Add(b, c) \n l = LeakyRelu(s)
-        y = Conv<pads=[1, 1]>(l, k) }"""
+        z = Conv<pads=[1, 1]>(l, k) \n y = Tanh(z) }"""
     model = graphs.model(text, k=weights(8, 8, 3, seed=0), up=weights(8, 8, 4, seed=1))
     return Recipes(model, [graphs.random(1, 8, 20 + n % 16, seed=n) for n in range(17)], tmp_path)
 

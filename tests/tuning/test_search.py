@@ -362,3 +362,12 @@ def test_padding_is_trimmed_with_no_budget_only_if_no_output_shows_it(
     assert ("trim_padding" in tuning.entry.context, tuning.entry.lossy) == (trims, lossy)
     with hal.load(model, context=hal.Context(tuned_file=tuning.file)) as session:
         assert session.run(samples[0])[output][1, 2:].any() != lossy
+
+
+@pytest.mark.parametrize(("lengths", "winner"), [(2, "fake, hurried"), (32, "fake")])
+def test_compiling_for_each_shape_counts_where_shapes_seldom_recur(
+    tune, monkeypatch, lengths, winner
+):
+    monkeypatch.setenv("FAKE_HURRY_COMPILES", "1")
+    samples = [graphs.random(50 + n % lengths, seed=n) for n in range(32)]
+    assert tune(samples).entry.candidate == winner

@@ -51,12 +51,14 @@ class Network:
         self.factor = factor * (float("nan") if nan else 1 + error)
         self.fault, self.crash = fault, crash
         self.seconds = 0.01 if hurry else 0.05
+        self.compiles, self.shapes = hurry and "FAKE_HURRY_COMPILES" in os.environ, set()
         if (nan or error) and "FAKE_LOSSY_IS_QUICKER" in os.environ:
             self.seconds /= 2
 
     def run(self, feeds, settings=None):
         x = next(iter(feeds.values()))
-        clock[0] += self.seconds
+        clock[0] += self.seconds + 0.1 * (self.compiles and x.shape not in self.shapes)
+        self.shapes.add(x.shape)
         if self.crash:
             crash(x)
         if self.fault and x.size and x.flat[0] == 13:
