@@ -47,6 +47,7 @@ def _choose(value: ir.Value, switch: ir.Value, lossy: list[ir.Node], exact: ir.N
     """From here on, the value is the result of the lossy nodes or of the exact one."""
     graph, node = switch.graph, value.producer()
     assert graph is not None
+    assert node
     name = f"{switch.name}/{len(graph)}"
     branches = {
         "then_branch": _branch(f"{name}/int8", lossy),
