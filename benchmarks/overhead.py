@@ -62,6 +62,36 @@ def against_own_api(backend, path, calls, rounds):
         return interleaved({"raw": raw_seconds, "hal": timer(session.run, [x] * calls)}, rounds)
 
 
+def against_litert(path, calls, rounds):
+    from ai_edge_litert.interpreter import Interpreter
+
+    raw = Interpreter(str(path), num_threads=1)
+    raw.allocate_tensors()
+    (source,), (result,) = raw.get_input_details(), raw.get_output_details()
+    fed, read = source["index"], result["index"]
+
+    def invoke(x):
+        raw.set_tensor(fed, x)
+        raw.invoke()
+        return raw.get_tensor(read)
+
+    random = np.random.default_rng(0)
+    inputs = [random.uniform(0, 100, source["shape"]).astype(source["dtype"]) for _ in range(4)]
+    with hal.load(path, context=hal.Context(threads=1)) as session:
+        feeds = [{source["name"]: x} for x in inputs]
+        list(map(session.run, feeds))  # These are verified.
+        contenders = {
+            "raw": timer(invoke, inputs[:1] * calls),
+            "hal": timer(session.run, feeds[:1] * calls),
+        }
+        return interleaved(contenders, rounds)
+
+
+def litert_rows(data):
+    for path in sorted((data / "mlperf-tiny").glob("*.tflite")):
+        yield row(f"LiteRT on one thread, {path.stem}", against_litert(path, 200, 31), "µs")
+
+
 def rows(models, data, folder):
     tiny = small_model(folder, "tiny", "(float[n, 8] x) => (float[n, 8] y) { y = Relu(x) }")
     times = against_onnxruntime(tiny, {"x": np.ones((1, 8), np.float32)}, 5000, 21)
@@ -108,10 +138,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path, help="where `make models` put them")
     parser.add_argument("data", type=Path, help="the folder of public data")
+    parser.add_argument("--litert", action="store_true", help="only LiteRT, which takes 25 s")
     arguments = parser.parse_args()
     print(machine(), end="\n\n")
     with tempfile.TemporaryDirectory() as folder:
-        found = list(rows(arguments.models, arguments.data, Path(folder)))
+        found = (
+            [] if arguments.litert else list(rows(arguments.models, arguments.data, Path(folder)))
+        )
+    found += litert_rows(arguments.data)
     print_table(("Case", "Raw", "hal", "Added", "Ratio"), found)
 
 

@@ -22,7 +22,7 @@ from hal_conformance.groups.scheduling import attention
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "options.md"
-BACKENDS = ("onnxruntime", "openvino", "armnn", "mindspore-lite")
+BACKENDS = ("onnxruntime", "openvino", "armnn", "mindspore-lite", "litert")
 INTRODUCTION = """# Options by backend
 
 `make lanes` writes this page. It sets each option to something other than its default, loads a
@@ -78,6 +78,10 @@ class Column:
         settings = {"verify": False, "devices": "cpu"} | self.fields | dict(fields)
         if self.backend == "mindspore-lite" and "fallback" in settings:
             settings["fallback"] = "onnxruntime"
+        if self.backend == "litert" and "fallback" in settings:
+            settings["fallback"] = "armnn"
+            if "force_unsupported" in settings:
+                settings["force_unsupported"] = ["MAX_POOL_2D"]
         try:
             context = hal.Context(
                 **settings,
@@ -86,6 +90,8 @@ class Column:
             )
             masked = settings.get("trim_padding")
             model = attention([1]).model if masked else ROOT / "examples" / "digits.onnx"
+            if self.backend == "litert":
+                model, masked = ROOT / "examples" / "digits.tflite", False
             with hal.load(model, self.backend, context) as session:
                 if not (masked or "tuning_mode" in settings):
                     session.run(np.ones((1, 1, 8, 8), np.float32))
@@ -107,6 +113,7 @@ def columns(scratch):
     yield Column("Arm NN on CpuRef", "armnn")
     yield Column("Arm NN on CpuAcc", "armnn", own={"python": arm64_python(lanes)})
     yield Column("MindSpore Lite", "mindspore-lite")
+    yield Column("LiteRT", "litert")
 
 
 def kinds_in(annotation):

@@ -14,6 +14,7 @@ from hal.cli.terminal import progress_bar, say, show_json, show_table
 from hal.session.profile import Profile, Total
 
 Row = tuple[object, ...]
+_LONGEST = 80
 _FIGURES = ("Backend", "Device", "Calls", "ms", "Share")
 
 
@@ -26,7 +27,10 @@ def _figures(total: Total, profile: Profile) -> Row:
 
 
 def _name(total: Total) -> str:
-    return f"({total.name}, as a whole)" if total.kind == "piece" else total.name
+    if total.kind == "piece":
+        return f"({total.name}, as a whole)"
+    # A converter joins the names of all the nodes that it fused, to hundreds of characters.
+    return total.name if len(total.name) <= _LONGEST else f"{total.name[: _LONGEST - 3]}..."
 
 
 def _operators(profile: Profile) -> Iterator[Row]:

@@ -130,6 +130,15 @@ class TFLiteGraph(Subgraph):
         self.operators.insert(self._position(user), picking)
         return result
 
+    def reshaped(self, index: int, shape: list[int], user: Operator) -> int:
+        """Add a tensor that is another in this shape, with -1 for any size, before `user`."""
+        inputs = [index, self.add_constant(np.array(shape, np.int32))]
+        result = self.add_tensor(list(map(abs, shape)), index)
+        self.operators.insert(
+            self._position(user), Operator("RESHAPE", inputs, [result], user.node)
+        )
+        return result
+
     def total(self, index: int, user: Operator) -> int:
         """Add a tensor that has the sum of another's values, and is computed before `user`."""
         if not (rank := len(self.tensors[index].shape)):

@@ -24,7 +24,7 @@ def hal_describe() -> Backend:
         optimizer=Optimizer(off={"xnnpack": False}),
         thread_safe=True,
         resizes_tflite=True,
-        never_run={"cpu_fp16": "It has never run on a real CPU with fp16 arithmetic."},
+        never_run={"cpu_fp16": "It has run only under qemu."},
     )
 
 

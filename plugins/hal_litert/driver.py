@@ -20,7 +20,6 @@ _REFUSAL = (
     r"|unsupported|not (currently |yet )?supported|n[o']t support|only supports?|not implemented"
 )
 _NO_MEMORY = r"(?i)(failed|unable) to allocate|bad_alloc|out of memory"
-_BAD_INPUT = "the model can't take these inputs: "
 _FAILURES = (RuntimeError, ValueError)
 _first_load = threading.Lock()
 
@@ -50,19 +49,15 @@ def _restore(stderr: int, held: Any) -> None:
 
 
 def _classified(error: Exception, otherwise: type[Exception], lead: str = "") -> Exception:
-    cause = re.sub(r"See instructions: \S+|\S+\.(cc|h)\b(:\d+)?", "", str(error))
-    cause = " ".join(cause.replace("Node number", " Node number").split())
-    if re.search(_NO_MEMORY, cause):
+    cause = re.sub(r"See instructions: \S+|\S+\.(cc|h)\b(:\d+)?|(?=Node number)", " ", str(error))
+    if re.search(_NO_MEMORY, cause := " ".join(cause.split())):
         return MemoryError(cause)
     return NotImplementedError(cause) if re.search(_REFUSAL, cause) else otherwise(lead + cause)
 
 
 def _interpreter(model: bytes, threads: int, xnnpack: bool) -> Any:
-    kinds = OpResolverType
-    kernels = kinds.BUILTIN if xnnpack else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    return Interpreter(
-        model_content=model, num_threads=threads, experimental_op_resolver_type=kernels
-    )
+    kind = OpResolverType["BUILTIN" if xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"]
+    return Interpreter(model_content=model, num_threads=threads, experimental_op_resolver_type=kind)
 
 
 class Network:
@@ -117,7 +112,7 @@ class Network:
                 interpreter.invoke()
                 return list(map(np.asarray, map(interpreter.get_tensor, self._outputs)))
             except _FAILURES as error:
-                raise _classified(error, ValueError, _BAD_INPUT) from None
+                raise _classified(error, ValueError, "it can't take these inputs: ") from None
 
 
 class ProfiledNetwork(Network):

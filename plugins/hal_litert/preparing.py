@@ -45,6 +45,14 @@ def _global_pools_to_means(graph: TFLiteGraph) -> None:
             pool.inputs.append(graph.add_constant(np.array([1, 2], np.int32)))
 
 
+def _reshape_before_dense_layers(graph: TFLiteGraph) -> None:
+    """They would drop the end of an input that isn't a whole number of rows."""
+    for dense in [each for each in graph.operators if each.kind == "FULLY_CONNECTED"]:
+        if not dense.options.get("keep_num_dims"):
+            rows = [-1, graph.tensors[dense.inputs[1]].shape[-1]]
+            dense.inputs[0] = graph.reshaped(dense.inputs[0], rows, dense)
+
+
 def _nan_guards(graph: TFLiteGraph, xnnpack: bool) -> Iterator[Guard]:
     """On the sum of what enters such an operator, which is quicker than to fetch all of it."""
     keep_nan, varying, watched = _KEEP_NAN.split(), set(graph.inputs), set()
@@ -91,7 +99,10 @@ def prepare(job: Preparation) -> dict[str, Any]:
         inputs, stored = [graph.tensors[index] for index in graph.inputs], len(graph.tensors)
         # A free axis is stored as 1, which may be too short unless it is the batch.
         may_not_fit = any(axis or len(x.shape) == 1 for x in inputs for axis in x.free_axes)
-        if job.settings["xnnpack"] and not may_not_fit:
+        wiring: dict[str, Any] = {"may_not_fit": may_not_fit, "variables": graph.has_variables}
+        if may_not_fit:
+            _reshape_before_dense_layers(graph)
+        elif job.settings["xnnpack"]:
             _global_pools_to_means(graph)
         guards = [*_integer_guards(graph), *_nan_guards(graph, job.settings["xnnpack"])]
         job.guard(*place_guards(graph, [*guards, *(_fp16_guards(graph) if fp16 else ())]))
@@ -99,15 +110,8 @@ def prepare(job: Preparation) -> dict[str, Any]:
         edited = graph.tensors[stored:] or graph.outputs[len(description.outputs) :]
         if edited or fp16 or _PRECISION in description.metadata:
             (job.folder / "model.tflite").write_bytes(graph.serialised(metadata))
-        steps: list[dict[str, Any]] = []
         if job.settings["profiling"] and not (graph.has_subgraphs or graph.has_variables):
-            content, steps = graph.serialised_by_operator(metadata)
+            content, wiring["steps"] = graph.serialised_by_operator(metadata)
             (job.folder / "apart.tflite").write_bytes(content)
-    return {
-        "inputs": {x.name: index for x, index in zip(inputs, graph.inputs, strict=True)},
-        "shapes": {x.name: x.shape for x in inputs},
-        "outputs": graph.outputs,
-        "may_not_fit": may_not_fit,
-        "variables": graph.has_variables,
-        "steps": steps,
-    }
+    wiring["inputs"] = {x.name: index for x, index in zip(inputs, graph.inputs, strict=True)}
+    return wiring | {"shapes": {x.name: x.shape for x in inputs}, "outputs": graph.outputs}

@@ -9,16 +9,23 @@ from hal_conformance.suite import Suite
 ONE_IN = {"onnxruntime": 1, "openvino": 6, "armnn": 3, "mindspore-lite": 6}
 
 
-@pytest.mark.parametrize("backend", ONE_IN)
+@pytest.mark.parametrize("backend", [*ONE_IN, "litert"])
 def test_the_quick_subset(backend):
     run = Suite(backend, quick=True, timeout=120).run()
     assert not run.failures, "\n".join(map(str, run.failures))
-    assert {r.group for r in run.results if r.outcome == "pass"} == {
-        "contract",
-        "options",
-        "operators",
-        "graphs",
-    }
+    groups = {"contract", "options", "graphs", *["operators"] * (backend in ONE_IN)}
+    assert {r.group for r in run.results if r.outcome == "pass"} == groups
+
+
+@pytest.mark.parametrize(
+    ("backend", "least"), [("litert", 180), ("armnn", 50), ("mindspore-lite", 28)]
+)
+def test_tflite_models(backend, least):
+    suite = Suite(backend, groups=["contract", "graphs"], timeout=120)
+    suite.cases = [case for case in suite.cases if backend == "litert" or "tflite" in case.name]
+    run = suite.run()
+    assert not run.failures, "\n".join(map(str, run.failures))
+    assert sum(result.outcome == "pass" for result in run.results) >= least
 
 
 def share(backend):

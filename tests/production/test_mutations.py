@@ -32,6 +32,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
         ("onnx", "openvino", 16, 2000),
         ("onnx", "armnn", 50, 4000),
         ("onnx", "mindspore-lite", 16, 1000),
+        ("tflite", "litert", 100, 3000),
         ("tflite", "armnn", 20, 1000),
         ("tflite", "mindspore-lite", 10, 400),
     ],
