@@ -36,6 +36,7 @@ runtimes: $(READY)
 conformance: runtimes
 	$(BIN)/hal conformance $(BACKENDS) --markdown docs/operators.md
 	$(BIN)/hal conformance armnn mindspore-lite --group operators --fallback onnxruntime --no-verify
+	$(FULL) tests/conformance/test_ncnn_plugin.py
 
 soak: runtimes
 	$(FULL) -n 2 tests/production tests/compare tests/folders tests/compat \
