@@ -21,9 +21,10 @@ def add_guards(
     so does an overflow of fp16. With `int32`, wider integer inputs become int32, and an integer
     that is wrong in 32 bits fails the run. Indices inside subgraphs are always checked.
 
-    The new nodes don't go through `hal_check_node`. They are comparisons, logic, arithmetic,
-    Where, Cast and ReduceSum, and with `int32` float32 copies of the integer nodes.
-    A runtime that lacks those can use `Hazards` instead.
+    The new nodes don't go through `hal_check_node`. They are comparisons, logic, arithmetic, Abs,
+    Where, Cast and ReduceSum, and with `int32` float32 copies of the integer nodes. The runtime
+    must have those, and treat NaN in them as IEEE 754 says, or the guards never fire. Otherwise
+    use `Hazards`, and give its `watches` as further results.
     """
     nodes, alarms = all_nodes(graph), Alarms(graph)
     guard_inner_indices(alarms)  # First, as a bad one may be the cause of any other trouble.
