@@ -78,13 +78,14 @@ def chain(asked):
     [
         ({}, {"devices": "gpu"}, CUDA, 0),
         ({}, {"devices": "gpu:1"}, CUDA, 1),
-        ({}, {"devices": ["gpu:2", "npu", "cpu"], "fast_math": True}, QNN, 0),
+        ({}, {"devices": ["gpu:2", "npu", "cpu"]}, QNN, 0),
         ({}, {"devices": "gpu", "vendor": "AMD"}, WEBGPU, 0),
-        ({}, {"devices": ["gpu", "npu"], "vendor": "qualcomm", "fast_math": True}, QNN, 0),
+        ({}, {"devices": ["gpu", "npu"], "vendor": "qualcomm"}, QNN, 0),
         ({"provider": "trt", "device_id": 1}, {}, TENSORRT, 1),
         ({"provider": "webgpu"}, {"devices": ["npu", "gpu"]}, WEBGPU, 0),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*computes floats in fp16")
 def test_the_choice(asked, own, fields, provider, index):
     device = asked(own, **fields)["device"]
     assert (device["chain"][0][0], device["index"]) == (provider, index)
@@ -410,15 +411,15 @@ def test_the_neural_engine_gets_no_fp16_unasked(chain, build):
 
 
 @pytest.mark.parametrize("own", [{}, {"provider": "openvino"}])
-def test_an_npu_with_only_fp16_is_passed_over_unless_the_caller_opts_in(asked, build, own):
+def test_an_npu_with_only_fp16_is_used_with_a_warning(asked, build, own):
     if own:
         build("OpenVINO")
-    with pytest.raises(hal.BackendUnavailableError, match="set fast_math=True"):
-        asked(own, devices="npu")
-    assert (asked(own, devices="npu,cpu")["device"] or {"kind": "cpu"})["kind"] == "cpu"
+    for devices in ("npu", "npu,cpu"):
+        with pytest.warns(hal.BackendWarning, match="fp16: set fast_math=True"):
+            assert asked(own, devices=devices)["device"]["kind"] == "npu"
     assert asked(own, devices="npu", fast_math=True)["device"]["kind"] == "npu"
-    halves = graphs.model("(float16[2] x) => (float16[2] y) { y = Neg(x) }")
-    assert asked(own, halves, devices="npu")["device"]["kind"] == "npu"
+    with pytest.raises(hal.Error, match="fp16, whatever is asked"):
+        asked(own, devices="npu", fast_math=False, strict=True)
 
 
 def test_openvinos_absent_gpu_is_neither_listed_nor_replaced(asked, build):
@@ -450,14 +451,15 @@ def test_a_real_npus_fp16_is_never_silent(asked, monkeypatch, tmp_path):
     guards = []
     monkeypatch.setattr(Preparation, "guard", lambda _, *more: guards.extend(more))
     with pytest.warns(hal.BackendWarning, match="computes floats in fp16"):
-        asked({"provider_options": {"backend_type": "htp"}}, devices="npu", cache_dir=tmp_path)
+        asked(devices="npu", cache_dir=tmp_path)
     assert (0, -65504, 65504) in [guard[:3] for guard in guards]
 
 
 def test_each_frequency_has_its_mode(chain):
     for level, mode in enumerate(["power_saver", "balanced", "high_performance", "burst"], 1):
-        asked = chain(devices="npu", npu_frequency=level, fast_math=True)[QNN]
-        assert asked == {"enable_htp_fp16_precision": "1", "htp_performance_mode": mode}
+        asked = chain(devices="npu", npu_frequency=level, fast_math=level > 3)[QNN]
+        fp16 = str(int(level > 3))
+        assert asked == {"enable_htp_fp16_precision": fp16, "htp_performance_mode": mode}
 
 
 def test_provider_options_are_added_and_override_nothing(chain):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hal.plugin import BackendUnavailableError, Request
+from hal.plugin import Request
 from hal_onnxruntime.providers import Choice, choose
 
 GRAPH = "device.onnx"
@@ -18,8 +18,6 @@ def arguments(
     settings: Mapping[str, Any],
 ) -> dict[str, Any]:
     device = dict(settings["device"])
-    if obstacle := device.pop("obstacle"):  # Raised this late, it lets the next device stand in.
-        raise BackendUnavailableError(obstacle)
     (name, native), *others = device["chain"]
     # Engines are for one model, and timings for all. A folder that is kept is in hal's cache.
     shared = folder.parent if prepared["kept"] else folder

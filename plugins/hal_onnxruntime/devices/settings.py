@@ -25,9 +25,6 @@ _USERS = {
     "prefer_nhwc": (*_NVIDIA, "webgpu"),
     "graph_capture": ("cuda", "webgpu"),
 }
-# With one of these, the caller has picked the NPU or its precision, as on the raw runtime.
-_NATIVE_OPT_INS = {"backend_path", "backend_type", "soc_model", "device_type"}
-_NATIVE_OPT_INS |= {"ModelFormat", "precision", "precision_mode"}
 Chain = dict[str, dict[str, Any]]
 """Native options by provider, in the order in which they are offered the nodes."""
 
@@ -104,25 +101,15 @@ def _vendors(request: Request, choice: Choice) -> Chain:
     return {choice.native: vendors.default_options(request, choice)}
 
 
-def _check_npu_fp16(request: Request, choice: Choice) -> str | None:
-    """Report an NPU that computes in fp16. Gives an obstacle if the caller hasn't opted in."""
-    fact, description = (
-        f"{choice.provider}'s NPU computes floats in fp16",
-        request.model.description,
-    )
+def _report_npu_fp16(request: Request, choice: Choice) -> None:
+    """Asking for the NPU is enough to run there, but its lower precision is never silent."""
+    fact = f"{choice.provider}'s NPU computes floats in fp16"
     if request.context.fast_math:
         request.applied("fast_math", fact)
-        return None
+        return
     request.unsupported("fast_math", f"{fact}, whatever is asked", True)
-    specs = (*description.inputs, *description.outputs)
-    if description.quantises or not any(x.dtype in ("float32", "float64") for x in specs):
-        return None
-    advice = f"{fact}: set fast_math=True to accept that"
-    if _NATIVE_OPT_INS.isdisjoint(request.options.provider_options):
-        return advice
-    if "fast_math" not in request.context.given():
-        request.warn(advice)
-    return None
+    if "fast_math" not in request.context.given() and not request.model.description.quantises:
+        request.warn(f"{fact}: set fast_math=True to accept that")
 
 
 _TRANSLATORS: dict[str, Callable[[Request, Choice], Chain]] = {
@@ -189,7 +176,8 @@ def configure_device(request: Request, choice: Choice) -> Settings | None:
         raise ContextError(f"provider_options can't have {taken[0]!r}: hal's own options set it")
     own |= pass_through(request, "provider_options", options.provider_options)
     fp16 = _fp16(request, choice, own)
-    npu_fp16 = fp16 == "provider" and kind_of(choice.device) == "npu"
+    if fp16 == "provider" and kind_of(choice.device) == "npu":
+        _report_npu_fp16(request, choice)
     texts = [[name, {k: as_text(k, v) for k, v in items.items()}] for name, items in chain.items()]
     caches = {
         path: getattr(options, path) and os.fspath(getattr(options, path))
@@ -203,7 +191,6 @@ def configure_device(request: Request, choice: Choice) -> Settings | None:
         open={
             "chain": texts,
             "defaults": defaults,
-            "obstacle": _check_npu_fp16(request, choice) if npu_fp16 else None,
             "kind": kind_of(choice.device),
             "index": choice.index,
             "named": options.provider is not None,
