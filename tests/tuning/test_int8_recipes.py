@@ -156,6 +156,25 @@ def test_the_ranking_counts_the_rounding_of_a_convolutions_result(tmp_path):
     assert (worst, share > 0.9) == ("offset", True)
 
 
+def test_a_slice_of_a_float_tensor_has_a_range_of_its_own(tmp_path):
+    text = """(float[n, 8, 6] x) => (float[n, 8, 6] y, float[n, 8, 6] z) {
+        z = Conv(x, u) \n small = Slice(x, four, eight, one) \n y = Conv(small, v) }"""
+    bounds = {"one": np.int64([1]), "four": np.int64([4]), "eight": np.int64([8])}
+    model = graphs.model(text, u=weights(8, 8, 1, seed=0), v=weights(8, 4, 1, seed=1), **bounds)
+    samples = graphs.random(24, 2, 8, 6) * np.float32([1000] * 4 + [1] * 4)[:, None]
+    assert Recipes(model, list(samples), tmp_path).error("fused int8") < 0.03
+
+
+def test_layers_are_ranked_by_the_labels_where_there_are_no_scores(tmp_path):
+    text = """(float[n, 32] x) => (int64[n, 1] y) { [first] a = MatMul(x, u) \n b = Mul(a, gain)
+        [second] c = MatMul(b, v) \n y = ArgMax<axis=1>(c) }"""
+    gain, u, v = np.float32([300] + [1] * 31), weights(32, 32, seed=0), weights(32, 32, seed=1)
+    model = graphs.model(text, u=u, gain=gain, v=v / gain[:, None])
+    job = Recipes(model, list(graphs.random(24, 8, 32)), tmp_path).job("static int8 (no smoothing)")
+    (worst, share), _ = PLUGIN.hook.hal_rank_layers(job=job)
+    assert (worst, share > 0.8) == ("second", True)
+
+
 def test_a_tiny_weight_leaves_room_for_a_large_bias(tmp_path):
     text = "(float[n, 4, 6, 6] x) => (float[n, 2, 6, 6] y) { y = Conv(x, w, bias) }"
     w = weights(2, 4, 1, 1, seed=0) * np.float32([1, 1e-12]).reshape(2, 1, 1, 1)

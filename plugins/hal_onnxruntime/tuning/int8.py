@@ -120,15 +120,25 @@ def _rectified(layers: Sequence[Layer]) -> Iterator[ir.Value]:
             yield from (*(pool.inputs if pool else ()), layer.source)
 
 
-def calibrate(work: Quantisation, values: Sequence[ir.Value]) -> dict[ir.Value, Grid]:
+def _shared(work: Quantisation) -> list[ir.Value]:
+    """All readers of these take them rounded. Other inputs are rounded for their layers alone."""
+    if work.recipe.get("fused"):
+        return list(_rectified(work.layers))
+    return list(_between_layers(work.model.graph, work.layers))
+
+
+def calibrate(work: Quantisation) -> dict[ir.Value, Grid]:
+    """For every tensor that static int8 rounds."""
     grids: dict[ir.Value, Grid] = {}
+    shared = _shared(work)
+    values = list(dict.fromkeys([*shared, *(layer.source for layer in work.layers)]))
     for value, (low, high) in work.ranges(values).items():
         if activation := only_reader(value, *_ZERO_BELOW):
             low = max(low, _ZERO_BELOW[activation.op_type])
         scale = (high - low) / 255 if high - low > 1e-20 else 1
         grids[value] = np.array(scale, np.float32), np.array(round(-low / scale), np.uint8)
     for node in work.model.graph:
-        if node.op_type in _KEEP_SCALE and node.inputs[0] in grids and node.outputs[0] in grids:
+        if node.op_type in _KEEP_SCALE and node.inputs[0] in shared and node.outputs[0] in grids:
             grids[node.outputs[0]] = grids[node.inputs[0]]
     return grids
 
@@ -159,14 +169,13 @@ def quantise_statically(job: Derivation) -> None:
     work = Quantisation(job)
     graph, fused = work.model.graph, work.recipe.get("fused")
     layers = {layer.node: layer for layer in work.layers}
-    # All readers of these take them rounded. Other inputs are rounded for their layers alone.
-    shared = list(_rectified(work.layers) if fused else _between_layers(graph, work.layers))
+    shared = set(_shared(work))
     hard = costly_activations(work, share) if (share := work.recipe.get("hard_swish")) else []
-    grids = calibrate(work, list(dict.fromkeys([*shared, *(x.source for x in work.layers)])))
+    grids = calibrate(work)
     scales = {node: grids[layer.source][0] for node, layer in layers.items()}
     readers: dict[ir.Value, list[tuple[ir.Node, int]]] = {}
     exact = deciding_sizes(graph)
-    for node in (node for node in graph if node not in exact or node.op_type in SHAPES):
+    for node in (node for node in graph if node not in exact):
         for index, value in enumerate(node.inputs):
             if value in grids and (value in shared or node in layers):
                 readers.setdefault(value, []).append((node, index))

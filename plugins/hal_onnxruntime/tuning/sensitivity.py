@@ -3,7 +3,6 @@
 One model has every layer both ways behind a switch, so that trying a layer costs only a run.
 """
 
-import itertools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -79,15 +78,21 @@ def _add_switch(
     return switch.name or ""
 
 
-def _relative_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
-    """The squared error as a share of the outputs' own variation."""
-    pairs = [
-        (a.astype(np.float64), b.astype(np.float64))
-        for a, b in zip(actual, expected, strict=True)
-        if isinstance(b, np.ndarray) and b.dtype.kind == "f" and b.size and a.shape == b.shape
-    ]
-    error = sum(np.square(a - b).mean() / (np.square(b).mean() + 1e-30) for a, b in pairs)
+def _relative_error(actual: Any, expected: Any) -> float:
+    """The squared error as a share of the output's own variation, or the share of wrong labels."""
+    if actual.shape != expected.shape:
+        return 1
+    if expected.dtype.kind != "f":
+        return float(np.mean(actual != expected))
+    a, b = actual.astype(np.float64), expected.astype(np.float64)
+    error = np.square(a - b).mean() / (np.square(b).mean() + 1e-30)
     return float(np.nan_to_num(error, nan=1e6, posinf=1e6))
+
+
+def _judged(outputs: Sequence[Any]) -> list[int]:
+    """Which outputs to compare. Labels say less than scores do, so they are a last resort."""
+    arrays = [n for n, x in enumerate(outputs) if isinstance(x, np.ndarray) and x.size]
+    return [n for n in arrays if outputs[n].dtype.kind == "f"] or arrays
 
 
 def rank_layers(job: Derivation) -> list[tuple[str, float]]:
@@ -99,8 +104,7 @@ def rank_layers(job: Derivation) -> list[tuple[str, float]]:
     layers = work.layers
     rounds_results = work.static and not work.recipe.get("fused")
     after = rounded_because_of(work.model.graph, layers) if rounds_results else {}
-    values = list(dict.fromkeys(itertools.chain((x.source for x in layers), *after.values())))
-    grids = calibrate(work, values) if work.static else {}
+    grids = calibrate(work) if work.static else {}
     around = [(grids.get(x.source), {v: grids[v] for v in after.get(x, ())}) for x in layers]
     costs = np.array([work.costs[layer.name] for layer in layers])
     switches = [_add_switch(work, x, *each) for x, each in zip(layers, around, strict=True)]
@@ -110,10 +114,9 @@ def rank_layers(job: Derivation) -> list[tuple[str, float]]:
     # Each sample costs a run for every layer, so the small ones go first.
     for feeds in sorted(job.samples[:_MOST_SAMPLES], key=lambda x: sum(map(np.size, x.values()))):
         expected = run(feeds | all_off)
-        errors += [
-            _relative_error(run(feeds | all_off | {on: np.array(True)}), expected)
-            for on in switches
-        ]
+        for index, on in enumerate(switches):
+            actual = run(feeds | all_off | {on: np.array(True)})
+            errors[index] += sum(_relative_error(actual[n], expected[n]) for n in _judged(expected))
         if time.monotonic() > deadline:
             break
     order = np.argsort(-errors / (costs / costs.sum() + _LEAST_COST))
