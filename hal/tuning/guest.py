@@ -85,19 +85,22 @@ def seconds(first: int, count: int, warm_up: int, together: bool, new_shapes: fl
     # A shape's first run picks kernels and grows memory, which the rival may have done already.
     cold = timed if together and _cold.intersection(timed) else sorted(_cold.intersection(timed))
     _cold.difference_update(timed)
-    times = []
-    for numbers in (cold or timed[:warm_up], timed):
+
+    def time_of(numbers: list[int]) -> float:
         requests = [_timed[number] for number in numbers]
         session._wait_for_checks()
         began = time.perf_counter()
         for _ in run(requests):
             pass
-        times.append(time.perf_counter() - began)
-    if sorted(cold) == sorted(timed) and times[1]:
-        _first_runs.append(times[0] / times[1])
+        return time.perf_counter() - began
+
+    first_time, taken = time_of(cold or timed[:warm_up]), time_of(timed)
+    # A quick model goes round the samples several times, so its cold ones are timed again alone.
+    if cold and new_shapes and (again := taken if len(cold) == count else time_of(cold)):
+        _first_runs.append(first_time / again)
     # The very first also opened the network.
     slowdown = statistics.median_low(_first_runs[1:] or [1])
-    return times[1] * (1 + new_shapes * (slowdown - 1) * (slowdown > _NOISE))
+    return taken * (1 + new_shapes * (slowdown - 1) * (slowdown > _NOISE))
 
 
 def tuning_results() -> list[dict[str, Any]]:

@@ -48,7 +48,9 @@ class Recipes:
             if runners := [name for name in backends if name == owner or _runs(name, recipes[0])]:
                 families.append(family := _Family(self, owner, recipes, runners))
                 family.start()
-        for family in sorted(families, key=lambda family: -family.speedup):
+        families.sort(key=lambda family: -family.speedup)
+        postponed = [family for family in families if family.refine()]
+        for family in postponed:
             family.refine()
 
     def close(self) -> None:
@@ -128,33 +130,40 @@ class _Family:
     """The most that any of them has shown, within the budget or not."""
     excess: float = 1
     """The first recipe's error, as a multiple of what the budget allows."""
+    ranked: bool = False
+    """Whether keeping layers in float has been tried."""
 
     def start(self) -> None:
         self.result = self.try_recipe(self.recipes[0])
         if self.result is Result.INACCURATE:
             self.excess = self.search.tournament.excess
 
-    def refine(self) -> None:
+    def refine(self) -> bool:
+        """Gives whether it left its other recipes, as a last resort, for a second call."""
         tournament, result = self.search.tournament, self.result
         exhaustive = tournament.arena.context.tuning_level == "exhaustive"
         missed = result is Result.INACCURATE
         if missed and self.speedup < LEAST_GAIN * (tournament.champion.attempt.speedup or 1):
-            return
-        far_off = self.excess > _SMALL_EXCESS and not exhaustive
-        if far_off and self._keep_sensitive_layers_in_float():
-            return
+            return False
+        if self.excess > _SMALL_EXCESS and not exhaustive and not self.ranked:
+            champion, runners = tournament.champion, list(self.runners)
+            if self._keep_sensitive_layers_in_float():
+                self.runners = runners  # One that is slow with float layers may be quick with none.
+                return tournament.champion is champion
         for recipe in self.recipes[1:]:
             if result in (Result.SLOW, Result.UNTRIED) or (result is Result.WON and not exhaustive):
-                return
+                return False
             result = self.try_recipe(recipe)
             missed |= result is Result.INACCURATE
         unsolved = result is not Result.SLOW and (result is not Result.WON or exhaustive)
-        if missed and unsolved and not far_off:
+        if missed and unsolved and not self.ranked:
             self._keep_sensitive_layers_in_float()
+        return False
 
     def _keep_sensitive_layers_in_float(self) -> bool:
         """Gives whether there was a ranking of the layers to go by."""
         tournament, recipe = self.search.tournament, self.recipes[0]
+        self.ranked = True
         attempt = tournament.attempt(f"{recipe.name}, sensitive layers in float")
         derived = self.search.derive("hal_rank_layers", self.owner, recipe, (), attempt)
         ranking = (derived and derived[1]) or ()

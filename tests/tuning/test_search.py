@@ -183,6 +183,12 @@ def test_a_recipe_that_misses_the_budget_keeps_its_worst_layers_in_float(tune, m
     ]
 
 
+def test_a_recipes_relatives_are_tried_when_no_layers_in_float_will_do(tune, monkeypatch):
+    monkeypatch.setenv("FAKE_RECIPE", "1")
+    monkeypatch.setenv("FAKE_RELATIVE", "1")
+    assert tune(max_error=1e-3).entry.candidate == "fake, fine"
+
+
 def test_a_search_that_runs_out_of_time_keeps_the_better_entry_and_says_so(tune, monkeypatch):
     monkeypatch.setenv("FAKE_RECIPE", "1")
     assert Tuner._needs_ranges(*Path(__file__).with_name("format1").glob("int8*.onnx"))
@@ -365,9 +371,11 @@ def test_padding_is_trimmed_with_no_budget_only_if_no_output_shows_it(
 
 
 @pytest.mark.parametrize(("lengths", "winner"), [(2, "fake, hurried"), (32, "fake")])
+@pytest.mark.parametrize("slice_seconds", [0.05, 3], ids=["slow model", "quick model"])
 def test_compiling_for_each_shape_counts_where_shapes_seldom_recur(
-    tune, monkeypatch, lengths, winner
+    tune, monkeypatch, lengths, winner, slice_seconds
 ):
+    monkeypatch.setattr("hal.tuning.arena._SLICE_SECONDS", slice_seconds)
     monkeypatch.setenv("FAKE_HURRY_COMPILES", "1")
     samples = [graphs.random(50 + n % lengths, seed=n) for n in range(32)]
     assert tune(samples).entry.candidate == winner

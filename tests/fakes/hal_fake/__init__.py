@@ -103,7 +103,8 @@ def hal_open(folder, prepared, settings):
 def hal_tuning_candidates():
     """A backend that is slow unless it is told to hurry, with some ways of going wrong."""
     if "FAKE_RECIPE" in os.environ:
-        return [Recipe("rough", {})]
+        fine = [Recipe("fine", {"harmless": True}, "rough")] * ("FAKE_RELATIVE" in os.environ)
+        return [Recipe("rough", {}), *fine]
     return [
         Variant("reckless", {"hurry": True, "crash": True}),
         Variant("sloppy", {"hurry": True, "error": 0.01}, lossy=True),
@@ -117,6 +118,7 @@ def hal_derive(job):
     """A quick model, whose error is the harm of the layers that it doesn't keep in float."""
     model = job.model.proto()
     error = sum(harm for layer, harm in HARM.items() if layer not in job.keep_float)
+    error *= "harmless" not in job.parameters
     model.doc_string = json.dumps({"hurry": True, "error": error})
     job.target.write_bytes(model.SerializeToString())
 
