@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
 
 import graphs
 import hal
+from hal.cli import main
 from hal.model import read_model
 from hal.plugin import Lossy, Recipe
 from hal.storage.cache import Cache
@@ -149,6 +151,25 @@ def test_a_lossy_side_file_gets_neither_nan_nor_inputs_unlike_the_samples():
             session.run(X * np.nan)
         with pytest.warns(hal.BackendWarning, match="original model"):
             np.testing.assert_allclose(*session.run(X * 100).values(), X * 200)
+
+
+def test_a_lossless_side_file_is_verified(monkeypatch):
+    monkeypatch.setenv("LOSSLESS", "1")
+    write_entry("2")
+    with load(tuned_file="t.json") as session:
+        assert factor(session) == 2
+    write_entry("3")
+    with load(tuned_file="t.json") as session, pytest.raises(hal.MismatchError):
+        session.run(X)
+
+
+def test_compare_blames_no_node_for_a_side_file():
+    write_entry("3", lossy=True)
+    np.savez("x.npz", x=X)
+    arguments = ["compare", "m.onnx", "x.npz", "-b", "lossy", "--tuned-file", "t.json"]
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 1
+    assert "a side file is for the whole model" in " ".join(result.output.split())
 
 
 def test_an_entry_cannot_call_a_lossy_side_file_lossless():

@@ -221,6 +221,8 @@ def _located(
 ) -> Comparison:
     if (kind := results[0].side.plan.model.format) != "onnx":
         return _noted(comparison, f"No node can be named: hal can't cut a .{kind} model.")
+    if any(result.side.plan.runs.side_file for result in results):
+        return _noted(comparison, "No node can be named: a side file is for the whole model.")
     from hal.tools.compare.locating import Locator
 
     locator = Locator(feeds, tolerance, folder)

@@ -64,7 +64,7 @@ def hal_open(model, folder, settings):
 def hal_tuning_candidates():
     if "LOSSY_VARIANT" in os.environ:
         return [Variant("rough", {"error": 0.01})]  # It forgets to say that it is lossy.
-    return [Recipe("own format", {}, side_file="factor")]
+    return [Recipe("own format", {}, side_file="factor", lossy="LOSSLESS" not in os.environ)]
 
 
 @hookimpl
