@@ -180,8 +180,9 @@ def measure(work, context, stem):
         if work.goal == "latency":
             runs |= latency_rivals(work, seen, stem)
             runs[TUNED] = lambda feeds: first_output(session.run(feeds))
-            for feeds in seen[:WARM_UP]:  # Past the runs that hal verifies.
-                session.run(feeds)
+            # Past the runs that hal verifies. For all alike, as some keep kernels for each shape.
+            for run, feeds in itertools.product(runs.values(), seen[:WARM_UP]):
+                run(feeds)
             contenders = {n: timer_in_order(run, seen[0], unseen, count) for n, run in runs.items()}
             outputs = {name: map(run, unseen) for name, run in runs.items() if name != RAW}
         else:
