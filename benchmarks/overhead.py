@@ -4,6 +4,8 @@ import argparse
 import statistics
 import subprocess
 import tempfile
+import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -75,15 +77,18 @@ def against_litert(path, calls, rounds):
         raw.invoke()
         return raw.get_tensor(read)
 
+    def median_of(run, request):
+        """One interruption would move a mean by more than hal adds."""
+        return lambda: statistics.median(
+            timeit.repeat(partial(run, request), number=1, repeat=calls)
+        )
+
     random = np.random.default_rng(0)
     inputs = [random.uniform(0, 100, source["shape"]).astype(source["dtype"]) for _ in range(4)]
     with hal.load(path, context=hal.Context(threads=1)) as session:
         feeds = [{source["name"]: x} for x in inputs]
         list(map(session.run, feeds))  # These are verified.
-        contenders = {
-            "raw": timer(invoke, inputs[:1] * calls),
-            "hal": timer(session.run, feeds[:1] * calls),
-        }
+        contenders = {"raw": median_of(invoke, inputs[0]), "hal": median_of(session.run, feeds[0])}
         return interleaved(contenders, rounds)
 
 

@@ -122,7 +122,9 @@ class Subgraph(Skeleton):
         if table.ShapeLength() > _MOST_AXES or min(items(table, "Shape"), default=0) < 0:
             raise ValueError(f"tensor {name!r} has no valid shape")
         shape = list(items(table, "Shape"))
-        data = stored_data(_item(self._model, "Buffers", table.Buffer()), self._content)
+        data = None
+        if table.Buffer() or self._model.BuffersLength():  # A model with no weights needs none.
+            data = stored_data(_item(self._model, "Buffers", table.Buffer()), self._content)
         if data is not None or table.IsVariable() or 0 in shape:
             self._filled.add(index)
         data = None if table.Sparsity() else data

@@ -92,7 +92,6 @@ class TFLiteGraph(Subgraph):
     def blank() -> bytes:
         """A model with nothing in it, to add to."""
         writer = _Writer(b"", None)
-        writer.buffer(None)  # By convention, the first is empty.
         return writer.file([writer.subgraph([], [], [], [])], {})
 
     def add_tensor(self, shape: Sequence[int], like: int) -> int:
@@ -263,6 +262,8 @@ class _Writer(flatbuffers.Builder):  # type: ignore[misc]
                 self.buffer(stored_data(table, content))
             else:
                 self._buffers.append(self.old(table))
+        if not self._buffers:
+            self.buffer(None)  # The first stands for no data.
 
     def aligned(self, content: bytes) -> int:
         self.Prep(_ALIGNMENT, len(content))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 
 import hal
 from graphs import random
@@ -197,6 +198,8 @@ def test_an_option_that_the_parser_overlooks_is_refused_in_an_integer_model():
     net = Net()
     fields = {"shape": (1, 8, 8, 8), "options": "ResizeBilinear", "halfPixelCenters": True}
     net.add("RESIZE_BILINEAR", net.feed(np.int8(X)), np.int32([8, 8]), dtype=np.int8, **fields)
+    for tensor in net.graph.tensors[::2]:
+        tensor.quantization = schema.QuantizationParametersT(scale=[1.0], zeroPoint=[0])
     with pytest.raises(hal.UnsupportedError, match="half_pixel_centers"):
         run(net)
 

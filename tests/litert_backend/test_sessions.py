@@ -71,6 +71,14 @@ def test_tensors_whose_names_were_stripped_stay_apart():
     np.testing.assert_allclose([difference, negated], [-2 * X, -X], rtol=1e-6)
 
 
+def test_a_model_with_no_buffers_gets_its_guards():
+    net = Net()
+    net.add("EXP", net.feed(X))
+    net.model.buffers = []
+    with load(net) as session:
+        np.testing.assert_allclose(session.run(X)["t1"], np.exp(X), rtol=1e-5)
+
+
 def test_each_request_to_a_recurrent_layer_starts_afresh():
     net, ones = Net(), np.ones((2, 2), np.float32)
     x, state = net.feed(ones), net.feed(ones)
