@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType
 
 import ml_dtypes
 import numpy as np
@@ -154,6 +155,8 @@ def test_the_channel_carries_every_kind_of_value(tmp_path):
     assert received_plain == plain
     for received, sent in zip(received_arrays, arrays, strict=True):
         np.testing.assert_array_equal(received, sent, strict=True)
+    channel.send([tmp_path, range(2), MappingProxyType({"a": bytearray(b"b")})])
+    assert channel.receive(copy=True) == [tmp_path, [0, 1], {"a": b"b"}]
     for numbers in ([1, 2], [3, 4], [5], [6]):
         channel.send(["run", {"x": np.array(numbers)}])
         assert channel.receive(copy=False)[1].pop("x").tolist() == numbers

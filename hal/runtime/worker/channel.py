@@ -10,6 +10,8 @@ import json
 import mmap
 import os
 import struct
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -74,7 +76,7 @@ def _arrays_in(message: list[Any]) -> Any:
 
 
 class Channel:
-    """Carries lists of JSON values, bytes, arrays, and dicts with any keys.
+    """Carries lists of JSON values, bytes, arrays, paths, and dicts with any keys.
 
     Runs mostly repeat the last message with other numbers in its arrays. Those are copied to where
     the last ones were and sent with no text, which spares both ends nearly all their work.
@@ -164,13 +166,13 @@ class Channel:
             if value.dtype.kind in "OU":
                 return {"strings": [value.shape, value.ravel().tolist()]}
             return {"array": self._place(value)}
-        if isinstance(value, (list, tuple)):
-            return [self._pack(item) for item in value]
-        if isinstance(value, dict):
-            return {"pairs": [[key, self._pack(item)] for key, item in value.items()]}
-        if isinstance(value, bytes):
+        if isinstance(value, (bytes, bytearray, memoryview)):
             return {"bytes": self._place(np.frombuffer(value, np.uint8))}
-        return value
+        if isinstance(value, Mapping):
+            return {"pairs": [[key, self._pack(item)] for key, item in value.items()]}
+        if isinstance(value, Sequence) and not isinstance(value, str):
+            return [self._pack(item) for item in value]
+        return {"path": str(value)} if isinstance(value, Path) else value
 
     def _unpack(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -180,6 +182,8 @@ class Channel:
         ((kind, content),) = value.items()
         if kind == "pairs":
             return {key: self._unpack(item) for key, item in content}
+        if kind == "path":
+            return Path(content)
         if kind == "strings":
             return np.array(content[1], dtype=object).reshape(content[0])
         shape, name, offset = content
