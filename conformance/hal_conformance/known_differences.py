@@ -50,9 +50,9 @@ def with_ineligible_entries(backend: Backend, group: Group) -> list[Case]:
 
 
 def with_stale_entries_failed(backend: Backend, results: Sequence[Result]) -> list[Result]:
-    """An entry is stale when its case passes and neither form of it differs."""
+    """An entry is stale when its case passes and neither form of it differs or fails."""
     ran = {result.name for result in results if result.form != "constant"}
-    needed = {result.name for result in results if result.outcome == "permitted"}
+    needed = {result.name for result in results if result.failed or result.outcome == "permitted"}
     stale = (set(backend.known_differences) & ran) - needed
     stale = {name for name in stale if not depends_on_ml_dtypes(name)}
     reason = "it passes now: remove it from known_differences"

@@ -88,7 +88,7 @@ class Suite:
         if failed is not None:
             # Both forms, or an entry of known_differences for the other would look stale.
             names = {name.removesuffix(":constant") for name in failed}
-            self.cases = [case for case in self.cases if case.name in names]
+            self.cases = [case for case in self.cases if names & {case.name, *_names(case)}]
             removed = set(failed) - {case.id for case in every} if all_groups else removed
         self.blank = Run(
             backend=plugin.name,
