@@ -122,6 +122,12 @@ class _Profiler:
         return events
 
 
+def _stamps(cache: dict[str, str]) -> object:
+    with contextlib.suppress(OSError):
+        return {x: x.stat().st_ctime_ns for each in cache.values() for x in Path(each).iterdir()}
+    return object()
+
+
 class _Compiled:
     """A compiled model, with all that must be let go together with it."""
 
@@ -135,9 +141,11 @@ class Network:
     def __init__(
         self, model: Any, device: str, config: Any, release: bool, outputs: int, cache: Any
     ) -> None:
-        # Only now has hal just checked the cache, so it isn't used for compiling again.
         self.compiled: Any = _Compiled(model, device, config | cache)
-        self._compile = functools.partial(_Compiled, model, device, config)
+        checked = _stamps(cache)  # hal checks the files only before a network is opened.
+        self._compile: Any = lambda: _Compiled(
+            model, device, config | (cache if _stamps(cache) == checked else {})
+        )
         self._releases = release
         self._busy: dict[Any, bool] = {}  # Each request under way, and whether it is interrupted.
         self._events: list[dict[str, Any]] = []

@@ -183,6 +183,19 @@ def test_a_damaged_compiled_model_is_compiled_again(compilations, recwarn, tmp_p
     assert stamp_after_a_run() == again
 
 
+def test_compiling_again_uses_the_cache_while_it_is_unchanged(compilations, recwarn, tmp_path):
+    x = np.ones((40_000, 64), np.float32)  # After so large a run, the compiled model is let go.
+    options = {"devices": ["gpu"], "allocator": "system", "isolate": False, "cache_dir": tmp_path}
+    with load(graphs.mlp(64), **options) as session:
+        for _ in range(2):
+            session.run(x)
+        (blob,) = tmp_path.rglob("*.blob")
+        blob.chmod(0o600)
+        blob.write_bytes(b"damaged")
+        session.run(x)
+    assert ["CACHE_DIR" in call[2] for call in compilations] == [True, True, False]
+
+
 def test_an_absent_device_is_an_error():
     with pytest.raises(hal.BackendUnavailableError, match="npu:7"):
         load(graphs.mlp(), devices=["npu:7"])
