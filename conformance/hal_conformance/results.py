@@ -23,6 +23,11 @@ FORMS: tuple[Form, ...] = get_args(Form)
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 FAILURES = ("wrong", "crash", "hang")
 BROKEN_PROMISE = "it declares an operator and fails some of its cases"
+WITHOUT_THE_RUNTIME = (
+    "For a backend that converts models, a pass may come from other operators that hal rewrote the "
+    "node into. hal itself computes the outputs that are constant or empty, so such cases of "
+    "Shape, Size or Constant pass without the runtime."
+)
 _LABELS = {
     "contract": "contract",
     "options": "options",

@@ -1,10 +1,11 @@
 """The operator support page of the docs."""
 
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from hal.errors import printable
-from hal_conformance.results import Run, Support, by_operator, count
+from hal_conformance.results import WITHOUT_THE_RUNTIME, Run, Support, by_operator, count
 
 _INTRODUCTION = """\
 # Operator support
@@ -19,7 +20,7 @@ hal conformance {names} --markdown docs/operators.md
 Each case runs as shipped, and again with all but its first input made constant, as weights are.
 What a backend can't run, it refuses with an `UnsupportedError`.
 """
-_LEGEND = """\
+_LEGEND = f"""\
 ## By operator
 
 A cell gives the cases that pass in at least one form, out of the operator's cases. A float32 case
@@ -30,8 +31,7 @@ low count may still serve an ordinary model.
 - ~N: N more differ in a way that ONNX permits, such as a random draw.
 - A dash: every case is refused.
 
-For a backend that converts models, hal itself computes the outputs that are constant. So `Shape`,
-for one, passes there without the runtime.
+{textwrap.fill(WITHOUT_THE_RUNTIME, 100)}
 """
 
 

@@ -8,7 +8,15 @@ from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
 from hal.errors import printable
-from hal_conformance.results import OUTCOMES, Result, Run, Support, by_cause, by_operator
+from hal_conformance.results import (
+    OUTCOMES,
+    WITHOUT_THE_RUNTIME,
+    Result,
+    Run,
+    Support,
+    by_cause,
+    by_operator,
+)
 
 _REFUSAL_SHOWN = 300
 _COLOURS = {
@@ -20,7 +28,7 @@ _COLOURS = {
 _CELLS = (
     "A cell counts the cases that pass, as shipped or with constant inputs, and fail in neither "
     "form. Its bar shows all of the cases. A † means that some pass only with constant inputs. "
-    "Open a cell for the reasons."
+    f"Open a cell for the reasons. {WITHOUT_THE_RUNTIME}"
 )
 
 
