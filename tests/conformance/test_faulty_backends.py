@@ -107,6 +107,15 @@ def test_an_option_may_lose_only_the_precision_that_it_declares(faulty, fault, o
     assert reason in found[1].reason
 
 
+@pytest.mark.parametrize(
+    ("fault", "outcome"), [("ConvertingGuarded", "pass"), ("ConvertingGuardedInVain", "wrong")]
+)
+def test_guards_that_never_fire_are_caught(faulty, fault, outcome):
+    cases = [f"contract.nan_from_log_into_{hider}" for hider in ("relu", "softmax", "max_pool")]
+    found = results(faulty(fault), *cases, "contract.nan_in_comparisons")
+    assert [result.outcome for result in found] == [outcome] * 4, found
+
+
 def test_an_ineligible_excuse_fails_even_where_its_case_is_refused(faulty):
     from faulty import INELIGIBLE
 

@@ -52,10 +52,12 @@ class Converting(Fake):
 
     @hookimpl
     def hal_prepare(self, job):
-        from hal.plugin.graph import save_model
+        from hal.plugin.graph import add_guards, save_model
 
         if self.name == "convertingwithaguard":
             job.guard(Guard("x", 0, 1e9, "it takes no negative number such as {value}"))
+        if self.name.startswith("convertingguarded"):
+            job.guard(*add_guards(job.graph().graph, {"Relu", "Softmax", "MaxPool"}))
         save_model(job.graph(), job.folder / "model.onnx")
 
     @hookimpl
@@ -91,6 +93,8 @@ _SPECIAL = {
     "HalvingOpenly": {"options": Declared},
     "ConvertingOffByOne": {"fault": "OffByOne"},
     "ConvertingWithAGuard": {"fault": "Sound"},
+    "ConvertingGuarded": {"fault": "KernelsHideNan"},
+    "ConvertingGuardedInVain": {"fault": "AssumesNoNan"},
     "IgnoresAlpha": {"operators": frozenset({"Gemm"})},
     "RefusesFloat32": {"operators": frozenset({"Add"})},
     "Races": {"thread_safe": True},

@@ -116,6 +116,28 @@ class HidesNan(Sound):
         return [np.nan_to_num(y) for y in super().run(feeds)]
 
 
+class KernelsHideNan:
+    kernels = ("Relu", "Softmax", "MaxPool")
+
+    def __init__(self, model, threads):
+        from onnx.reference import ReferenceEvaluator
+
+        self.evaluator = ReferenceEvaluator(model)
+        for node in self.evaluator.rt_nodes_:
+            if node.op_type in self.kernels:
+                node.run = lambda *xs, run=node.run: run(*map(np.nan_to_num, xs))
+
+    def run(self, feeds):
+        with np.errstate(all="ignore"):
+            return [np.array(y) for y in self.evaluator.run(None, feeds)]
+
+
+class AssumesNoNan(KernelsHideNan):
+    """As with -ffast-math, its comparisons take NaN for a number."""
+
+    kernels = (*KernelsHideNan.kernels, "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+
+
 class ClampsIndices(Sound):
     def run(self, feeds):
         return super().run({name: x.clip(0, 9) for name, x in feeds.items()})
