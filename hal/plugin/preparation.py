@@ -122,7 +122,7 @@ class Preparation:
             )
             (self.folder / _ORIGINS).write_text(json.dumps(self._origins))
             # Indices first, as a bad one may be the cause of any other trouble.
-            guards = [*lowered.limits, *guards]
+            guards = [*lowered.limits, *(x for x in guards if x.tensor not in lowered.constants)]
         return record | {"guards": [self._resolved(guard, outputs) for guard in guards]}
 
     def _resolved(self, guard: Guard, outputs: list[str]) -> Guard:

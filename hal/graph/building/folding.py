@@ -27,6 +27,7 @@ MAX_FOLDED_ITEMS = 2**24
 """Folding may make a constant larger than its inputs only up to this size."""
 # Their inputs' values, and not their sizes, say how much they make.
 _GROWING = frozenset({"ConstantOfShape", "Expand", "OneHot", "Pad", "Range", "Resize", "Tile"})
+_MAKING_TEXT = frozenset({"Cast", "StringConcat", "StringNormalizer", "StringSplit"})
 
 
 def _divide(node: ir.Node, a: Array, b: Array) -> Any:
@@ -68,6 +69,9 @@ def _is_random(node: ir.Node) -> bool:
 
 def _is_foldable(node: ir.Node, arrays: list[Any], allowance: Allowance) -> bool:
     if subgraphs(node) or not all(isinstance(v.type, ir.TensorType) for v in node.outputs):
+        return False
+    # The evaluator drops trailing NULs, and writes numbers in another way than runtimes do.
+    if node.op_type in _MAKING_TEXT and node.outputs[0].dtype == ir.DataType.STRING:
         return False
     shapes = [static_shape(value) for value in node.outputs]
     if _is_random(node) or (None in shapes and node.op_type in _GROWING):

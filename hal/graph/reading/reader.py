@@ -31,7 +31,7 @@ from hal.tensors import Array
 
 Scope = MutableMapping[str, ir.Value]
 STANDARD = ("", "ai.onnx")
-_CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_ints": np.int64}
+_CONSTANT_TYPES = {"value_float": "float32", "value_int": "int64", "value_string": "object"}
 
 
 class Weights:
@@ -45,6 +45,9 @@ class Weights:
         try:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 return self._external(tensor)
+            if tensor.data_type == onnx.TensorProto.STRING:  # onnx would drop trailing NULs.
+                texts = [text.decode() for text in tensor.string_data]
+                return np.array(texts, object).reshape(tensor.dims)
             return onnx.numpy_helper.to_array(tensor)
         except (ValueError, TypeError, KeyError, OSError) as error:
             raise ModelError(f"tensor {tensor.name!r} is damaged ({error})") from None
@@ -236,7 +239,7 @@ def _infer_through_body(node: ir.Node, memo: inference.Memo) -> None:
 def _emit(b: Builder, spec: NodeSpec) -> Sequence[ir.Value]:
     if spec.op_type == "Constant":
         ((name, value),) = spec.attrs.items()
-        return [constant_value(value, _CONSTANT_TYPES.get(name))]
+        return [constant_value(value, _CONSTANT_TYPES.get(name.removesuffix("s")))]
     if spec.op_type == "CastLike" and spec.inputs[1].dtype:
         spec.op_type, spec.attrs["to"] = "Cast", spec.inputs.pop().dtype
     if (items := control_flow.from_sequence(b, spec)) is not None:
