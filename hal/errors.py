@@ -22,6 +22,9 @@ class ModelError(Error):
 class InputError(Error):
     """The inputs don't fit the model."""
 
+    declined = False
+    """A guard raised it, for values that the backend is known to get wrong."""
+
 
 class BackendUnavailableError(Error):
     """The backend, its runtime or the device is missing."""

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import time
-import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,8 +14,7 @@ import onnx
 
 import hal
 from hal.config.backend import Backend
-from hal.model.boundary import Boundary
-from hal.model.guards import Guard
+from hal_conformance import recorder
 from hal_conformance.results import Form, Group, Result
 from hal_conformance.tflite_form import as_tflite
 
@@ -57,9 +55,7 @@ def is_refusal(error: BaseException | None) -> bool:
     """A guard declines what the plugin said it can't take. A driver's own ValueError is a fault."""
     if not isinstance(error, hal.InputError):
         return isinstance(error, hal.UnsupportedError)
-    guards = Guard.check.__code__, Boundary.inward.__code__
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(frame.f_code in guards for frame in frames) or is_refusal(error.__cause__)
+    return error.declined or is_refusal(error.__cause__)
 
 
 @dataclass(frozen=True)
@@ -89,9 +85,9 @@ class Target:
         defaults = {"threads": 1, "verify": False, "cache_dir": self.folder / "cache"}
         merged = {**defaults, **self.base, **options}
         chosen = {name: value for name, value in merged.items() if value is not None}
-        if self.format == "tflite" and isinstance(model, onnx.ModelProto):
-            model = self.content(model)
-        return hal.load(model, self.backend.name, hal.Context(**chosen))
+        converts = self.format == "tflite" and isinstance(model, onnx.ModelProto)
+        given = self.content(model) if converts else model
+        return recorder.load(given, self.backend.name, hal.Context(**chosen), source=model)
 
 
 @dataclass(frozen=True)

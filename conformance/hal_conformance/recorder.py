@@ -1,6 +1,7 @@
 """Saving a case's last model and request while it runs, so that a crash or a hang loses nothing."""
 
 import contextlib
+import functools
 import json
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,6 @@ from hal.config.command_line import TUNING, flags
 from hal.plugin.preparation import Preparation
 from hal.session.inputs import InputChecker
 from hal.storage import npz
-from hal_conformance.case import Target
 from hal_conformance.comparison import Tolerance, outputs_difference
 
 Answer = Literal["none", "right", "wrong", "unchecked"]
@@ -37,7 +37,6 @@ class _Load:
     content: bytes
     flags: Sequence[str]
     source: bytes
-    """The case's own model, which may have been converted to another format since."""
 
 
 def _content(model: Any) -> bytes:
@@ -55,18 +54,16 @@ def _same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
 
 class _Recorder:
     def __init__(self, folder: Path, backend: str) -> None:
-        self._folder, self._backend = folder, backend
+        self._folder, self.backend = folder, backend
         self._lock = threading.Lock()
-        self._sessions: dict[int, _Load] = {}
         self._rewritten: dict[bytes, bytes] = {}
-        self._saved = _Load(b"", (), b"")
-        self._source = b""
+        self._saved = b""
         self.expectation: _Expectation | None = None
 
     def _save(self, load: _Load, answer: Answer, arrays: Mapping[str, Mapping[str, Any]]) -> None:
         model = "model.tflite" if load.content[4:8] == b"TFL3" else "model.onnx"
         with self._lock:
-            self._saved = load
+            self._saved = load.content
             for name in FILES:
                 (self._folder / name).unlink(missing_ok=True)
             (self._folder / model).write_bytes(load.content)
@@ -77,44 +74,38 @@ class _Recorder:
             state = {"model": model, "flags": load.flags, "answer": answer}
             (self._folder / STATE).write_text(json.dumps(state))
 
-    def load_target(self, original: Any, target: Target, model: Any, **options: Any) -> Any:
-        self._source = _content(model)
-        return original(target, model, **options)
-
-    def load(self, original: Any, model: Any, backend: str, context: hal.Context) -> Any:
-        if backend != self._backend:
-            return original(model, backend, context)
-        load = _Load(_content(model), list(flags(context.without(*TUNING), backend)), self._source)
-        arrays = {}
+    def load(self, model: Any, context: hal.Context, source: Any) -> "hal.Session":
+        arguments = list(flags(context.without(*TUNING), self.backend))
+        load, arrays = _Load(_content(model), arguments, _content(source)), {}
         if (wanted := self.expectation) and _content(wanted.model) == load.source:
             arrays = {INPUTS: wanted.feeds, EXPECTED: wanted.outputs}
         self._save(load, "none", arrays)
-        session = original(model, backend, context)
-        self._sessions[id(session)] = load
+        session = hal.load(model, self.backend, context)
+        session.run = functools.partial(self._run, session, load)  # type: ignore[method-assign]
         return session
 
-    def graph(self, original: Any, job: Preparation) -> Any:
+    def graph(self, model: Any) -> Any:
         """As the plugin first gets it, before its own changes."""
         import onnx_ir as ir
 
-        model = original(job)
         if not model.meta.get("recorded"):
             model.meta["recorded"] = True
-            content = self._rewritten[self._saved.content] = ir.to_proto(model).SerializeToString()
+            content = self._rewritten[self._saved] = ir.to_proto(model).SerializeToString()
             (self._folder / REWRITTEN).write_bytes(content)
         return model
 
-    def run(self, original: Any, session: "hal.Session", inputs: Any, **keywords: Any) -> Any:
+    def _run(self, session: "hal.Session", load: _Load, inputs: Any, **keywords: Any) -> Any:
+        run = functools.partial(hal.Session.run, session, inputs, **keywords)
         arrays: dict[str, Mapping[str, Any]] = {}
         with contextlib.suppress(hal.InputError):  # Some cases give bad inputs on purpose.
             arrays[INPUTS] = InputChecker.for_model(session.description).check(inputs)
-        if not (arrays and (load := self._sessions.get(id(session)))):
-            return original(session, inputs, **keywords)
+        if not arrays:
+            return run()
         wanted = self.expectation
         if wanted and _content(wanted.model) == load.source and _same(wanted.feeds, arrays[INPUTS]):
             arrays |= {INPUTS: wanted.feeds, EXPECTED: wanted.outputs}
         self._save(load, "none", arrays)
-        outputs = original(session, inputs, **keywords)
+        outputs = run()
         answer: Answer = "unchecked"
         if wanted and EXPECTED in arrays:
             differs = outputs_difference(outputs, [*wanted.outputs.values()], wanted.tolerance)
@@ -124,6 +115,13 @@ class _Recorder:
 
 
 _active: list[_Recorder] = []
+
+
+def load(model: Any, backend: str, context: hal.Context, source: Any) -> "hal.Session":
+    """As `hal.load`. `source` is the case's own model, which may be in another format."""
+    if _active and _active[0].backend == backend:
+        return _active[0].load(model, context, source)
+    return hal.load(model, backend, context)
 
 
 def expect(
@@ -136,23 +134,14 @@ def expect(
 
 @contextlib.contextmanager
 def recording(folder: Path, backend: str) -> Iterator[None]:
-    """Only a failed case's second run is recorded, so that no verdict depends on these spies."""
+    """Only a failed case's second run is recorded, so that no verdict depends on this."""
     from unittest import mock
 
-    recorder = _Recorder(folder, backend)
-
-    def spy(owner: object, name: str, record: Any) -> Any:
-        original = getattr(owner, name)
-        return mock.patch.object(owner, name, lambda *a, **k: record(original, *a, **k))
-
+    recorder, graph = _Recorder(folder, backend), Preparation.graph
     _active.append(recorder)
     try:
-        with (
-            spy(Target, "load", recorder.load_target),
-            spy(hal, "load", recorder.load),
-            spy(Preparation, "graph", recorder.graph),
-            spy(hal.Session, "run", recorder.run),
-        ):
+        # Lowering the model again would have to guess the shapes and the piece that the plugin got.
+        with mock.patch.object(Preparation, "graph", lambda job: recorder.graph(graph(job))):
             yield
     finally:
         _active.clear()

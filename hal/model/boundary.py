@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hal.errors import MismatchError
+from hal.errors import InputError, MismatchError
 from hal.tensors import Array, Feeds, TensorSpec, cast_exactly
 
 
@@ -60,7 +60,12 @@ class Boundary:
         for spec in self._inputs:
             array = feeds[spec.name]
             if spec.dtype is not None and array.dtype != spec.dtype:
-                array = cast_exactly(array, spec.dtype, spec.name, f"as {self._backend} takes it")
+                why = f"as {self._backend} takes it"
+                try:
+                    array = cast_exactly(array, spec.dtype, spec.name, why)
+                except InputError as error:
+                    error.declined = True
+                    raise
             narrowed[spec.name] = array
         return narrowed
 

@@ -39,4 +39,6 @@ class Guard(NamedTuple):
         if value <= high and low > -math.inf:
             value = array.item(array.argmin())
         if not low <= value <= high:
-            raise InputError(problem.replace("{value}", str(value)))
+            error = InputError(problem.replace("{value}", str(value)))
+            error.declined = True
+            raise error

@@ -82,7 +82,9 @@ def translated(
     kind = next(kind for kind in (*kinds, "Exception") if kind in meanings)
     meaning = meanings[kind]
     if patterns := registry.plugin(backend).backend.error_patterns:
-        if "MemoryError" in kinds or (kind == "Exception" and "RuntimeError" in kinds):
+        if "MemoryError" in kinds:
+            message = f"out of memory: {message or kinds[0]}"
+        elif kind == "Exception" and "RuntimeError" in kinds:
             meaning, message = patterns.classified(message, running=meanings is WHILE_RUNNING)
         message = patterns.cleaned(message)
     return meaning(f"{backend}: {errors.printable(message) or kinds[0]}")

@@ -34,6 +34,10 @@ def test_an_integer_that_wraps_in_32_bits_is_an_error():
         assert session.run([2**15])["y"] == 2**30
         with pytest.raises(hal.InputError, match="doesn't fit"):
             session.run([2**16])
+        for x, declined in ([2**16], True), ([2**40], True), ([1, 2], False):
+            with pytest.raises(hal.InputError) as caught:
+                session.run(x)
+            assert caught.value.declined == declined
 
 
 @pytest.mark.parametrize("lowers", [False, True])
@@ -88,7 +92,11 @@ def test_outputs_that_are_all_constant_need_no_network(context):
 
 @pytest.mark.parametrize(
     "value",
-    [np.array([["é", ""]], object), np.array(1.5, ml_dtypes.bfloat16), np.zeros((0, 2), "f")],
+    [
+        np.array([["é\0", ""]], object),
+        np.array(1.5, ml_dtypes.bfloat16),
+        np.zeros((0, 2), "f"),
+    ],
     ids=["text", "bfloat16", "empty"],
 )
 def test_a_constant_output_of_any_type_is_cached(tmp_path, value):
@@ -99,3 +107,36 @@ def test_a_constant_output_of_any_type_is_cached(tmp_path, value):
     for _ in ("cold", "warm"):
         with load(model, {"cache_dir": tmp_path}) as session:
             np.testing.assert_array_equal(session.run({})["y"], value, strict=True)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Constant <value_strings = ['a@', 'b']> ()",
+        "c = Constant <value_strings = ['b', 'a@']> () \n y = Gather(c, back)",
+        "c = Constant <value_string = 'a@'> () \n d = Unsqueeze(c, zero) \n "
+        "e = Constant <value_strings = ['b']> () \n y = Concat <axis = 0> (d, e)",
+        "c = Constant <value_strings = ['a@', 'b', 'c']> () \n y = Slice(c, zero, two)",
+    ],
+)
+def test_constant_text_keeps_its_trailing_nuls(nodes):
+    constants = "<int64[2] back = {1, 0}, int64[1] zero = {0}, int64[1] two = {2}>"
+    model = graphs.model(f"() => (string[2] y) {constants} {{ {nodes} }}".replace("'", '"'))
+    with load(onnx.load_from_string(model.SerializeToString().replace(b"a@", b"a\0"))) as session:
+        assert session.run({})["y"].tolist() == ["a\0", "b"]
+
+
+@pytest.mark.parametrize("node", ["StringConcat(text, text)", "Cast <to = 8> (number)"])
+def test_new_text_is_left_to_a_runtime(node, recwarn):
+    constants = '<string[1] text = {"a@"}, float[1] number = {1}>'
+    text = f"() => (string[1] y) {constants} {{ y = {node} }}"
+    model = graphs.model(text).SerializeToString().replace(b"a@", b"a\0")
+    context = hal.Context(verify=False, fallback="onnxruntime")
+    with hal.load(model, "openvino", context) as session:
+        assert session.run({})["y"].tolist() == ["1" if "Cast" in node else "a\0a\0"]
+
+
+def test_a_guard_on_a_constant_output_is_needless(monkeypatch):
+    monkeypatch.setattr("hal_declaring.guards", [Guard("size", 0, 9, "")])
+    with load("(float[2] x) => (float[2] y, int64 size) { y = Neg(x) size = Size(x) }") as session:
+        assert session.run([1, 2])["size"] == 2
