@@ -88,7 +88,7 @@ WORK = """
 
     from production import flatbuffer
 
-    for backend in ("armnn", "mindspore-lite"):
+    for backend in ("litert", "armnn", "mindspore-lite"):
         hal.load(flatbuffer.dense(), backend).run(flatbuffer.X)
     context = hal.Context(tuning_level="rapid", threads=1)
     search = {"context": context, "min_cosine": 0.9, "time_limit": 400}
