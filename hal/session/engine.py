@@ -270,16 +270,16 @@ def _with_results_checked(run: Compute, factory: EngineFactory, count: int) -> C
 
     def checked(feeds: Feeds, call: Call | None = None) -> Sequence[Any]:
         results = run(feeds, call)
-        if not isinstance(results, list | tuple):
+        if not isinstance(results, (list, tuple)):
             came = f"a {type(results).__name__}"
             raise RunError(f"{name} gave {came}, not a list of {count} outputs")
         if len(results) != count:
             raise RunError(f"{name} gave {len(results)} outputs, not {count}")
-        if others := [type(x).__name__ for x in results if not isinstance(x, kinds)]:
-            raise RunError(
-                f"{name} gave {count - len(others)} arrays for {count} outputs, "
-                f"and a {others[0]} in place of another"
-            )
+        for result in results:
+            if not isinstance(result, kinds):
+                arrays = sum(isinstance(each, kinds) for each in results)
+                other = f"a {type(result).__name__} in place of another"
+                raise RunError(f"{name} gave {arrays} arrays for {count} outputs, and {other}")
         return results
 
     return checked
