@@ -171,7 +171,7 @@ class Options(BaseModel):
 class Lossy:
     """Marks a backend option that lowers precision, as in `Annotated[bool, Lossy()] = False`.
 
-    Every value but the default counts as lossy.
+    Every value but the default counts as lossy, except False where the default is None.
     """
 
     tolerance: float = 0.1
@@ -202,12 +202,13 @@ class BackendOptions(Options):
 
     def lossy(self) -> dict[str, Lossy]:
         """The options that are marked `Lossy` and aren't at their defaults."""
-        defaults = type(self).model_fields
-        return {
-            name: mark
-            for name, mark in self.lossy_fields().items()
-            if getattr(self, name) != defaults[name].get_default(call_default_factory=True)
-        }
+        found = {}
+        for name, mark in self.lossy_fields().items():
+            value = getattr(self, name)
+            default = type(self).model_fields[name].get_default(call_default_factory=True)
+            if value != default and not (default is None and value is False):
+                found[name] = mark
+        return found
 
 
 def overlaid(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from hal.plugin import BackendOptions, Flag, Integer, Listed, Location, WithNativeKeys
+from hal.plugin import BackendOptions, Flag, Integer, Listed, Location, Lossy, WithNativeKeys
 from hal_onnxruntime.native_keys import Table
 
 _LARGEST_INT = 2**31 - 1
@@ -139,7 +139,7 @@ class OnnxRuntimeOptions(WithNativeKeys, BackendOptions):
     trt_min_subgraph_size: _Count = 5
     """The fewest nodes that are worth an engine. Smaller groups go to CUDA."""
 
-    trt_fp16_enable: bool | None = None
+    trt_fp16_enable: Annotated[bool | None, Lossy(0.02)] = None
     """Let TensorRT compute in fp16. By default it follows `gpu_fp16`."""
 
     trt_detailed_build_log: bool = False

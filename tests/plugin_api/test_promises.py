@@ -9,6 +9,7 @@ import pytest
 
 import graphs
 import hal
+from hal.config import registry
 from hal.plugin import Guard
 
 pytestmark = pytest.mark.usefixtures("plugins")
@@ -140,3 +141,9 @@ def test_a_guard_on_a_constant_output_is_needless(monkeypatch):
     monkeypatch.setattr("hal_declaring.guards", [Guard("size", 0, 9, "")])
     with load("(float[2] x) => (float[2] y, int64 size) { y = Neg(x) size = Size(x) }") as session:
         assert session.run([1, 2])["size"] == 2
+
+
+@pytest.mark.parametrize(("value", "lossy"), [(None, False), (False, False), (True, True)])
+def test_a_switch_that_is_off_is_not_lossy(value, lossy):
+    options = registry.plugin("onnxruntime").backend.options(trt_fp16_enable=value)
+    assert bool(options.lossy()) == lossy
