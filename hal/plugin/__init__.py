@@ -5,7 +5,7 @@ file or package that imports only the standard library, NumPy and the runtime. d
 what it needs.
 """
 
-from hal.config.backend import Backend, Flag, Optimizer
+from hal.config.backend import API_VERSION, Backend, Flag, Optimizer
 from hal.config.context import Context
 from hal.config.devices import first_present, kind_of
 from hal.config.error_patterns import ErrorPatterns
@@ -33,17 +33,19 @@ from hal.plugin.tuning import Derivation, ModelConfig, Recipe, ResultsFormat, Va
 from hal.progress import Progress
 from hal.storage.files import replacing
 from hal.storage.weights import store_weights
-from hal.system.cpu import allowed_cores, int8_sums_saturate
+from hal.system.cpu import BindMode, allowed_cores, int8_sums_saturate
 from hal.system.cpu import features as cpu_features
 from hal.system.interpreter import Interpreter
 from hal.tensors import Array, TensorSpec
 
 __all__ = [
+    "API_VERSION",
     "Array",
     "Backend",
     "BackendOptions",
     "BackendUnavailableError",
     "BackendWarning",
+    "BindMode",
     "Context",
     "ContextError",
     "Derivation",

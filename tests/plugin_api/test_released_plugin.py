@@ -1,5 +1,7 @@
 """A plugin that was written for the first release goes on working."""
 
+import importlib
+
 import numpy as np
 import pytest
 
@@ -31,3 +33,26 @@ def test_its_driver_checks_the_watches_itself():
         assert session.run([1])["y"] == 0
         with pytest.raises(hal.InputError, match="gave NaN, which node 'Relu_1'"):
             session.run([-1])
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        (
+            "hal.plugin",
+            """API_VERSION Array Backend BackendOptions BackendUnavailableError BackendWarning
+            BindMode Context ContextError Derivation Error Flag InputError Integer Interpreter
+            Listed Location Model ModelConfig ModelError Options Preparation Progress Recipe Refusal
+            Request ResultsFormat RunRequest RunTimeoutError Settings TensorSpec UnsupportedError
+            Variant WorkerError cpu_features first_present hookimpl kind_of""",
+        ),
+        (
+            "hal.plugin.graph",
+            """Builder Hazards Origin Rewrite attribute attributes constant dimensions integers
+            narrow non_negative operand origin static_shape subgraphs""",
+        ),
+    ],
+    ids=["plugin", "graph"],
+)
+def test_all_that_it_could_import_is_still_there(module, names):
+    assert set(names.split()) <= set(importlib.import_module(module).__all__)
