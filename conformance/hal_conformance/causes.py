@@ -7,7 +7,7 @@ _PARTICULARS = {
     r"(?<!\w)'[^'\n]*'|\"[^\"\n]*\"": "'…'",
     r"(?<![\w/])/[\w./-]+": "PATH",
     r"\btest_\w+": "CASE",
-    r"\b(?:b?float|u?int|complex)\d\w*\[": "TYPE[",
+    r"\b(?:b?float|u?int|complex)\d\w*": "TYPE",
     r"\[[-\d?, \[\]]*\]|\([-\d?]+,[-\d?, ]*\)": "[…]",
     r"(?<=it is )\S+, expected \S+": "N, expected N",
     r"(?<!signal )(?<!status )(?<!code )(?<![\w.])-?(?:0x[\da-f]+|\d[\d.]*(?:e[-+]?\d+)?)": "N",

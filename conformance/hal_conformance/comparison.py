@@ -123,9 +123,18 @@ def _any_draw(actual: Array, expected: Array, feeds: Mapping[str, Any]) -> bool:
     return bool(np.isfinite(actual.astype(np.float64)).all())
 
 
+def _dropped_or_scaled(actual: Array, expected: Array, feeds: Mapping[str, Any]) -> bool:
+    """Any items may be dropped, but the rest are scaled as those that `expected` keeps."""
+    if expected.dtype == bool:  # The mask.
+        return True
+    x, kept = next(iter(feeds.values())), expected != 0
+    scale = np.median(expected[kept] / x[kept]) if kept.any() else 0
+    return bool(((actual == 0) | np.isclose(actual, x * scale, rtol=1e-3)).all())
+
+
 def _rule(model: onnx.ModelProto, operator: str) -> Rule | None:
     if describe(model.SerializeToString(), operator).random:
-        return _zero_or_one if operator == "Bernoulli" else _any_draw
+        return {"Bernoulli": _zero_or_one, "Dropout": _dropped_or_scaled}.get(operator, _any_draw)
     attributes = [attribute for node in all_nodes(model) for attribute in node.attribute]
     if operator == "TopK" and any(a.name == "sorted" and not a.i for a in attributes):
         return _same_items

@@ -165,6 +165,15 @@ def test_what_onnx_permits(operator, actual, expected, permitted):
     assert is_permitted(graph, operator, feeds, [actual], [expected], Tolerance()) == permitted
 
 
+@pytest.mark.parametrize(
+    ("actual", "permitted"), [(f32(0, 600), True), (f32(7, 300), False), (f32(0, 300), False)]
+)
+def test_another_draw_of_dropout_still_scales_what_it_keeps(actual, permitted):
+    graph = model("(float[2] x, float r, bool t) => (float[2] y) { y = Dropout(x, r, t) }")
+    feeds = {"x": f32(7, 300), "r": np.float32(0.5), "t": np.True_}
+    assert is_permitted(graph, "Dropout", feeds, [actual], [f32(14, 0)], Tolerance()) == permitted
+
+
 def test_the_command_is_quick_to_import():
     code = "import sys, hal_conformance.cli; print({'numpy', 'onnx', 'pytest'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

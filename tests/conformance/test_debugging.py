@@ -191,6 +191,7 @@ def traceback(last):
             True,
         ),
         ("no float32[2, 3] in test_a", "no int8[] in test_b", True),
+        ("type = uint4 is not supported", "type = float8_e5m2 is not supported", True),
         ("no kernel for Gemm", "no kernel for Conv", False),
         ("it failed:\n  no memory", "it failed:\n  no kernel", False),
         ("it died\nIts last words:\nno axis", "it died\nIts last words:\nno pad", False),

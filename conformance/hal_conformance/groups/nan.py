@@ -76,7 +76,8 @@ _LEFT_OPEN_BY_ONNX = ("max_pool", "reduce_max", "arg_max")
 def _left_open(target: Target, complaint: str) -> Exception:
     """Where ONNX doesn't say what becomes of NaN, a plugin may own up to hiding it."""
     excuse = target.backend.known_differences.get(target.case)
-    return Permitted(excuse) if excuse else Wrong(complaint)
+    advice = "ONNX leaves this open: declare a guard, or list the case in known_differences"
+    return Permitted(excuse) if excuse else Wrong(f"{complaint}. {advice}")
 
 
 _ARISING = [f"log_into_{hider}" for hider in _HIDERS] + [
