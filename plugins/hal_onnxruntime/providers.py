@@ -49,7 +49,8 @@ def _serves(offer: Mapping[str, Any], device: str, vendor: str | None, options: 
     if offer["kind"] != kind_of(device):
         return False
     if offer["kind"] == "cpu":
-        return provider in (options.provider, "cpu")
+        may_use_cpu = "cpu" in (_chosen_natively(options.provider_options) or ["cpu"])
+        return provider == "cpu" or (provider == options.provider and may_use_cpu)
     return (
         (provider == options.provider if options.provider else offer["automatic"])
         and (not offer["counted"] or _number(offer, device, options) == offer["index"])
@@ -68,7 +69,8 @@ def _wanted(context: Context, options: Any, runtime: Mapping[str, Any]) -> list[
     """Naming a provider asks for its kind of device, unless `devices` say otherwise."""
     named, listed = options.provider, "devices" in context.given()
     if native := _chosen_natively(options.provider_options):
-        return [x for x in native if not listed or {x, kind_of(x)} & {*context.devices}]
+        agreed = [x for x in native if not listed or {x, kind_of(x)} & {*context.devices}]
+        return [*agreed, "cpu"] if agreed and listed and "cpu" in context.devices else agreed
     if named is None or listed:
         return list(context.devices)
     kinds = [x["kind"] for x in runtime["offers"] if short_name(x["provider"]) == named]
@@ -121,8 +123,9 @@ def _unavailable(context: Context, options: Any, runtime: Mapping[str, Any]) -> 
     named, listed = options.provider, "devices" in context.given()
     offers = runtime["offers"]
     shown = [x for x in offers if named or x["automatic"] or x["kind"] != "cpu"]
+    devices = _chosen_natively(options.provider_options) or (context.devices if listed else ())
     wish = [
-        " or ".join(context.devices) if listed else "device",
+        " or ".join(devices) or "device",
         f"number {options.device_id}" * (options.device_id is not None),
         f"from {context.vendor}" * bool(context.vendor),
         f"for the provider {named}" * bool(named),

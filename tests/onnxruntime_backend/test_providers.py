@@ -301,7 +301,7 @@ def test_a_damaged_cache_cannot_keep_tensorrt_from_starting(asked, monkeypatch, 
 def build(monkeypatch):
     """Describes a vendor's build, by the provider that it adds."""
 
-    def describe(name, intels=("CPU", "GPU.0", "GPU.1", "NPU")):
+    def describe(name, intels=("CPU", "GPU.0", "GPU.1", "NPU.AUTO")):
         monkeypatch.setattr(hardware.platform, "machine", lambda: "arm64")
         monkeypatch.setattr(hardware, "started_in", set())
         native = hardware.ort.capi._pybind_state
@@ -426,6 +426,23 @@ def test_openvinos_absent_gpu_is_neither_listed_nor_replaced(asked, build):
     build("OpenVINO", ["CPU"])
     with pytest.raises(hal.BackendUnavailableError, match=r"only cpu, openvino \([^)]*\)(\.|$)"):
         asked({"provider": "openvino", "device_id": 0})
+
+
+def test_a_listed_cpu_stands_in_for_the_device_type(asked, build):
+    build("OpenVINO", ["CPU"])
+    own = {"provider": "openvino", "provider_options": {"device_type": "GPU"}}
+    assert not asked(own, devices="gpu,cpu")["device"]
+    for fields in ({}, {"devices": "gpu"}, {"devices": "cpu"}):
+        with pytest.raises(hal.BackendUnavailableError, match="has no gpu for"):
+            asked(own, **fields)
+
+
+def test_a_device_type_may_carry_its_precision(chain, build, monkeypatch, tmp_path):
+    provider, native, guards = build("OpenVINO"), {"device_type": "GPU_FP16"}, []
+    monkeypatch.setattr(Preparation, "guard", lambda _, *more: guards.extend(more))
+    own = {"provider": "openvino", "provider_options": native}
+    assert chain(own, cache_dir=tmp_path) == {provider: native}
+    assert any("fp16" in guard.problem for guard in guards)
 
 
 def test_directml_runs_one_call_at_a_time(asked, build, on_the_cpu, tmp_path):

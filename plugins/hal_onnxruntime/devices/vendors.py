@@ -37,6 +37,8 @@ def _openvino(request: Request, choice: Choice) -> Native:
     device = choice.device.upper().replace(":", ".")
     precision = "FP16" if _wants_fp16(request, choice) or device.startswith("NPU") else "FP32"
     native = {"device_type": device, "precision": precision}
+    if "_FP" in str(request.options.provider_options.get("device_type")):
+        del native["precision"]  # As in GPU_FP16. The provider refuses to be told twice.
     return native | {"num_of_threads": request.threads} if device == "CPU" else native
 
 
@@ -68,7 +70,8 @@ def default_options(request: Request, choice: Choice) -> Native:
 def computes_in_fp16(native: Native) -> bool:
     if native.get("ModelFormat") == "NeuralNetwork":
         return bool(native["MLComputeUnits"] != "CPUOnly")
-    return native.get("precision") == "FP16" or native.get("precision_mode") in (
+    precision = native.get("precision") or str(native.get("device_type")).rpartition("_")[2]
+    return precision == "FP16" or native.get("precision_mode") in (
         "allow_mix_precision",
         "allow_fp32_to_fp16",
         "force_fp16",

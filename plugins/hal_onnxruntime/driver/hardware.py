@@ -191,9 +191,8 @@ def _openvino(provider: str) -> Iterator[Offer]:
         kind, _, index = name.lower().partition(".")
         if kind in ("cpu", "gpu", "npu"):
             # An NPU's suffix is its model, and no number.
-            yield _offer(
-                provider, kind, int(index or 0) * (kind == "gpu"), "intel", "", automatic=False
-            )
+            number = int(index) if kind == "gpu" and index.isdecimal() else 0
+            yield _offer(provider, kind, number, "intel", "", automatic=False)
 
 
 # In order of preference.
