@@ -87,6 +87,14 @@ class OnAnyDevice:
                 with pytest.raises(hal.InputError, match=r"(?i)index.* (out of range|larger)"):
                     session.run(np.int64([[0, bad]]) // step)
 
+    def test_an_integer_division_runs_there_and_zero_is_an_error(self, lane):
+        text = "(int32[2] a, int32[2] b) => (int32[2] y) { [divide] y = Div(a, b) }"
+        with lane.load(graphs.model(text), verify=False) as session:
+            assert devices_of(session) == {"divide": lane.device}
+            assert session.run({"a": [7, 9], "b": [2, -3]})["y"].tolist() == [3, -3]
+            with pytest.raises(hal.InputError, match="by zero"):
+                session.run({"a": [7, 9], "b": [2, 0]})
+
     @pytest.mark.parametrize("first", ["Identity", "Sqrt"])
     def test_nan_never_becomes_a_number(self, lane, first):
         text = f"(float[2] x) => (float[2] y) {{ h = {first}(x) \n y = Relu(h) }}"

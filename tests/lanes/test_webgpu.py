@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import device_cases as cases
@@ -51,6 +52,24 @@ class TestOnWebGpu(cases.OnAGpu):
         text = "(float[2] x) => (float[2] y) { [first] r = Abs(x) \n [second] y = Neg(r) }"
         with lane.load(graphs.model(text), own) as session:
             assert cases.devices_of(session) == {"first": "cpu", "second": "gpu"}
+
+    @pytest.mark.parametrize("capture", [False, True])
+    @pytest.mark.parametrize("product", ["MatMul", "Gemm<transA=1>"])
+    def test_a_sum_of_no_terms_is_an_error_and_others_are_captured(self, lane, product, capture):
+        text = f"(float[p, q] a, float[k, m] b) => (float[n, m] y) {{ y = {product}(a, b) }}"
+        own, rng = {"graph_capture": capture}, np.random.default_rng(0)
+        with lane.load(graphs.model(text), own, verify=False, strict=True) as session:
+
+            def check(rows, terms):
+                a, b = rng.random((rows, terms), "f"), rng.random((terms, 2), "f")
+                y = session.run({"a": a if product == "MatMul" else a.T, "b": b})["y"]
+                np.testing.assert_allclose(y, a @ b, atol=1e-5)
+
+            for sizes in [(2, 3)] * 4 + [(0, 3), (1, 5)]:
+                check(*sizes)
+            with pytest.raises(hal.InputError, match=r"^onnxruntime: \w+ [a-z' ]+ empty \w+$"):
+                check(2, 0)
+            check(2, 3)
 
     def test_it_opens_no_network_connection(self, lane, connections):  # noqa: F811
         assert lane.traced(connections) == []

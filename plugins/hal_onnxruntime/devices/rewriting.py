@@ -25,7 +25,7 @@ from hal.plugin.graph import (
 from hal_onnxruntime.devices import half
 from hal_onnxruntime.devices.opening import GRAPH
 from hal_onnxruntime.edits.checks import Checks
-from hal_onnxruntime.edits.crashes import has_terms
+from hal_onnxruntime.edits.crashes import has_terms, possibly_empty_sum
 from hal_onnxruntime.edits.loading import annotate, editing, name_nodes, own_check, stored
 from hal_onnxruntime.edits.nan import NanFlow
 
@@ -84,6 +84,21 @@ def _keep_on_cpu(checks: Checks, check: Any) -> None:
     count = b.Reshape(check.inputs[1], [1])
     check.replace_input_with(1, b.Tile(count, b.Add(count, 1)))
     check.outputs[0].shape = None
+
+
+def _against_empty_sums(checks: Checks, node: Any, capture: bool) -> None:
+    """WebGPU's kernel ends the process on a sum of no terms."""
+    b, x = checks.before(node), node.inputs[0]
+    if not capture or len(x.shape or ()) < 2:
+        has_terms(b, node)
+    elif axis := possibly_empty_sum(node):
+        # A Shape node would rule out capture. Reshape can't work out a -1 beside an empty axis.
+        sizes = [0] * len(x.shape)
+        sizes[1 if axis == -len(sizes) else 0] = -1
+        checked = b.Reshape(x, sizes)
+        checked.type, checked.shape = x.type, x.shape
+        b.nodes[-1].name = checks.fresh(f"hal: {node.op_type} takes no empty operand.")
+        node.replace_input_with(0, checked)
 
 
 def _against_zero_divisors(flow: NanFlow, nodes: list[Any]) -> None:
@@ -145,7 +160,7 @@ def _add_guards(flow: NanFlow, device: dict[str, Any], halved: Collection[ir.Nod
         elif node.op_type in _INDEXERS and not node.domain and (axes := _indexed_axes(node)):
             _against_bad_indices(flow, node, axes, confined=provider == "qnn")
         elif provider == "webgpu" and node.op_type in ("Gemm", "MatMul") and not node.domain:
-            has_terms(checks.before(node), node)  # Its kernel ends the process on a sum of none.
+            _against_empty_sums(checks, node, device["capture"])
     _against_zero_divisors(flow, nodes)
     for value in graph.inputs if provider in ("qnn", "webgpu") else ():
         if value.dtype in (ir.DataType.INT64, ir.DataType.UINT64):

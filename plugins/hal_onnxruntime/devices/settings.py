@@ -186,8 +186,14 @@ def configure_device(request: Request, choice: Choice) -> Settings | None:
     }
     # TensorRT names an engine after the graph alone, so all else that it depends on is here.
     built_for = [own, context.fast_math, choice.hardware, options.raw] if caches else None
+    capture = request.took_effect(f"{request.backend}.graph_capture")
     return Settings(
-        prepare={"provider": choice.provider, "fp16": fp16, "engines_for": built_for},
+        prepare={
+            "provider": choice.provider,
+            "fp16": fp16,
+            "capture": capture and choice.provider == "webgpu",
+            "engines_for": built_for,
+        },
         open={
             "chain": texts,
             "defaults": defaults,
@@ -195,7 +201,7 @@ def configure_device(request: Request, choice: Choice) -> Settings | None:
             "index": choice.index,
             "named": options.provider is not None,
             "tf32": context.fast_math,
-            "capture": request.took_effect(f"{request.backend}.graph_capture"),
+            "capture": capture,
             "tuning_results": [dict(result) for result in request.tuning_results],
             "caches": caches,
         },

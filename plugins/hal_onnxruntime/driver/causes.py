@@ -20,8 +20,8 @@ _DEVICE_FAILED = re.compile(
 )
 _UNKNOWN = "is not a registered function/op"
 _NODE_NAME = re.compile(r"Name:'.*?' ?(?=Status Message)")
-# A check that hal put into the graph is a Gather that fails, and its name says why.
-_OWN_CHECK = re.compile(r"Name:'hal: (.*?)\.[^']*' ?Status Message: indices")
+# A check that hal put into the graph is a node that fails, and its name says why.
+_OWN_CHECK = re.compile(r"Name:'hal: (.*?)\.[^']*' ?Status Message: (indices|.*size != 0)")
 _CPP_TRAIL = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
     r"|(?<!\S)\w+\.(cc|h):\d+ \S+ "

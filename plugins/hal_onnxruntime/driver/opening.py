@@ -86,12 +86,14 @@ def _assigned(session: Any, names: Mapping[str, str]) -> dict[str, str] | None:
     """The provider of each of the model's nodes that the runtime still has a name for."""
     if (parts := providers.assignment(session)) is None:
         return None
-    found = {}
+    found, exact = {}, {}
     for part in sorted(parts, key=lambda part: part.ep_name == CPU):
         for node in part.get_nodes():
             if name := model_name(node.name, names):
                 found[name] = part.ep_name
-    return found
+                if name == node.name:  # Where the node runs counts, and not where its checks do.
+                    exact[name] = part.ep_name
+    return found | exact
 
 
 def _load_results(session: Any, results: Sequence[Mapping[str, Any]]) -> list[str]:

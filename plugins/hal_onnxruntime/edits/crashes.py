@@ -102,15 +102,21 @@ def _has_frames(b: Splicer, node: Any) -> None:
         fail_if(b, b.Equal(b.Cast(length, to=_INT64), 0), "STFT takes no frames of length 0")
 
 
-def has_terms(b: Splicer, node: Any, second: int = 1) -> None:
-    """The integer kernels leave a sum of no terms unset. If the result is empty, that is right."""
+def possibly_empty_sum(node: Any, second: int = 1) -> int | None:
+    """The axis of its first operand that a matrix product sums, unless that can't be empty."""
     if operand(node, second) is None:
-        return
+        return None
     axis = -2 if attribute(node, "transA") else -1
     rows = -1 if attribute(node, "transB") else -2
     known = dimensions(node.inputs[second]) or ()
     rows = max(rows, -len(known)) if known else rows
-    if _may_be_empty(node.inputs[0], [axis]) and _may_be_empty(node.inputs[second], [rows]):
+    free = _may_be_empty(node.inputs[0], [axis]) and _may_be_empty(node.inputs[second], [rows])
+    return axis if free else None
+
+
+def has_terms(b: Splicer, node: Any, second: int = 1) -> None:
+    """The integer kernels leave a sum of no terms unset. If the result is empty, that is right."""
+    if axis := possibly_empty_sum(node, second):
         empty = b.Cast(b.Equal(b.Shape(b.serves.inputs[0]), 0), to=_INT64)
         own = b.Gather(empty, axis)
         only_that = b.Greater(b.Add(own, own), b.ReduceSum(empty, keepdims=0))

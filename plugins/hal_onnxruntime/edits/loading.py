@@ -151,9 +151,10 @@ def name_nodes(graph: ir.Graph, nodes: Sequence[tuple[str, str]]) -> dict[str, s
     """
     names: dict[str, str] = {}
     for number, node in enumerate(graph):
-        own = nodes[origin_index(node)][0]
-        if not own_check(node):
-            node.name = f"{own}/{node.op_type}_{number}" if own in names else own
+        own, op_type = nodes[origin_index(node)]
+        if not own_check(node):  # Only the node itself has the plain name, and no helper of it.
+            is_helper = own in names or node.op_type != op_type
+            node.name = f"{own}/{node.op_type}_{number}" if is_helper else own
         names[node.name or ""] = own
     return names
 
