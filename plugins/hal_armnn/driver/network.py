@@ -113,13 +113,15 @@ class Network:
         if gpu_started.is_set():
             return dict.fromkeys(wanted, "only a process's first network on GpuAcc can try it")
 
-        def load(name: str) -> Iterator[Record]:
-            self._in_place = [name]
+        def load(names: list[str]) -> Iterator[Record]:
+            self._in_place = names
             with contextlib.suppress(Exception):  # The parent meets it too, and reports it.
                 self._load()
             yield {"survived": True}
 
-        aborting = [name for name in wanted if not in_child(functools.partial(load, name))]
+        aborting = [name for name in wanted if not in_child(functools.partial(load, [name]))]
+        if wanted[1:] and not aborting and not in_child(functools.partial(load, wanted)):
+            aborting = wanted[1:]  # The parent goes on to load with both.
         return dict.fromkeys(aborting, "with it, GpuAcc aborts as it loads this network")
 
     def _use_in_place(self, wanted: list[str]) -> dict[str, str]:
