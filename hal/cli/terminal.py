@@ -25,8 +25,8 @@ def reserve_stdout(ctx: click.Context, _: object, as_json: bool) -> bool:
 
     That lasts until the process ends, which is when C flushes a runtime's banner.
     """
-    with contextlib.suppress(AttributeError, OSError):  # A stream may be closed, or no file.
-        if as_json and sys.stdout.fileno() == 1 and not ctx.resilient_parsing:
+    with contextlib.suppress(OSError):  # A stream may be closed.
+        if as_json and sys.stdout and sys.stdout is sys.__stdout__ and not ctx.resilient_parsing:
             os.fstat(2)
             ctx.meta[_JSON_STREAM] = ctx.with_resource(os.fdopen(os.dup(1), "w"))
             os.dup2(2, 1)
