@@ -218,9 +218,14 @@ class SingleNetwork:
     def _guarded(self, run: Compute, record: Mapping[str, Any]) -> Compute:
         """From the model's inputs to its outputs, with the guards enforced."""
         factory, converted = self._factory, "boundary" in record
-        guards = [Guard(*fields) for fields in record.get("guards", ())]
-        outputs = factory.model.description.outputs or self.network.info.get("outputs", ())
-        count = len(record["boundary"]["network_outputs"] if converted else outputs)
+        outputs = factory.model.description.outputs
+        # In a runtime's own format, only the open network knows the outputs' names.
+        own = [] if outputs else [output["name"] for output in self.network.info.get("outputs", ())]
+        guards = [
+            Guard(own.index(tensor) if tensor in own else tensor, *rest)
+            for tensor, *rest in record.get("guards", ())
+        ]
+        count = len(record["boundary"]["network_outputs"] if converted else outputs or own)
         positions = [guard.tensor for guard in guards if isinstance(guard.tensor, int)]
         if converted or positions or factory.request.isolated:
             run = _with_results_checked(run, factory, max([count - 1, *positions]) + 1)

@@ -53,6 +53,21 @@ def test_a_guard_goes_by_name_or_position(monkeypatch, tmp_path, lowers, tensor,
                 session.run([1, 5])
 
 
+@pytest.mark.parametrize(("tensor", "found"), [("x", 5), ("z", 25)])
+def test_a_guard_goes_by_name_in_a_runtimes_own_format(monkeypatch, tmp_path, tensor, found):
+    monkeypatch.setattr("hal_declaring.guards", [Guard(tensor, 0, 4, "{value} is too much")])
+    (path := tmp_path / "model.net").write_bytes(b"NET!" + graphs.model(TWO).SerializeToString())
+    with load(path, {"cache_dir": tmp_path / "cache"}) as session:
+        assert session.run([1, 2])["z"].tolist() == [1, 4]
+        with pytest.raises(hal.InputError, match=f"{found}.0 is too much"):
+            session.run([1, 5])
+
+
+def test_a_lack_of_memory_is_never_the_requests_fault():
+    with load(TWO, fault="no memory") as session, pytest.raises(hal.RunError, match="of memory"):
+        session.run([1, 2])
+
+
 def test_a_guard_on_an_unknown_name_fails_the_load(monkeypatch):
     monkeypatch.setattr("hal_declaring.guards", [Guard("w", 0, 1, "")])
     with pytest.raises(hal.BackendUnavailableError, match="guards 'w', which is no input"):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hal.plugin import Backend, BackendOptions, Settings, UnsupportedError, hookimpl
+from hal.plugin import Backend, BackendOptions, ErrorPatterns, Settings, UnsupportedError, hookimpl
 
 guards = []
 """Tests put their own here."""
@@ -17,7 +17,13 @@ class DeclaringOptions(BackendOptions):
 def hal_describe():
     driver = Path(__file__).with_name("driver.py")
     return Backend(
-        name="declaring", api_version=1, driver=driver, module="onnx", options=DeclaringOptions
+        name="declaring",
+        formats=("onnx", "net"),
+        api_version=1,
+        error_patterns=ErrorPatterns(bad_input=""),
+        driver=driver,
+        module="onnx",
+        options=DeclaringOptions,
     )
 
 
@@ -41,6 +47,9 @@ def hal_prepare(job):
     from hal.plugin.graph import add_guards
 
     job.guard(*guards)
+    if job.model.format == "net":  # Its own format is ONNX after a header.
+        (job.folder / "model.onnx").write_bytes(job.model.read().removeprefix(b"NET!"))
+        return
     model = job.graph() if job.settings["lowers"] else ir.from_proto(job.model.proto())
     if job.settings["lowers"]:
         job.guard(*add_guards(model.graph, {"ReduceMax"}, int32=True))

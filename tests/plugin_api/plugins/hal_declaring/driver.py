@@ -7,6 +7,7 @@ FAULTS = {
     "": lambda results: results,
     "too few": lambda results: results[1:],
     "a None": lambda results: [None, *results[1:]],
+    "no memory": lambda results: bytes(2**62),
     "no list": lambda results: results[0],
 }
 
@@ -23,6 +24,9 @@ class ReduceMax(OpRun):
 class Network:
     def __init__(self, path, fault):
         self.evaluator = ReferenceEvaluator(path, new_ops=[ReduceMax])
+        names = {"inputs": self.evaluator.input_names, "outputs": self.evaluator.output_names}
+        spec = {"dtype": "float32", "shape": [2]}
+        self.info = {side: [{"name": name, **spec} for name in names[side]] for side in names}
         self.spoil = FAULTS[fault]
 
     def run(self, feeds):
