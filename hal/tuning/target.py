@@ -9,7 +9,7 @@ from hal.config import registry
 from hal.config.backend import default_backend
 from hal.config.context import Context
 from hal.config.devices import choose_device, kind_of
-from hal.errors import BackendUnavailableError, ContextError, Error, UnsupportedError
+from hal.errors import BackendUnavailableError, ContextError, UnsupportedError
 from hal.model import Model
 from hal.plugin.tuning import Recipe, Variant
 from hal.runtime.connect import runtime_facts
@@ -81,7 +81,7 @@ class Lineup:
     ) -> None:
         self._model, self._context = model, context
         self.skipped: dict[str, str] = {}
-        """Why each of the other backends stays out."""
+        """Why each of the other backends stays out, or the baseline's own candidates do."""
         usable = self._usable(backend)
         for name, target in usable.items():
             for option in target.lossy_among(context.options.get(name, {})):
@@ -105,7 +105,7 @@ class Lineup:
                 if self._model.format not in registry.plugin(name).backend.formats:
                     raise UnsupportedError(f"{name} doesn't take .{self._model.format} models")
                 targets[name] = Target.of(name, self._context)
-            except Error as error:
+            except Exception as error:
                 if backend:
                     raise
                 errors.append(error)
@@ -126,10 +126,14 @@ class Lineup:
             try:
                 offers[name] = self._offered(target, one_shape)
             except Exception as error:  # A broken plugin harms no other.
+                declined = isinstance(error, UnsupportedError)
+                why = str(error) if declined else f"hal_tuning_candidates raised {error!r}"
                 if offers:
-                    self.skipped[name] = f"not tried: {error}"
-                else:
-                    offers[name] = ()
+                    self.skipped[name] = f"not tried: {why}"
+                    continue
+                offers[name] = ()  # It is the baseline, so it takes part without them.
+                if not declined:
+                    self.skipped[f"{name}, its own candidates"] = f"not tried: {why}"
         return offers
 
     def recipes(self, offers: Offers) -> list[tuple[str, Recipe]]:
@@ -138,7 +142,7 @@ class Lineup:
         if not (self._derives and self._model.format == "onnx"):
             return found
         for name in (name for name in registry.names() if name not in offers):
-            with contextlib.suppress(Error):  # A plugin whose runtime is missing lends nothing.
+            with contextlib.suppress(Exception):  # A missing runtime or a bug: it lends nothing.
                 if registry.plugin(name).implements("hal_derive"):
                     lender = Target.of(name, self._context.without("devices", "vendor"))
                     lent = self._offered(lender, one_shape=False)
