@@ -93,6 +93,13 @@ def test_a_node_that_fails_or_crashes_is_named(planted, fault):
     assert not comparison.outputs
 
 
+def test_a_failure_against_stored_outputs_names_one_side(planted):
+    side = planted.side(node="block3/relu1", fault="raise")
+    failure = hal.compare(NARROW, PIXELS, side, outputs={"y": PIXELS}).failure
+    assert " fails: " in failure
+    assert "expected outputs" not in failure
+
+
 @pytest.mark.parametrize(
     ("options", "cause"), [({}, "node"), ({"fused_with": "block3/conv1"}, "fusion")]
 )

@@ -24,6 +24,7 @@ from hal.tools.compare.results import Comparison, TensorTolerance, listed
 from hal.tools.compare.sides import Choice, Side, SideRun, choice_of
 
 SideSource = str | Context | tuple[str | None, Context] | None
+_EXPECTED = "the expected outputs"
 _CLOSE_CALL = (
     "Beyond that, the outputs differ only as rounding explains: at a tie or a threshold, in an "
     "order that ONNX leaves open, or by cancellation."
@@ -98,7 +99,7 @@ def _with_stored(
         raise InputError(
             f"the expected outputs are {[*outputs]}, and the model's {[*actual.outputs]}"
         )
-    side = dataclasses.replace(actual.side, label="the expected outputs")
+    side = dataclasses.replace(actual.side, label=_EXPECTED)
     stored = dataclasses.replace(actual, side=side, outputs=dict(outputs), error=None)
     allowed = (
         TensorTolerance(actual.precision.tolerance)
@@ -196,7 +197,8 @@ def _judged(
             outputs = {name: found for name, found in outputs.items() if name not in random}
     for result, other in ((expected, actual), (actual, expected)):
         if result.error:
-            failure = f"{result.side.label} fails where {other.side.label} doesn't: {result.error}"
+            where = "" if other.side.label == _EXPECTED else f" where {other.side.label} doesn't"
+            failure = f"{result.side.label} fails{where}: {result.error}"
         plan = result.side.plan
         if plan.lossy:
             accepted = "; ".join(how for took_effect, how in plan.tuning.values() if took_effect)
