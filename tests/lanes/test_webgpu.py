@@ -9,6 +9,7 @@ import device_cases as cases
 import graphs
 import hal
 import provider_lanes
+import published
 from production.test_network import connections, strace  # noqa: F401
 
 
@@ -70,6 +71,23 @@ class TestOnWebGpu(cases.OnAGpu):
             with pytest.raises(hal.InputError, match=r"^onnxruntime: \w+ [a-z' ]+ empty \w+$"):
                 check(2, 0)
             check(2, 3)
+
+    @pytest.mark.parametrize(("opset", "fp16"), [(10, False), (18, False), (18, True)])
+    def test_channels_that_come_in_threes(self, lane, opset, fp16):
+        text = "(float[1, 9, 5, 5] x) => (float[1, 8, 3, 3] y) { y = Conv(x, w) }"
+        model, x = graphs.model(text, w=graphs.random(8, 9, 3, 3) / 9), graphs.random(1, 9, 5, 5)
+        model.opset_import[0].version = opset
+        with lane.load(model, gpu_fp16=fp16, verify=False) as session, hal.load(model) as cpu:
+            assert set(cases.devices_of(session).values()) == {"gpu"}
+            np.testing.assert_allclose(session.run(x)["y"], cpu.run(x)["y"], atol=3e-2)
+
+    @pytest.mark.parametrize("name", ["silero", "whisper-vad"])
+    def test_voice_detectors(self, lane, name):
+        with lane.load(published.path(name), verify=False) as session:
+            for feeds in published.inputs(name):
+                results = session.run(feeds)
+                for output, expected in published.reference(name, feeds).items():
+                    np.testing.assert_allclose(results[output], expected, atol=1e-3)
 
     def test_it_opens_no_network_connection(self, lane, connections):  # noqa: F811
         assert lane.traced(connections) == []

@@ -5,7 +5,7 @@ It keeps its opset, as providers lag behind the newest.
 
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,12 @@ from hal.plugin.graph import (
     RESHAPES,
     SHAPES,
     Hazards,
+    attribute,
     is_float,
     named,
+    operand,
     overflow_witnesses,
+    static_shape,
     upstream,
 )
 from hal_onnxruntime.devices import half
@@ -215,9 +218,25 @@ def _keep_subgraphs_whole(graph: ir.Graph) -> None:
         subgraph.name = "tf2onnx"
 
 
+def _channel_padding(graph: ir.Graph) -> Iterator[tuple[ir.Node, list[int]]]:
+    """WebGPU's convolution reads channels in threes if it can, which is right only for three."""
+    for node in graph.all_nodes():
+        if node.op_type == "Conv" and not node.domain and attribute(node, "group", 1) == 1:
+            filters, depth, *kernel = static_shape(operand(node, 1)) or (0, 0)
+            if depth > 3 and depth % 3 == 0 and depth % 4 and filters % 4 == 0:
+                yield node, [0, 0, *[0] * len(kernel), 0, -depth % 4, *[0] * len(kernel)]
+
+
+def _pad_operands(checks: Checks, node: ir.Node, pads: list[int]) -> None:
+    b = checks.before(node)
+    for index, x in enumerate(node.inputs[:2]):
+        node.replace_input_with(index, b.Pad(x, pads=pads) if checks.opset < 11 else b.Pad(x, pads))
+
+
 def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
     """Write the graph to open, and declare its guards."""
     description, fp16 = job.model.description, job.settings["device"]["fp16"]
+    provider = job.settings["device"]["provider"]
     with editing(job.model, adapted) as (model, serialise):
         graph = model.graph
         fed = {spec.name for spec in description.inputs}
@@ -226,14 +245,17 @@ def rewrite(job: Preparation, adapted: bytes | None) -> dict[str, Any]:
         names = name_nodes(graph, description.nodes)
         successors = _successors(graph, names)
         annotate(model, job.model)
-        if job.settings["device"]["provider"] == "qnn":
+        if provider == "qnn":
             _refuse_empty_tensors(graph)
         beyond = _beyond_fp16(graph) if fp16 == "provider" else None
         halved = half.choose_nodes(graph) if fp16 == "graph" else []
         checks = Checks(graph, on_cpu=False)
         _add_guards(NanFlow(checks), job.settings["device"], set(halved))
+        padding = list(_channel_padding(graph)) if provider == "webgpu" else []
         half.halve(checks, halved)
-        if job.settings["device"]["provider"] == "openvino":
+        for node, pads in padding:
+            _pad_operands(checks, node, pads)
+        if provider == "openvino":
             _keep_subgraphs_whole(graph)
         graph.sort()
         (job.folder / GRAPH).write_bytes(serialise())
