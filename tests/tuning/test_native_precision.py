@@ -14,11 +14,12 @@ import hal
 from hal.cli import main
 from hal.model import read_model
 from hal.plugin import Lossy, Recipe
+from hal.session.session import runner_of
 from hal.storage.cache import Cache
 from hal.tools.folders.upload import Upload
 from hal.tuning import tuned_file
 from hal.tuning.embedding import embed
-from hal.tuning.entry import Hardware, TunedEntry, serialise
+from hal.tuning.entry import Hardware, Split, TunedEntry, serialise
 
 X = graphs.random(5)
 SAMPLES = list(graphs.random(40, 5))
@@ -161,6 +162,20 @@ def test_a_lossless_side_file_is_verified(monkeypatch):
     write_entry("3")
     with load(tuned_file="t.json") as session, pytest.raises(hal.MismatchError):
         session.run(X)
+
+
+def test_a_side_file_is_neither_given_to_the_fallback_nor_claimed_when_nodes_fall_back():
+    split = {"fallback": "onnxruntime", "force_unsupported": [0]}
+    write_entry("3", lossy=True, split=Split(fallback="onnxruntime", forced=[0]))
+    with pytest.warns(hal.BackendWarning), pytest.warns(hal.OptionWarning, match="side file"):
+        session = load(tuned_file="t.json", **split)
+    with session:
+        assert factor(session) == 2
+        assert session.report["tuned_file"].status == "unsupported"
+        assert runner_of(session).engine._links[0].engine._factory.model.side_file is None
+    write_entry("3", lossy=True)
+    with load(tuned_file="t.json", fallback="onnxruntime") as session:
+        assert (factor(session), session.report["tuned_file"].status) == (3, "emulated")
 
 
 def test_compare_blames_no_node_for_a_side_file():

@@ -166,6 +166,8 @@ class Splitter:
             if reasons := dict.fromkeys(sorted(needed), _NEEDS_FIXED_SHAPES) | reasons:
                 raise _Refused(reasons, for_good)
             self._report(split)
+            if self._model.side_file and any(x.file or not x.native for x in split.parts):
+                self._report_unused_side_file(in_a_run=shapes is not None)
             whole = None if shapes else self._for_new_shapes(split)
             opened.pop_all()
         place = functools.partial(self._placement, split)
@@ -211,7 +213,8 @@ class Splitter:
 
     def _link(self, part: Part, model: Model, label: str, shapes: Shapes | None) -> Link:
         native = dataclasses.replace(self._native, model=model, label=label)
-        fallback = dataclasses.replace(self._fallback, model=model, label=label)
+        plain = self._fallback.model if model.side_file else model
+        fallback = dataclasses.replace(self._fallback, model=plain, label=label)
         if not part.native:
             return Link(model.description, fallback.engine(), None)
         engine = native.single(shapes) if shapes and not part.file else native.engine()
@@ -238,6 +241,13 @@ class Splitter:
                 f"nothing of {self._model.name} runs on {request.backend}, so all of it runs on "
                 f"{other}. The first reason: {why}"
             )
+
+    def _report_unused_side_file(self, in_a_run: bool) -> None:
+        request = self._native.request
+        reason = "its side file is for the whole model, and isn't used when nodes fall back"
+        request.unsupported("tuned_file", reason, source=request.sources.get("tuned_file", "tuner"))
+        if in_a_run:  # At load, the session does this for all the options.
+            request.report.warn_or_raise_unsupported("tuned_file")
 
     def _placement(self, split: Split, found: Sequence[Sequence[Placement]]) -> list[Placement]:
         """`found` is what each open piece says of its own nodes."""
