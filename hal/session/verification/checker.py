@@ -226,9 +226,8 @@ class Checker:
             results = run(tflite_probe.with_noise, noise) if noise else expected
             return tflite_probe.as_numbers(results)
 
-        if tflite_probe.overflows(feeds) or tflite_probe.overflows(
-            run(tflite_probe.exposing_floats)
-        ):
+        met = {**feeds, **run(tflite_probe.exposing_floats)}
+        if tflite_probe.overflow_explains(met, outputs):
             return True
         actual = tflite_probe.as_numbers(outputs)
         return rounding_explains(probe, feeds, actual, [], {}, self._precision)

@@ -1,6 +1,7 @@
 """Monte Carlo arithmetic for TensorFlow Lite models, to tell what rounding explains."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from hal.model import Model
 from hal.model.skeleton import Operator
 from hal.model.tflite_graph import TFLiteGraph
 from hal.session.verification.tolerance import Tensors
+from hal.tensors import Array
 
 # By their ONNX names. The others only move or pick values, and so every runtime agrees on them.
 _ROUNDING = """Add AveragePool Conv ConvTranspose Cos Div Elu Exp Gelu HardSwish LeakyRelu Log
@@ -78,7 +80,16 @@ def as_numbers(outputs: Tensors) -> Tensors:
     return {**outputs, **{name: x.astype(np.float32) for name, x in narrow.items()}}
 
 
-def overflows(tensors: Tensors) -> bool:
-    """The reference clamps infinity to the largest float, so it can't judge a run that has any."""
-    floats = (x for x in tensors.values() if x.dtype.kind == "f")
-    return any(not (abs(x) < _LARGEST).all() for x in floats)
+def overflow_explains(met: Tensors, outputs: Tensors) -> bool:
+    """The reference clamps infinity to the largest float, so it can't judge what follows from one.
+
+    `met` has the reference's tensors, and `outputs` the backend's. The lowest float is also how
+    models mask attention, so it excuses nothing unless the backend's outputs show an overflow.
+    """
+
+    def has(tensors: Tensors, test: Callable[[Array], Array]) -> bool:
+        return any(x.dtype.kind == "f" and test(x).any() for x in tensors.values())
+
+    return has(met, lambda x: ~(x < _LARGEST)) or (
+        has(met, lambda x: x <= -_LARGEST) and has(outputs, lambda x: ~np.isfinite(x))
+    )
