@@ -113,3 +113,15 @@ def test_ranges_from_one_shape_give_int8_for_others(tmp_path, monkeypatch):
     for images in (IMAGES[50:51], IMAGES[50:58]):
         actual, expected = scores(images, None, tuned_file="t.json"), scores(images, "onnxruntime")
         assert 1e-4 < error(actual, expected) < 0.1
+
+
+def test_each_range_is_of_its_own_input_whatever_the_order_of_the_samples(monkeypatch):
+    text = """<ir_version: 8, opset_import: ["": 17]>
+    two (float[1, 2] unused, float[1, 2] a, float[1, 2] b) => (float[1, 2] y, float[1, 2] z)
+    <float[2, 2] w = {1, 2, 3, 4}> { y = MatMul(a, w) z = MatMul(b, w) }"""
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
+    ones = np.ones((1, 2), np.float32)
+    np.savez("sample.npz", b=3 * ones, a=2 * ones, unused=9 * ones)
+    monkeypatch.setattr(guest, "_memo", {})
+    guest.derive("hal_derive", "ncnn", "model.onnx", "{}", {}, ["sample.npz"], [], "ranges.json")
+    assert json.loads(Path("ranges.json").read_text()) == {"0": 2, "1": 3}

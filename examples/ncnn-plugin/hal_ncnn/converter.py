@@ -77,7 +77,8 @@ def calibrate(job):
     graph = job.graph(shapes).graph
     nodes = [node for node in graph if node.op_type in ("Conv", "MatMul")]
     network = convert(graph, [node.inputs[0] for node in nodes], {})
-    samples = [x for x in job.samples if all(x[name].shape == shapes[name] for name in x)]
+    alike = (x for x in job.samples if all(x[name].shape == shapes[name] for name in x))
+    samples = [{value.name: x[value.name] for value in graph.inputs} for x in alike]
     found = job.call("largest_magnitudes", samples=samples, num_threads=job.threads, **network)
     pairs = zip((origin(node).index for node in nodes), found, strict=True)
     job.target.write_text(json.dumps(dict(sorted(pairs))))  # Of one node's, the largest stays.
