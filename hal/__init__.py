@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from hal.config.report import Outcome, Placement, Report, Status
     from hal.config.run_options import RunOptions
     from hal.loading import load
+    from hal.model.tflite_signatures import extract_signature
     from hal.runtime.catalogue import BackendInfo, backends
     from hal.session.profile import Profile
     from hal.session.session import Session
@@ -55,6 +56,7 @@ _HOMES = {
     "Tuning": "hal.tuning.tuner",
     "backends": "hal.runtime.catalogue",
     "compare": "hal.tools.compare",
+    "extract_signature": "hal.model.tflite_signatures",
     "load": "hal.loading",
     "patch": "hal.compat.patching",
     "run_folder": "hal.tools.folders",
@@ -91,6 +93,7 @@ __all__ = [
     "WorkerError",
     "backends",
     "compare",
+    "extract_signature",
     "load",
     "patch",
     "run_folder",

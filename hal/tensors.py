@@ -28,6 +28,8 @@ class TensorSpec:
     shape: tuple[int | str | None, ...] | None
     kind: Literal["tensor", "sequence", "map"] = "tensor"
     optional: bool = False
+    quantisation: tuple[float, int] | None = None
+    """In a .tflite model, the scale and zero point: `q` stands for `scale * (q - zero_point)`."""
 
     @property
     def static_shape(self) -> tuple[int, ...] | None:
@@ -42,7 +44,10 @@ class TensorSpec:
         return tensor if self.kind == "tensor" else f"{self.kind} of {tensor}"
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "dtype": None if self.dtype is None else self.dtype.name}
+        fields = {**vars(self), "dtype": None if self.dtype is None else self.dtype.name}
+        if self.quantisation is None:
+            del fields["quantisation"]
+        return fields
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -50,6 +55,7 @@ class TensorSpec:
         parsed: dict[str, Any] = {
             "dtype": None if dtype is None else _dtype_named(dtype),
             "shape": None if shape is None else tuple(shape),
+            "quantisation": tuple(fields.get("quantisation") or ()) or None,
         }
         return cls(**fields | parsed)
 

@@ -49,6 +49,6 @@ def random_input_flags(command: Command) -> Command:
         multiple=True,
         metavar="NAME=SIZE",
         callback=_dimensions,
-        help="The size of a named dimension in random inputs.  [default: 1]",
+        help="The size of a dimension in random inputs, by name or as INPUT:AXIS.  [default: 1]",
     )
     return seed(dimension(command))

@@ -5,6 +5,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -159,7 +160,11 @@ class Subgraph(Skeleton):
         # The converter can't know what a custom operator gives, and stores no axes for it.
         custom = (x for x in self.operators if x.kind not in _OPERATORS.values())
         unknown = not shape and any(index in operator.outputs for operator in custom)
-        return TensorSpec(tensor.name, np.dtype(tensor.dtype), None if unknown else shape)
+        spec = TensorSpec(tensor.name, np.dtype(tensor.dtype), None if unknown else shape)
+        stored = self._graph.Tensors(index).Quantization() if _is_quantised(tensor) else None
+        if stored and stored.ScaleLength() == stored.ZeroPointLength() == 1:
+            return replace(spec, quantisation=(tensor.scale, stored.ZeroPoint(0)))
+        return spec
 
 
 def _require(indices: Iterable[int], allowed: Container[int]) -> None:

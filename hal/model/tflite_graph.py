@@ -160,6 +160,16 @@ class TFLiteGraph(Subgraph):
         main = writer.subgraph(tensors, operators, self.inputs, self.outputs)
         return writer.file([main, *others], metadata or {})
 
+    def with_main(self, number: int, unused: set[int]) -> bytes:
+        """The stored file with this subgraph as its main one, and the `unused` ones emptied."""
+        writer = _Writer(self._content, self._model)
+        stored = list(map(writer.old, items(self._model, "Subgraphs")))
+        # The rest keep their numbers, by which loops and branches refer to them.
+        last = max({*range(len(stored))} - unused, default=0)
+        empty = writer.subgraph([], [], [], [])
+        others = [empty if at in unused else stored[at] for at in range(1, last + 1)]
+        return writer.file([stored[number], *others], {})
+
     def serialised_by_operator(
         self, metadata: Mapping[str, str] | None = None
     ) -> tuple[bytes, list[dict[str, Any]]]:

@@ -11,12 +11,18 @@ from hal.tensors import Array, TensorSpec, dtype_kind
 MAX_VALUES = 1 << 30
 
 
+def _named_shape(spec: TensorSpec) -> list[int | str]:
+    """A free axis with no name, as all are in a .tflite model, is called INPUT:AXIS."""
+    axes = enumerate(spec.shape or ())
+    return [size if isinstance(size, int) else size or f"{spec.name}:{at}" for at, size in axes]
+
+
 def random_inputs(
     specs: Sequence[TensorSpec], seed: int = 0, dimensions: Mapping[str, int] | None = None
 ) -> dict[str, Array]:
     """Free dimensions are 1 unless `dimensions` names them."""
     sizes = dict(dimensions or {})
-    named = {size for spec in specs for size in spec.shape or () if isinstance(size, str)}
+    named = {size for spec in specs for size in _named_shape(spec) if isinstance(size, str)}
     for name in sizes.keys() - named:
         raise InputError(f"the model has no dimension {name!r}: {suggest(name, named)}")
     generator = np.random.default_rng(seed)
@@ -24,7 +30,7 @@ def random_inputs(
     for spec in specs:
         if spec.kind != "tensor" or spec.dtype is None or spec.shape is None:
             raise InputError(f"can't make up input {spec.name!r} ({spec}): give real inputs")
-        shape = [size if isinstance(size, int) else sizes.get(size or "", 1) for size in spec.shape]
+        shape = [n if isinstance(n, int) else sizes.get(n, 1) for n in _named_shape(spec)]
         if math.prod(shape) > MAX_VALUES:
             raise InputError(f"input {spec.name!r} ({spec}) is too large to make up: {shape}")
         kind = dtype_kind(spec.dtype)
