@@ -7,7 +7,6 @@ import re
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import ai_edge_litert
@@ -28,24 +27,16 @@ def probe() -> dict[str, Any]:
     return {"version": ai_edge_litert.__version__, "devices": ["cpu"]}
 
 
-@contextlib.contextmanager
-def _without_banner() -> Iterator[None]:
+def _swallow_banner(one_node: bytes) -> None:
     """XNNPACK's first use in a process prints one, and no setting stops that."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            if _first_load.acquire(blocking=False):
-                held, stderr = stack.enter_context(tempfile.TemporaryFile()), os.dup(2)
-                stack.callback(_restore, stderr, held)
-                os.dup2(held.fileno(), 2)
-        yield
-
-
-def _restore(stderr: int, held: Any) -> None:
-    """What other threads wrote meanwhile is passed on."""
-    os.dup2(stderr, 2)
-    held.seek(0)
-    with contextlib.suppress(OSError), open(stderr, "wb") as stream:
-        stream.write(re.sub(_BANNER, b"", held.read()))
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            _interpreter(one_node, 1, True).allocate_tensors()
+        finally:
+            os.dup2(stderr.fileno(), 2)
+        held.seek(0)  # What other threads wrote meanwhile is passed on.
+        stderr.write(re.sub(_BANNER, b"", held.read()))
 
 
 def _classified(error: Exception, otherwise: type[Exception], lead: str = "") -> Exception:
@@ -91,9 +82,7 @@ class Network:
                 return resize(old)
         if self._xnnpack:  # If it fails, the built-in kernels can do it, or say why not.
             with contextlib.suppress(*_FAILURES):
-                interpreter = self._new(True)
-                with _without_banner():
-                    return resize(interpreter)
+                return resize(self._new(True))
         return resize(self._new(False))
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
@@ -124,13 +113,14 @@ class ProfiledNetwork(Network):
         with contextlib.suppress(*_FAILURES):
             self._apart = _interpreter(apart, threads, xnnpack)
             self._apart.allocate_tensors()
-            self.info["times_nodes"] = True
+            self.info["times_nodes"] = hasattr(self._apart, "_interpreter")
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
-        if self.info["times_nodes"]:
-            with self._lock, contextlib.suppress(*_FAILURES):
-                return self._run_apart({self._inputs[name]: feeds[name] for name in self._inputs})
-        self._events = []
+        with self._lock:
+            if self.info["times_nodes"]:  # Another version may have changed the private calls.
+                with contextlib.suppress(*_FAILURES, AttributeError, TypeError):
+                    return self._run_apart({at: feeds[name] for name, at in self._inputs.items()})
+            self._events = []
         return super().run(feeds)  # It has the answer, or the error in the model's own terms.
 
     def _run_apart(self, values: dict[int, Any]) -> list[Any]:
@@ -156,5 +146,8 @@ class ProfiledNetwork(Network):
         return self._events
 
 
-def open_network(apart: bytes = b"", **arguments: Any) -> Network:
+def open_network(one_node: bytes, apart: bytes = b"", **arguments: Any) -> Network:
+    if arguments["xnnpack"] and _first_load.acquire(blocking=False):
+        with contextlib.suppress(OSError):
+            _swallow_banner(one_node)
     return ProfiledNetwork(apart, **arguments) if apart else Network(**arguments)

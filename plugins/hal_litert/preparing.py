@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hal.plugin import Guard, Preparation, Request, UnsupportedError, cpu_features
-from hal.plugin.tflite import TFLiteGraph, place_guards
+from hal.plugin.tflite import Operator, TFLiteGraph, place_guards
 
 # By their ONNX names. The others, such as pools, may turn NaN into an ordinary number.
 _KEEP_NAN = """Abs Add Concat Conv Cos Div Elu Embedding Equal Gather GatherND Gelu Greater
@@ -66,7 +66,7 @@ def _nan_guards(graph: TFLiteGraph, xnnpack: bool) -> Iterator[Guard]:
         for index in operands:
             if graph.tensors[index].dtype == "float32" and index not in watched:
                 watched.add(index)
-                problem = f"{operator.place} got NaN, which it would hide"
+                problem = f"{operator.place} got NaN, which it would hide, or opposite infinities"
                 yield Guard(graph.total(index, operator), -math.inf, math.inf, problem)
 
 
@@ -92,9 +92,17 @@ def _fp16_guards(graph: TFLiteGraph) -> Iterator[Guard]:
             yield Guard(index, 1 - _LARGEST_HALF, _LARGEST_HALF - 1, problem)
 
 
+def _one_node() -> bytes:
+    graph = TFLiteGraph(TFLiteGraph.blank())
+    x = graph.add_constant(np.zeros(1, np.float32))
+    graph.operators.append(Operator("ABS", [x], [graph.add_tensor([1], x)], ("", "ABS")))
+    return graph.serialised()
+
+
 def prepare(job: Preparation) -> dict[str, Any]:
     fp16, description = job.settings["fp16"], job.model.description
     metadata = {_PRECISION: "fp16accfp16"} if fp16 else {}
+    (job.folder / "one_node.tflite").write_bytes(_one_node())
     with TFLiteGraph.reading(job.model) as graph:
         inputs, stored = [graph.tensors[index] for index in graph.inputs], len(graph.tensors)
         # A free axis is stored as 1, which may be too short unless it is the batch.

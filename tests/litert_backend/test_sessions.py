@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter
 
 import hal
 from hal.model import read_model
@@ -37,7 +38,31 @@ session.run([[0.0] * 8])
 os.write(2, session.backend.encode())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
-    assert (done.stdout, done.stderr) == (b"", b"mine.litert")
+    assert (done.stdout, done.stderr) == (b"", b"mine.mine.litert")
+
+
+def test_standard_error_is_left_alone_while_the_model_is_allocated():
+    script = """
+import os, sys, hal
+from ai_edge_litert.interpreter import Interpreter
+allocate, own = Interpreter.allocate_tensors, os.fstat(2)
+def watched(self):
+    if self.get_input_details():
+        print(os.path.samestat(own, os.fstat(2)))
+    allocate(self)
+Interpreter.allocate_tensors = watched
+hal.load(sys.stdin.buffer.read(), context=hal.Context(verify=False))
+"""
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, input=flatbuffer.dense(), capture_output=True, check=True)
+    assert (done.stdout, done.stderr) == (b"True\n", b"")
+
+
+def test_profiling_outlives_a_change_in_litert_s_private_calls(monkeypatch):
+    with load(flatbuffer.dense(), profiling=True, verify=False) as session:
+        wrapper = type(Interpreter(model_content=flatbuffer.dense())._interpreter)
+        monkeypatch.delattr(wrapper, "ResizeInputTensor")
+        np.testing.assert_allclose(session.run(flatbuffer.X)["y"], flatbuffer.Y, rtol=1e-5)
 
 
 def test_without_the_extra_the_other_backends_run_unverified(monkeypatch):
