@@ -75,7 +75,14 @@ class Preparation:
 
         The network may give further results for them, after its outputs. hal drops those.
         """
+        for guard in guards:
+            if not isinstance(guard.tensor, str | int | np.integer):
+                raise self._bad_guard(guard.tensor, "neither a name nor a position")
         self._guards += guards
+
+    def _bad_guard(self, tensor: object, what: str) -> BackendUnavailableError:
+        fault = f"it guards {tensor!r}, which is {what}"
+        return BackendUnavailableError(f"the {self._plugin.name} plugin is broken: {fault}")
 
     def call(self, function: str, /, **arguments: Any) -> Any:
         """Call a function of the driver, wherever the runtime is."""
@@ -134,10 +141,7 @@ class Preparation:
         elif tensor in outputs and tensor not in inputs:
             tensor = outputs.index(tensor)
         elif tensor not in inputs and outputs:  # A runtime's own format may not list them.
-            raise BackendUnavailableError(
-                f"the {self._plugin.name} plugin is broken: it guards {tensor!r}, which is no "
-                "input of the model and no output of the network"
-            )
+            raise self._bad_guard(tensor, "no input of the model and no output of the network")
         return Guard(tensor, np.asarray(low).item(), np.asarray(high).item(), problem)
 
 

@@ -68,9 +68,10 @@ def test_a_lack_of_memory_is_never_the_requests_fault():
         session.run([1, 2])
 
 
-def test_a_guard_on_an_unknown_name_fails_the_load(monkeypatch):
-    monkeypatch.setattr("hal_declaring.guards", [Guard("w", 0, 1, "")])
-    with pytest.raises(hal.BackendUnavailableError, match="guards 'w', which is no input"):
+@pytest.mark.parametrize("tensor", ["w", ["w"]])
+def test_a_guard_on_an_unknown_name_fails_the_load(monkeypatch, tensor):
+    monkeypatch.setattr("hal_declaring.guards", [Guard(tensor, 0, 1, "")])
+    with pytest.raises(hal.BackendUnavailableError, match=r"guards .?'w'.?, which is no input"):
         load(TWO)
 
 
