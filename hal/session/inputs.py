@@ -80,6 +80,8 @@ def _tensor(spec: TensorSpec, value: Any) -> Array:
         hint = ""
         if (came, expected) == ("int", "float"):
             hint = f"scale it as the model expects, then use .astype('{dtype}')"
+        elif came == "float" and spec.quantisation:
+            hint = "quantise it, as round(x / {:.9g}) + {}, clipped".format(*spec.quantisation)
         raise _wrong(spec, _shown(array), hint)
     if expected == "bool":
         return array.astype(dtype)

@@ -39,8 +39,8 @@ def _swallow_banner(one_node: bytes) -> None:
         stderr.write(re.sub(_BANNER, b"", held.read()))
 
 
-def _classified(error: Exception, otherwise: type[Exception], lead: str = "") -> Exception:
-    cause = re.sub(r"See instructions: \S+|\S+\.(cc|h)\b(:\d+)?|(?=Node number)", " ", str(error))
+def _classified(error: str, otherwise: type[Exception], lead: str = "") -> Exception:
+    cause = re.sub(r"See instructions: \S+|\S+\.(cc|h)\b(:\d+)?|(?=Node number)", " ", error)
     if re.search(_NO_MEMORY, cause := " ".join(cause.split())):
         return MemoryError(cause)
     return NotImplementedError(cause) if re.search(_REFUSAL, cause) else otherwise(lead + cause)
@@ -57,12 +57,12 @@ class Network:
         self._new = functools.partial(_interpreter, model, threads)
         self._xnnpack, self._resets = xnnpack, wiring["variables"]
         self._inputs, self._outputs = wiring["inputs"], wiring["outputs"]
-        self._lock = threading.Lock()
+        self._lock, self._errors = threading.Lock(), ""
         self._interpreter: Any = None
         try:
             self._allocate({name: tuple(shape) for name, shape in wiring["shapes"].items()})
         except _FAILURES as error:
-            verdict = _classified(error, RuntimeError)
+            verdict = _classified(str(error), RuntimeError)
             if type(verdict) is not RuntimeError or not wiring["may_not_fit"]:
                 raise verdict from None
 
@@ -100,8 +100,10 @@ class Network:
                     interpreter.set_tensor(index, feeds[name])
                 interpreter.invoke()
                 return list(map(np.asarray, map(interpreter.get_tensor, self._outputs)))
-            except _FAILURES as error:
-                raise _classified(error, ValueError, "it can't take these inputs: ") from None
+            except _FAILURES as error:  # An interpreter repeats all its earlier errors first.
+                cause, self._errors = str(error).removeprefix(self._errors), str(error)
+                cause = cause or self._errors
+                raise _classified(cause, ValueError, "it can't take these inputs: ") from None
 
 
 class ProfiledNetwork(Network):

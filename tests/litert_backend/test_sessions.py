@@ -187,6 +187,22 @@ def test_integers_that_would_crash_the_process_are_errors():
         load(net)
 
 
+def test_an_error_does_not_repeat_those_of_earlier_requests():
+    net = Net()
+    picked = net.add("GATHER", np.int32([4, 6]), net.feed(np.int32([1])), shape=[1], dtype=np.int32)
+    net.add("FLOOR_DIV", picked, net.feed(np.int32([2])), dtype=np.int32)
+    messages = []
+    with load(net) as session:
+        for values in ([[5], [2]], [[1], [0]], [[5], [2]], [[5], [2]]):
+            with pytest.raises(hal.InputError) as caught:
+                session.run(dict(zip(net.feeds, values, strict=True)))
+            messages.append(str(caught.value))
+        assert [y.tolist() for y in session.run(net.feeds).values()] == [[3]]
+    assert "FLOOR_DIV" in messages[1]
+    assert "GATHER" not in messages[1]
+    assert messages[0] == messages[2] == messages[3]
+
+
 @pytest.mark.parametrize("inputs", [[0, -1, 2], [0, 2, 1]])
 def test_a_damaged_model_is_a_model_error_at_load(inputs):
     def change(model):

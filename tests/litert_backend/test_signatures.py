@@ -99,6 +99,14 @@ def test_specs_have_litert_s_quantisation(data, tmp_path, name):
         assert found == [pair if pair[0] else None for pair in stored]
 
 
+def test_floats_for_a_quantised_input_get_the_formula(data):
+    with (
+        hal.load(data / "mlperf-tiny" / "kws_ref_model.tflite") as session,
+        pytest.raises(hal.InputError, match=r"round\(x / 0\.5847\d+\) \+ 83"),
+    ):
+        session.run(np.zeros((1, 49, 10, 1), np.float32))
+
+
 def test_dim_sizes_an_axis_that_has_no_name(tmp_path):
     net = Net()
     net.add("NEG", net.feed(X))
