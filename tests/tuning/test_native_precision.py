@@ -12,12 +12,14 @@ from click.testing import CliRunner
 import graphs
 import hal
 from hal.cli import main
+from hal.config import registry
 from hal.model import read_model
 from hal.plugin import Lossy, Recipe
 from hal.session.session import runner_of
 from hal.storage.cache import Cache
 from hal.tools.folders.upload import Upload
-from hal.tuning import tuned_file
+from hal.tuning import guest, tuned_file
+from hal.tuning.arena import Arena
 from hal.tuning.embedding import embed
 from hal.tuning.entry import Hardware, Split, TunedEntry, serialise
 
@@ -120,6 +122,24 @@ def test_tuning_tries_a_lossy_option_only_under_a_budget(monkeypatch):
         hal.tune("m.onnx", SAMPLES, "t.json", **how)
 
 
+@pytest.mark.parametrize("variant", [False, True])
+def test_a_backend_that_is_slow_in_fp32_still_wins_by_its_lossy_candidate(monkeypatch, variant):
+    def race(_, *contenders, **__):
+        one, other = (
+            10 if x.candidate.lossy else 0.01 if x.candidate.backend == "lossy" else 1
+            for x in contenders[:2]
+        )
+        return one / other, True
+
+    if variant:
+        monkeypatch.setenv("LOSSY_VARIANT", "1")
+    monkeypatch.setattr(Arena, "race", race)
+    monkeypatch.setattr(registry, "names", lambda: ["onnxruntime", "lossy"])
+    monkeypatch.setattr("hal.system.cpu.features", frozenset)  # So that bf16 is no candidate.
+    entry = hal.tune("m.onnx", SAMPLES, "t.json", context=FIXED, max_error=0.5).entry
+    assert entry.candidate == f"lossy, {'rough' if variant else 'own format'}"
+
+
 def test_the_tuned_file_carries_what_a_recipe_wrote_in_its_own_format():
     how = {"backend": "lossy", "context": FIXED, "time_limit": 500, "max_error": 0.5}
     entry = hal.tune("m.onnx", SAMPLES, "t.json", **how).entry
@@ -176,6 +196,15 @@ def test_a_side_file_is_neither_given_to_the_fallback_nor_claimed_when_nodes_fal
     write_entry("3", lossy=True)
     with load(tuned_file="t.json", fallback="onnxruntime") as session:
         assert (factor(session), session.report["tuned_file"].status) == (3, "emulated")
+
+
+@pytest.mark.filterwarnings("ignore:.*nothing of:hal.BackendWarning")
+def test_a_side_file_that_goes_unused_is_no_candidate():
+    Path("own.factor").write_text("3")
+    context = hal.Context(fallback="onnxruntime", force_unsupported=[0]).to_json()
+    tuned = {"fields": {}, "options": {}, "lossy": True}
+    with pytest.raises(hal.UnsupportedError, match="side file is for the whole model"):
+        guest.load("m.onnx", "own.factor", "lossy", context, tuned, [], False)
 
 
 def test_compare_blames_no_node_for_a_side_file():
