@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -45,12 +46,13 @@ class Runner:
     def request(self) -> Request:
         return self.factories[0].request
 
-    @property
+    @functools.cached_property
     def description(self) -> Description:
         """For a runtime's own format, only the open network knows the inputs and outputs."""
         description = self.plan.model.description
-        if description.stored_shapes:
-            return self.request.model.description
+        if description.stored_shapes:  # It runs whole, and not every backend can resize it.
+            used = {place.backend for place in self.engine.placement()}
+            return self.factories[0 if self.request.backend in used else -1].model.description
         if description.outputs or not isinstance(self.engine, SingleNetwork):
             return description
         return self.engine.describe()

@@ -120,6 +120,20 @@ def test_the_other_backends_are_verified_against_it(data, backend, name):
         assert session.report["verify"].reason.startswith("3 of the first 3")
 
 
+@pytest.mark.filterwarnings("ignore::hal.BackendWarning")
+@pytest.mark.parametrize(
+    ("backend", "fallback", "batch"), [("litert", "armnn", 1), ("armnn", "litert", None)]
+)
+def test_a_model_that_falls_back_takes_the_shapes_of_the_fallback(data, backend, fallback, batch):
+    path = data / "mlperf-tiny" / "ad01_int8.tflite"
+    context = ONE_THREAD.replace(fallback=fallback, force_unsupported=[0])
+    with hal.load(path, backend, context) as session:
+        (spec,) = session.inputs
+        assert spec.shape == (batch, 640)
+        (y,) = session.run(drawn(spec, 0, batch or 3)).values()
+        assert y.shape == (batch or 3, 640)
+
+
 def test_tuning_tries_the_backends_that_take_the_format(data, tmp_path):
     path = data / "mlperf-tiny" / "pretrainedResnet.tflite"
     samples = [{"input_1": x} for x in np.random.default_rng(0).random((4, 1, 32, 32, 3), "f4")]

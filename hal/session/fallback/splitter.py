@@ -213,12 +213,14 @@ class Splitter:
 
     def _link(self, part: Part, model: Model, label: str, shapes: Shapes | None) -> Link:
         native = dataclasses.replace(self._native, model=model, label=label)
-        plain = self._fallback.model if model.side_file else model
-        fallback = dataclasses.replace(self._fallback, model=plain, label=label)
+        # The fallback's whole model has no side file, and perhaps only a .tflite's stored shapes.
+        its_own = model if part.file else self._fallback.model
+        fallback = dataclasses.replace(self._fallback, model=its_own, label=label)
         if not part.native:
             return Link(model.description, fallback.engine(), None)
         engine = native.single(shapes) if shapes and not part.file else native.engine()
-        can_stand_in = model.format in fallback.plugin.backend.formats
+        rigid = model.description.has_free_shapes and not its_own.description.has_free_shapes
+        can_stand_in = model.format in fallback.plugin.backend.formats and not rigid
         return Link(model.description, engine, fallback.engine if can_stand_in else None)
 
     def _blamed(self, part: Part, error: Exception, patient: bool) -> dict[int, str]:
