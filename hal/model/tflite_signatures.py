@@ -12,6 +12,9 @@ from hal.model.tflite_format import items, name_of
 from hal.model.tflite_graph import TFLiteGraph
 from hal.storage.cache import Cache
 
+# How the kinds of operator that have subgraphs begin. One that is too new for a name may too.
+_MAY_CALL = ("CALL", "IF", "REDUCE_WINDOW", "STABLEHLO_", "WHILE", "operator ")
+
 
 def extract_signature(model: ModelSource, name: str | None = None) -> bytes:
     """A .tflite model that runs this signature, whose inputs and outputs have its names.
@@ -22,7 +25,8 @@ def extract_signature(model: ModelSource, name: str | None = None) -> bytes:
     if source.format != "tflite":
         raise ModelError(f"{source.name} has no signatures, as it isn't a .tflite model")
     with TFLiteGraph.reading(source) as whole:
-        tables = items(tflite.Model.GetRootAs(source.read()), "SignatureDefs")
+        root = tflite.Model.GetRootAs(source.read())
+        tables = items(root, "SignatureDefs")
         signatures = {(table.SignatureKey() or b"").decode(): table for table in tables}
         if not signatures:
             raise ModelError(f"{source.name} has no signatures: load it as it is")
@@ -34,6 +38,9 @@ def extract_signature(model: ModelSource, name: str | None = None) -> bytes:
             raise ModelError(f"{source.name} has no signature {name!r}: {hint}")
         entry_points = {table.SubgraphIndex() for table in signatures.values()}
         graph = TFLiteGraph(whole.with_main(signature.SubgraphIndex(), entry_points))
+        if not any(operator.kind.startswith(_MAY_CALL) for operator in graph.operators):
+            # Another signature's loops would make Arm NN refuse the model.
+            graph = TFLiteGraph(graph.with_main(0, set(range(root.SubgraphsLength()))))
         _rename(graph, signature)
         return graph.serialised()
 

@@ -68,6 +68,11 @@ def test_the_only_signature_needs_no_name_and_runs_on_any_backend(backend):
     np.testing.assert_allclose(scores, flatbuffer.Y, rtol=1e-5)
 
 
+def test_the_branches_of_another_signature_are_left_out():
+    with hal.load(hal.extract_signature(two_signatures(), "subtract"), "armnn") as session:
+        np.testing.assert_equal(session.run({"a": X, "b": 3 * X}), {"difference": 2 * X})
+
+
 def damaged(*fields):
     return flatbuffer.dense(lambda m: setattr(m, "signatureDefs", [signature("s", *fields)]))
 
