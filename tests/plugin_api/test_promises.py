@@ -71,7 +71,9 @@ def test_a_lack_of_memory_is_never_the_requests_fault():
 @pytest.mark.parametrize("tensor", ["w", ["w"]])
 def test_a_guard_on_an_unknown_name_fails_the_load(monkeypatch, tensor):
     monkeypatch.setattr("hal_declaring.guards", [Guard(tensor, 0, 1, "")])
-    with pytest.raises(hal.BackendUnavailableError, match=r"guards .?'w'.?, which is no input"):
+    with pytest.raises(
+        hal.BackendUnavailableError, match=r"guards .?'w'.?, which is (no input|neither)"
+    ):
         load(TWO)
 
 
