@@ -362,6 +362,9 @@ def _stream_plans(plan: Plan, request: Request) -> list[Plan]:
     count = plan.context.streams
     if count == 1:
         return []
+    if "ASSIGN_VARIABLE" in plan.model.description.operators:
+        request.unsupported("streams", "each would have its own state, and see only some requests")
+        return []
     plans = []
     for index in range(count):
         threads = len(range(index, request.threads, count)) or 1

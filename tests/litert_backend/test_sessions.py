@@ -113,7 +113,7 @@ def test_each_request_to_a_recurrent_layer_starts_afresh():
         assert [session.run(ones)["t5"].tolist() for _ in range(2)] == [[[3, 3], [3, 3]]] * 2
 
 
-def test_a_streaming_model_keeps_its_variables_and_is_not_verified():
+def streaming():
     net, one = Net(), np.ones(1, np.float32)
     x = net.feed(one)
     handle = net.add("VAR_HANDLE", shape=[], options="VarHandle", sharedName="total")
@@ -121,9 +121,23 @@ def test_a_streaming_model_keeps_its_variables_and_is_not_verified():
     net.add("ASSIGN_VARIABLE", handle, x)
     net.graph.operators[-1].outputs = []
     net.add("READ_VARIABLE", handle, shape=[1])
+    return net, one
+
+
+def test_a_streaming_model_keeps_its_variables_and_is_not_verified():
+    net, one = streaming()
     with load(net) as session:
         assert [y.tolist() for y in session.run(2 * one).values()] == [[2]]
         assert "keeps a state" in session.report["verify"].reason
+
+
+def test_streams_do_not_split_a_streaming_model_s_state():
+    net, one = streaming()
+    with pytest.warns(hal.OptionWarning, match="its own state"):
+        session = load(net, streams=2, threads=2)
+    with session:
+        assert [y["t3"].item() for y in session.map(k * one for k in range(9))] == [*range(9)]
+        assert session.report["streams"].status == "unsupported"
 
 
 def weights(*shape):
