@@ -62,10 +62,10 @@ def as_sub_pixel_convolution(node: Any) -> bool:
     result = insert(node, "Conv", *operands, pads=[tap - 1 for tap in taps] * 2)
     if rank == 2:
         result = insert(node, "DepthToSpace", result, blocksize=stride)
-    else:
-        result = insert(node, "Reshape", result, np.array([0, stride, outputs, -1]))
-        result = insert(node, "Transpose", result, perm=[0, 2, 3, 1])
-        result = insert(node, "Reshape", result, np.array([0, 0, -1]))
+    else:  # With channels last it is only a Reshape, and int8 convolutions are in that layout.
+        result = insert(node, "Transpose", result, perm=[0, 2, 1])
+        result = insert(node, "Reshape", result, np.array([0, -1, outputs]))
+        result = insert(node, "Transpose", result, perm=[0, 2, 1])
     if any(pads):
         ends = np.array([-pad or 2**63 - 1 for pad in pads[rank:]])
         result = insert(node, "Slice", result, np.array(pads[:rank]), ends, np.arange(2, 2 + rank))
