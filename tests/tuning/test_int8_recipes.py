@@ -289,3 +289,12 @@ def test_the_models_own_noise_does_not_hide_the_sensitive_layer(tmp_path):
         "dynamic int8 (no smoothing)"
     )
     assert dict(PLUGIN.hook.hal_rank_layers(job=job))["second"] > 0.9
+
+
+def test_a_convolution_in_float_reads_what_its_int8_neighbour_rounds_unrounded(tmp_path):
+    text = """(float[n, 16, 32] x) => (float[n, 16, 30] y, float[n, 16, 30] z) {
+        h = Tanh(x) \n [kept] y = Conv(h, u) \n [other] z = Conv(h, v) }"""
+    model = graphs.model(text, u=weights(16, 16, 3, seed=0), v=weights(16, 16, 3, seed=1))
+    recipes = Recipes(model, list(graphs.random(20, 2, 16, 32)), tmp_path)
+    assert recipes.error("static int8") > 1e-3
+    assert recipes.error("static int8", ["kept"]) < 1e-5

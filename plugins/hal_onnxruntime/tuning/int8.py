@@ -83,27 +83,32 @@ def _data(node: Any) -> Any:
     return node.inputs[:1] if node.op_type in _KEEP_SCALE else node.inputs
 
 
-def _between_layers(graph: ir.Graph, layers: Sequence[Layer]) -> Iterator[ir.Value]:
-    """What convolutions read and give, and what stays in int8 from one to the next."""
+def _computed_in_int8(graph: ir.Graph, layers: Sequence[Layer]) -> list[ir.Value]:
+    """What convolutions give, and what stays in int8 from one to the next."""
     convolutions = [layer for layer in layers if layer.is_convolution]
-    found = {layer.source: None for layer in convolutions}
-    found |= {_after_clamp(layer.result): None for layer in convolutions if not _is_product(layer)}
+    sources = {layer.source for layer in convolutions}
+    found = {_after_clamp(layer.result): None for layer in convolutions if not _is_product(layer)}
     glue = [node for node in graph if node.op_type in _GLUE and not node.domain]
-    upstream = {layer.source for layer in convolutions}
+    upstream = set(sources)
     for node in reversed(glue):
         if _after_clamp(node.outputs[0]) in upstream:
             upstream.update(_data(node))
     for node in glue:
         # A detector's head reshapes its boxes and scores to join them, and they differ in range.
         leaves = node.op_type in _MOVES and node.outputs[0] not in upstream
-        if not leaves and all(x in found for x in _data(node)):
+        if not leaves and all(x in found or x in sources for x in _data(node)):
             found[_after_clamp(node.outputs[0])] = None
-    yield from found
+    return list(found)
+
+
+def _between_layers(graph: ir.Graph, layers: Sequence[Layer]) -> list[ir.Value]:
+    sources = (layer.source for layer in layers if layer.is_convolution)
+    return list(dict.fromkeys([*sources, *_computed_in_int8(graph, layers)]))
 
 
 def rounded_because_of(graph: ir.Graph, layers: Sequence[Layer]) -> dict[Layer, list[ir.Value]]:
     """Each convolution's result, and the tensors that it is the first to keep in int8."""
-    unclaimed, claims = list(_between_layers(graph, layers)), {}
+    unclaimed, claims = _between_layers(graph, layers), {}
     for layer in (layer for layer in layers if not _is_product(layer)):
         without = set(_between_layers(graph, [x for x in layers if x is not layer]))
         own = (x for x in unclaimed if x not in without and x is not layer.source)
@@ -121,10 +126,10 @@ def _rectified(layers: Sequence[Layer]) -> Iterator[ir.Value]:
 
 
 def _shared(work: Quantisation) -> list[ir.Value]:
-    """All readers of these take them rounded. Other inputs are rounded for their layers alone."""
+    """The readers of these take them rounded. Other inputs are rounded for their layers alone."""
     if work.recipe.get("fused"):
         return list(_rectified(work.layers))
-    return list(_between_layers(work.model.graph, work.layers))
+    return _between_layers(work.model.graph, work.layers)
 
 
 def calibrate(work: Quantisation) -> dict[ir.Value, Grid]:
@@ -170,14 +175,17 @@ def quantise_statically(job: Derivation) -> None:
     graph, fused = work.model.graph, work.recipe.get("fused")
     layers = {layer.node: layer for layer in work.layers}
     shared = set(_shared(work))
+    # A convolution that is kept in float reads a float where there is one.
+    only_rounded = shared if fused else set(_computed_in_int8(graph, work.layers))
     hard = costly_activations(work, share) if (share := work.recipe.get("hard_swish")) else []
     grids = calibrate(work)
     scales = {node: grids[layer.source][0] for node, layer in layers.items()}
     readers: dict[ir.Value, list[tuple[ir.Node, int]]] = {}
     exact = deciding_sizes(graph)
     for node in (node for node in graph if node not in exact):
+        rounded = only_rounded if node.op_type == "Conv" else shared
         for index, value in enumerate(node.inputs):
-            if value in grids and (value in shared or node in layers):
+            if value in grids and (value in rounded or node in layers):
                 readers.setdefault(value, []).append((node, index))
     products = [] if fused else list(filter(_is_product, work.layers))
     for value, uses in readers.items():
