@@ -14,6 +14,7 @@ from hal.tuning.tournament import Result, Tournament, failure
 from hal.tuning.trial import Trial
 
 _MOST_STEPS = 8
+_BISECTIONS = 2
 _SMALL_EXCESS = 4
 """Another recipe of the same family seldom divides the error by more."""
 _WITHIN_REACH = 0.6
@@ -177,13 +178,24 @@ class _Family:
             if count >= len(layers):
                 break
             result = self.try_recipe(recipe, layers[:count])
-            between = (too_few + count) // 2
-            if result is Result.WON and between > too_few and not rapid:
-                self.try_recipe(recipe, layers[:between])
+            if result is Result.WON and not rapid:
+                self._bisect(recipe, layers[:count], too_few)
             if result is not Result.INACCURATE:
                 break
             too_few, excess = count, tournament.excess
         return bool(ranking)
+
+    def _bisect(self, recipe: Recipe, enough: Sequence[str], too_few: int) -> None:
+        for _ in range(_BISECTIONS):
+            if (count := (too_few + len(enough)) // 2) == too_few:
+                return
+            result = self.try_recipe(recipe, enough[:count])
+            if result is Result.WON:
+                enough = enough[:count]
+            elif result is Result.INACCURATE:
+                too_few = count
+            else:
+                return
 
     def try_recipe(self, recipe: Recipe, keep_float: Sequence[str] = ()) -> Result:
         """Derive one model, and give its best result on the runners."""
