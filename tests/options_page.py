@@ -49,6 +49,7 @@ CONTEXT_SAMPLES = {
     "verify": {"verify": True},
     "fallback": {"fallback": "mindspore-lite"},
     "force_unsupported": {"fallback": "mindspore-lite", "force_unsupported": ["MaxPool"]},
+    "parallel_groups": {"trim_padding": True, "parallel_groups": 2},
     "timeout": {"timeout": 600},
     "load_timeout": {"load_timeout": 601, "isolate": True},
     "name": {"name": "kiosk"},

@@ -11,7 +11,7 @@ from hal.config.context import Context
 
 NO_BEARING_ON_RESULTS = (
     *("verify", "strict", "verbose", "name", "dump_dir", "profiling", "cache", "cache_dir"),
-    *("record_dir", "streams", "max_batch", "trim_padding"),
+    *("record_dir", "streams", "max_batch", "trim_padding", "parallel_groups"),
 )
 # A plan's context has what tuning chose, and a derived model is in no tuned file.
 TUNING = ("tuned_file", "tuning_mode", "tuning_level", "tuning_goal")

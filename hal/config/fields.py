@@ -127,6 +127,9 @@ class ContextFields(Options):
     trim_padding: bool = False
     """Don't compute the positions that a mask input marks as padding. Outputs have zeros there."""
 
+    parallel_groups: Annotated[Integer, Field(ge=1, le=MAX_STREAMS)] = 1
+    """How many of `trim_padding`'s groups of rows run at once, sharing the threads."""
+
     isolate: bool | None = None
     """Run in a worker process. By default, only when the backend or `timeout` needs one."""
 

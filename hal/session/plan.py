@@ -128,7 +128,7 @@ class Plan:
     def for_copy(self, **changes: Any) -> Self:
         """For a further network of the same session, which leaves dumps and queues to that."""
         alone: dict[str, Any] = {"streams": 1, "max_batch": 1, "run_options": {}}
-        context = self.context.without("dump_dir", "record_dir", "trim_padding")
+        context = self.context.without("dump_dir", "record_dir", "trim_padding", "parallel_groups")
         context = context.replace(**alone | changes)
         return self.replace(context=context, sources={}, outcomes={}, input_ranges={}, quiet=True)
 

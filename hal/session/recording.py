@@ -44,7 +44,7 @@ _KEPT_AT_ANY_RATE = 200
 _WRITES_PER_PRUNING = 16
 _FIELDS = (
     *("threads", "bind_mode", "devices", "vendor", "allocator", "streams", "max_batch"),
-    *("trim_padding", "fallback", "force_unsupported", "tuning_goal"),
+    *("trim_padding", "parallel_groups", "fallback", "force_unsupported", "tuning_goal"),
 )
 
 

@@ -8,14 +8,13 @@ import functools
 import os
 import pickle
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 from hal.config.context import Context
 from hal.config.report import Placement, Report
 from hal.errors import ContextError, Error, InputError, ModelError, RunError, suggest
 from hal.model import Description
-from hal.plugin.request import Request
 from hal.runtime.base import Call, Compute, closed_error
 from hal.session import reporting
 from hal.session.copies import Copies
@@ -27,6 +26,7 @@ from hal.session.relaxing import relaxed_copy
 from hal.session.run_options import RunOptionsTranslator
 from hal.session.runner import Runner, open_runner
 from hal.session.scheduling.batching import Batcher, Outputs, Results
+from hal.session.shares import group_plans, stream_plans
 from hal.system import forking
 from hal.tensors import Feeds, TensorSpec
 
@@ -224,7 +224,7 @@ class Session:
 
                 trimmer = start_trimming(runner, opened)
             batcher = Batcher(runner, trimmer)
-            streams = _stream_plans(plan, request)
+            streams, groups = stream_plans(plan, request), group_plans(plan, request, bool(trimmer))
             reporting.report_unmentioned(request)
             run_options = RunOptionsTranslator(runner.factories)
             copies = Copies(plan, functools.partial(_open_copy, runner, self._profiler))
@@ -241,7 +241,10 @@ class Session:
             self.overridable_inputs: tuple[TensorSpec, ...] = description.overridable
             self._output_names = [spec.name for spec in self.outputs]
             self._check = InputChecker.for_model(description).check
-            self._runner, self._batcher, self._streams = runner, batcher, streams
+            self._runner, self._batcher, self._streams = runner, batcher, len(streams)
+            for_groups = {f"group {index}": share for index, share in enumerate(groups)}
+            self._shares: Mapping[Any, Plan] = {**dict(enumerate(streams)), **for_groups}
+            self._groups = list(for_groups)
             self._run_options, self._trimmer = run_options, trimmer
             self._copies, self._pruner = copies, Pruner(plan, runner.engine.entry)
             self._range_guard = RangeGuard(plan, request) if plan.input_ranges else None
@@ -284,16 +287,19 @@ class Session:
         """Above verification, which so checks each run on the inputs that it really had."""
         if self._trimmer is None or self._compute is closed:
             return self._serve(feeds, call, stream)
-        return self._trimmer.run(lambda part: self._serve(part, call, stream), feeds)
+        # A stream has only its own share of the threads.
+        shares = [stream] if stream in self._shares else [None, *self._groups]
+        whole, *parallel = (functools.partial(self._serve, call=call, share=x) for x in shares)
+        return self._trimmer.run(whole, feeds, parallel)
 
-    def _serve(self, feeds: Feeds, call: Call | None, stream: int | None = None) -> Outputs:
+    def _serve(self, feeds: Feeds, call: Call | None, share: Hashable = None) -> Outputs:
         """Hand the request to the copy that is for it, if there is one."""
         copies, guard = self._copies, self._range_guard
         if guard and (original := guard.diverts(copies, feeds)):
             return original._serve(feeds, call)
-        # A stream is opened by its first request, and so on its own thread.
-        if stream is not None and stream < len(plans := self._streams):
-            return copies.get(stream, lambda *_: plans[stream])._serve(feeds, call)
+        # A share is opened by its first request, and so on its own thread.
+        if share in (plans := self._shares):
+            return copies.get(share, lambda *_: plans[share])._serve(feeds, call)
         if call and call.timeout and self._run_options.can_isolate:  # Only a worker can be stopped.
             isolated = copies.get("isolated", lambda plan, _: plan.for_copy(isolate=True))
             return isolated._answer(feeds, call)
@@ -341,8 +347,7 @@ class Session:
                 with forking.postponed():
                     from hal.session.scheduling.scheduler import Scheduler
 
-                streams = len(self._streams) or 1
-                scheduler = Scheduler(self._check, streams, self._batcher, self.close)
+                scheduler = Scheduler(self._check, self._streams or 1, self._batcher, self.close)
                 self._resources.callback(scheduler.close)
                 self._scheduler = scheduler
             return scheduler
@@ -355,24 +360,6 @@ def _open_copy(
     if plan.runs is of.plan.runs:
         copy._verifier = of.verifier
     return copy
-
-
-def _stream_plans(plan: Plan, request: Request) -> list[Plan]:
-    """A network for each stream, with its share of threads and cores. None for just one stream."""
-    count = plan.context.streams
-    if count == 1:
-        return []
-    if "ASSIGN_VARIABLE" in plan.model.description.operators:
-        request.unsupported("streams", "each would have its own state, and see only some requests")
-        return []
-    plans = []
-    for index in range(count):
-        threads = len(range(index, request.threads, count)) or 1
-        cores = request.cores and request.cores[index % len(request.cores) :: count]
-        plans.append(plan.for_copy(threads=threads, cores=cores))
-    shares = ", ".join(str(stream.context.threads) for stream in plans)
-    request.emulated("streams", f"each has its own copy of the network, with {shares} threads")
-    return plans
 
 
 def runner_of(session: Session) -> Runner:

@@ -25,7 +25,7 @@ from hal.system import cpu
 
 FORMAT = 2
 MAX_BYTES = 4 << 20
-_SCHEDULING = ("streams", "max_batch", "trim_padding")
+_SCHEDULING = ("streams", "max_batch", "trim_padding", "parallel_groups")
 PRECISION = {
     "cpu": ("cpu_fp16", "fast_math"),
     "gpu": ("gpu_fp16", "fast_math"),

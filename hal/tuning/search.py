@@ -15,6 +15,7 @@ from hal.tuning.tournament import Result, Tournament
 
 _BATCHES = {"rapid": (8, 32), "normal": (8, 32, 128), "exhaustive": (4, 8, 16, 32, 64, 128, 256)}
 _ACCELERATOR_STREAMS = (2, 4)
+_PARALLEL_GROUPS = (2, 4, 8)
 _WITHIN_REACH = 0.7
 _MOST_SHAPES = 8
 
@@ -73,10 +74,12 @@ class Search:
         if self._has_budget:
             self._recipes.try_all(likely, lossy=True)
         self._recipes.close()
+        self._try_parallel_groups()
         self._try_variants(self._best)
         for backend in backends:
             self._try_backend(backend)
         self._turn_scheduling_knobs()
+        self._try_parallel_groups()
         self._try_variants(self._best)
         self._climb("threads", list(_halvings(self._threads)))
         if cpu.CAN_BIND:
@@ -164,6 +167,11 @@ class Search:
             self._climb("max_batch", [size for size in sizes if size > current])
             shares = sorted({*_halvings(self._threads), self._threads} - {1})
             self._climb("streams", shares if self._device == "cpu" else _ACCELERATOR_STREAMS)
+
+    def _try_parallel_groups(self) -> None:
+        trims = self._tournament.arena.fields(self._best).get("trim_padding")
+        if trims and self._context.tuning_goal == "latency":
+            self._climb("parallel_groups", [n for n in _PARALLEL_GROUPS if n <= self._threads])
 
     def _climb(self, knob: str, values: Sequence[Any]) -> None:
         """Turn one knob of the best so far through its values, until one does worse."""

@@ -10,7 +10,7 @@ import pytest
 
 import graphs
 import hal
-from core.test_padding import encoder, padded
+from core.test_padding import BALANCED, encoder, padded
 from core.test_pruning import BAD, GOOD, TWO_HEADS
 from core.test_relaxing import with_defaults
 from hal.session.input_ranges import measure_ranges
@@ -52,6 +52,13 @@ def timeouts(folder):
 
 def padding(folder):
     in_every_way(load(encoder(), trim_padding=True, max_batch=2), padded(3, 20), padded(5, 9))
+
+
+def parallel_groups(folder):
+    session = load(encoder(), trim_padding=True, parallel_groups=2, threads=2)
+    in_every_way(session, BALANCED)
+    with pytest.raises(hal.InputError):
+        session.run(BALANCED | {"ids": BALANCED["ids"] + 50})
 
 
 def pruning(folder):
@@ -131,6 +138,7 @@ def live():
     [
         *(streams, batches, dumps, timeouts, padding, pruning, relaxing, range_guard),
         *(openvino, each_shape, fallback, fallback_for_new_shapes, failures, compat),
+        parallel_groups,
     ],
 )
 def test_nothing_waits_for_the_collector(use, tmp_path, workers):

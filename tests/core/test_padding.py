@@ -1,4 +1,5 @@
 import asyncio
+import threading
 import warnings
 
 import numpy as np
@@ -65,6 +66,7 @@ def padded(*rows, length=None):
 
 
 UNEVEN = padded(*[3, 5, 100, 7] * 16)
+BALANCED = padded(*[50, 100, 50] * 16)
 
 
 @pytest.fixture
@@ -112,6 +114,60 @@ def test_rows_run_in_groups_of_like_length(shapes, hiding, pooling):
         assert_trimmed(session.run(feeds), model, feeds, padding)
         assert session.report["trim_padding"].status == "emulated"
     assert sorted(shapes) == [(16, 100), (48, 7)]
+
+
+@pytest.fixture
+def networks(monkeypatch):
+    """The threads of the network behind each run. Those with one thread wait for each other."""
+    seen, made, together = [], Runner.__init__, threading.Barrier(2, timeout=30)
+
+    def recording(runner, plan, factories, engine, compute, *rest):
+        def run(feeds, call=None):
+            seen.append(plan.context.threads)
+            if plan.context.threads == 1:
+                together.wait()
+            return compute(feeds, call)
+
+        theirs = plan.context.allocator == "system"
+        made(runner, plan, factories, engine, compute if theirs else run, *rest)
+
+    monkeypatch.setattr(Runner, "__init__", recording)
+    return seen
+
+
+PARALLEL = hal.Context(trim_padding=True, parallel_groups=2, threads=2, verify=False)
+
+
+@pytest.mark.parametrize(
+    ("feeds", "threads"),
+    [(BALANCED, [1, 1]), (UNEVEN, [2, 2]), (padded(9, 4), [2])],
+    ids=["balanced", "one group dominates", "small"],
+)
+def test_groups_run_at_once_if_that_keeps_the_threads_busy(networks, feeds, threads):
+    with hal.load(model := encoder(), context=PARALLEL) as session:
+        assert_trimmed(session.run(feeds), model, feeds)
+        assert_trimmed(session.submit(feeds).result(), model, feeds)
+    assert networks == threads * 2
+
+
+@pytest.mark.parametrize("row", [0, 1])
+def test_an_error_in_either_parallel_group_reaches_the_caller(row):
+    ids = BALANCED["ids"].copy()
+    ids[row, 0] = 50
+    with hal.load(model := encoder(), context=PARALLEL) as session:
+        session.run(BALANCED)
+        with pytest.raises(hal.InputError, match="50"):
+            session.run(BALANCED | {"ids": ids})
+        assert_trimmed(session.run(BALANCED), model, BALANCED)
+
+
+def test_parallel_groups_never_exceed_the_threads(shapes):
+    with trimming(encoder(), parallel_groups=4, strict=True) as session:
+        session.run(BALANCED)
+        assert session.report["parallel_groups"].value == 1
+    assert sorted(shapes) == [(16, 100), (32, 50)]
+    with pytest.warns(hal.OptionWarning, match="needs trim_padding"):
+        hal.load(encoder(), context=hal.Context(parallel_groups=2)).close()
 
 
 def test_small_and_unpadded_batches_run_once(shapes):

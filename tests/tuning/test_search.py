@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 import graphs
 import hal
+from core.test_padding import encoder, padded
 from hal.cli import main
 from hal.graph.noise import save_with_fixed_noise
 from hal.tuning.arena import Arena, _verdict
@@ -368,6 +369,24 @@ def test_padding_is_trimmed_with_no_budget_only_if_no_output_shows_it(
     assert ("trim_padding" in tuning.entry.context, tuning.entry.lossy) == (trims, lossy)
     with hal.load(model, context=hal.Context(tuned_file=tuning.file)) as session:
         assert session.run(samples[0])[output][1, 2:].any() != lossy
+
+
+def test_groups_are_tried_in_parallel_once_padding_is_trimmed(tmp_path, monkeypatch):
+    def race(_, challenger, *others):
+        wins = challenger.candidate.name.endswith(("trim_padding", "parallel_groups=2"))
+        return (2, True) if wins else (0.5, False)
+
+    monkeypatch.setattr("hal.tuning.arena.Arena.race", race)
+    monkeypatch.setattr("hal.tuning.search.Search._precisions", lambda *_: [])
+    samples = [padded(*[25 + n, 50 + n, 25] * 16) for n in range(12)]
+    context = hal.Context(**FIXED | {"threads": 2}, options={"onnxruntime": {"spinning": True}})
+    settings = {"backend": "onnxruntime", "context": context, "embeddable": True, "time_limit": 500}
+    tuning = hal.tune(encoder(), samples, tmp_path / "t.json", max_error=1e-2, **settings)
+    with hal.load(encoder(), context=hal.Context(tuned_file=tuning.file)) as session:
+        assert session.report["parallel_groups"].value == 2
+    untrimmed = hal.Context(tuned_file=tuning.file, trim_padding=False, strict=True)
+    with hal.load(encoder(), context=untrimmed) as session:
+        assert session.run(samples[0])["y"][0, -1].any()
 
 
 @pytest.mark.parametrize(("lengths", "winner"), [(2, "fake, hurried"), (32, "fake")])

@@ -27,6 +27,7 @@ contract.unknown_operator contract.dtype_string contract.integer* contract.quant
 contract.only_weights_* contract.verified_* contract.nan_in_* contract.nan_beside_padding
 contract.empty_*_in* contract.empty_*_of_* contract.nan_into_* contract.nan_from_*_arg_max
 options.force_unsupported.* options.fallback.* options.embedded_tuning.* options.trim_padding.*
+options.parallel_groups.*
 """
 # What a backend does whatever the format has been seen with ONNX, if it takes that.
 _IN_BOTH = """

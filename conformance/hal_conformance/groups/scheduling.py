@@ -110,3 +110,10 @@ def joins_unequal_lengths(test: OptionTest) -> None:
         list(session.map(requests))
         runs = len(session.profile().runs) - first
     expect(runs == 1, f"max_batch is 4, and 4 requests of unequal length took {runs} runs")
+
+
+@option("parallel_groups")
+def keep_each_row_in_its_place(test: OptionTest) -> None:
+    sample = attention([64, 4, 4, 4] * 64 + [16] * 208)
+    with test.load(sample.model, trim_padding=True, parallel_groups=2, threads=2) as session:
+        expect_right(session, sample)

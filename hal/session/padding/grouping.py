@@ -1,5 +1,6 @@
 """The cost model, and the groups of rows that it finds quickest to run."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ _SECONDS_PER_RUN = 50e-6
 _SECONDS_PER_RUN_IN_A_WORKER = 250e-6
 ACCELERATOR_THREADS = 128
 """What a GPU or NPU counts as."""
+
+_MOST_IMBALANCE = 1.15
+"""About what a network loses by sharing each operator among its threads."""
 
 _SMALLEST_BUCKET = 16
 _ROWS_IN_A_BUCKET = 8
@@ -82,6 +86,30 @@ def bucketed_groups(starts: Array, ends: Array, length: int, overhead: float) ->
         start = min(needed.start, length - size)
         groups.append(Group(rows, slice(start, start + size)))
     return groups
+
+
+def balanced_groups(
+    group: Callable[[float], list[Group]], overhead: float, networks: int
+) -> list[Group]:
+    """Groups that keep so many networks busy, the largest first. None if there aren't such.
+
+    `group` gives the groups for an overhead. Smaller ones are easier to share out evenly.
+    """
+    for divisor in (2, 8) if networks else ():
+        groups = group(overhead / networks / divisor)
+        if len(groups) >= networks:
+            groups.sort(key=_size, reverse=True)
+            loads = np.zeros(networks)
+            for each in groups:
+                loads[loads.argmin()] += _size(each)
+            if loads.max() <= _MOST_IMBALANCE * loads.mean():
+                return groups
+    return []
+
+
+def _size(group: Group) -> int:
+    assert group.rows is not None
+    return len(group.rows) * int(group.positions.stop - group.positions.start)
 
 
 def bucket(length: int) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from hal.tensors import Array, Feeds, TensorSpec
 
 Outputs = dict[str, Any]
 Run = Callable[[Feeds], Outputs]
+RunAll = Callable[[Iterable[Feeds]], Iterable[Outputs]]
 Axes = Mapping[str, Sequence[int]]
 """The position axes of each tensor that has any."""
 
@@ -72,15 +73,15 @@ class Layout:
             cut[name] = np.ascontiguousarray(whole[where])
         return cut
 
-    def run_groups(self, run: Run, feeds: Feeds, real: Array, groups: Sequence[Group]) -> Outputs:
+    def run_groups(
+        self, run: RunAll, feeds: Feeds, real: Array, groups: Sequence[Group]
+    ) -> Outputs:
         """Run each group's part of a request, and put the results back into their whole shapes."""
         outputs: Outputs = {}
-        for rows, positions in groups:
+        parts = run(self.cut(feeds, positions, rows) for rows, positions in groups)
+        for (rows, positions), part in zip(groups, parts, strict=True):
             chosen = slice(None) if rows is None else rows
-            part = self.zero_in_place(
-                real[chosen, positions], run(self.cut(feeds, positions, rows))
-            )
-            for name, array in part.items():
+            for name, array in self.zero_in_place(real[chosen, positions], part).items():
                 axes = self.outputs.get(name, ())
                 if rows is None and not axes:
                     outputs[name] = array

@@ -1,6 +1,7 @@
 """Checking, on real inputs and the model as written, that padding has no effect."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -99,7 +100,7 @@ def _compare(layout: Layout, feeds: Feeds, side: Side, splits: bool, run: Run) -
         groups = [covering(starts, ends, rows) for rows in np.arange(len(real))[:, None]]
     whole = layout.zero_in_place(real, run(feeds))
     try:
-        trimmed = layout.run_groups(run, feeds, real, groups)
+        trimmed = layout.run_groups(functools.partial(map, run), feeds, real, groups)
     except (InputError, LookupError, ValueError) as error:
         return f"the model fails, or its outputs don't fit together ({error})"
     for name, expected in whole.items():

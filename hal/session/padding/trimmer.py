@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,12 @@ from hal.session.padding.layout import (
     Layout,
     Outputs,
     Run,
+    RunAll,
     axes_as_long_as,
     probe_layout,
 )
 from hal.session.padding.masks import Mask, find_mask
+from hal.session.padding.parallel import run_in_parallel
 from hal.session.padding.probing import Side, effect_of_padding, spans, with_logits
 from hal.session.runner import Runner, open_runner
 from hal.session.verification import reference_plan
@@ -107,15 +110,16 @@ class Trimmer:
         self._warned = False
         self._report()
 
-    def run(self, run: Run, feeds: Feeds) -> Outputs:
+    def run(self, run: Run, feeds: Feeds, parallel: Sequence[Run]) -> Outputs:
+        """`run` has all the threads, and `parallel` are networks that share them."""
         real = self._real(feeds)
         if real is not None and (longer := self._rounded_up(feeds, real)) and self.layout:
             with contextlib.suppress(InputError):  # It may be too long for the model.
-                outputs = self._trim(run, longer, self._real(longer))
+                outputs = self._trim(run, longer, self._real(longer), parallel)
                 for name in outputs.keys() & self.layout.outputs.keys():
                     outputs[name] = self.layout.crop(name, outputs[name], real.shape[1]).copy()
                 return outputs
-        return self._trim(run, feeds, real)
+        return self._trim(run, feeds, real, parallel)
 
     def _rounded_up(self, feeds: Feeds, real: Array) -> Feeds | None:
         """Once lengths prove to vary, since a backend that compiles each shape keeps only a few."""
@@ -132,7 +136,7 @@ class Trimmer:
         longer = self.layout.pad(feeds, grouping.bucket(length))
         return longer if self._allows("right", longer, counts) else None
 
-    def _trim(self, run: Run, feeds: Feeds, real: Array | None) -> Outputs:
+    def _trim(self, run: Run, feeds: Feeds, real: Array | None, parallel: Sequence[Run]) -> Outputs:
         if real is None or real.all():
             return run(feeds)
         length, counts = real.shape[1], real.sum(axis=1)
@@ -153,14 +157,19 @@ class Trimmer:
             ends[counts == 0] = 0  # Otherwise a pooled output of such a row depends on its length.
         # A length of 1 might be squeezed or broadcast.
         starts, ends = np.minimum(starts, max(length - 2, 0)), np.maximum(ends, min(length, 2))
-        groups = self._groups(feeds, starts, ends, length)
+        overhead = self._overhead if self._can_split(feeds) else np.inf
+        group = functools.partial(self._groups, starts, ends, length)
+        run_all: RunAll
+        if groups := grouping.balanced_groups(group, overhead, len(parallel)):
+            run_all = functools.partial(run_in_parallel, parallel)
+        else:
+            groups, run_all = group(overhead), functools.partial(map, run)
         if len(groups) > 1 or groups[0].positions != slice(0, length):
             with contextlib.suppress(InputError):  # It may only be too short for the model.
-                return self.layout.run_groups(run, feeds, real, groups)
+                return self.layout.run_groups(run_all, feeds, real, groups)
         return self.layout.zero_in_place(real, run(feeds))
 
-    def _groups(self, feeds: Feeds, starts: Array, ends: Array, length: int) -> list[Group]:
-        overhead = self._overhead if self._can_split(feeds) else np.inf
+    def _groups(self, starts: Array, ends: Array, length: int, overhead: float) -> list[Group]:
         if self._static_shapes:
             return grouping.bucketed_groups(starts, ends, length, overhead)
         return grouping.cheapest_groups(starts, ends, overhead)

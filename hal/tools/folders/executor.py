@@ -18,7 +18,7 @@ from hal.tools.folders.outputs import Provenance, Write
 # A job may be resumed with these changed. Any other field, a future one too, makes it start again.
 _SAME_RESULTS = {
     *("threads", "bind_mode", "cores", "streams", "max_batch", "npu_frequency", "allocator"),
-    *("cache", "cache_dir", "isolate", "timeout", "load_timeout", "strict"),
+    *("cache", "cache_dir", "isolate", "timeout", "load_timeout", "strict", "parallel_groups"),
     *("dump_dir", "record_dir", "profiling", "verbose", "name"),
     # What these chose is counted instead.
     *("devices", "tuned_file", "tuning_mode", "tuning_level", "tuning_goal", "embedded_tuning"),
