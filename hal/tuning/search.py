@@ -79,7 +79,6 @@ class Search:
         for backend in backends:
             self._try_backend(backend)
         self._turn_scheduling_knobs()
-        self._try_parallel_groups()
         self._try_variants(self._best)
         self._climb("threads", list(_halvings(self._threads)))
         if cpu.CAN_BIND:

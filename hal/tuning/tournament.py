@@ -25,7 +25,7 @@ from hal.tuning.trial import OutOfTime
 OUT_OF_TIME = "the time ran out"
 _FAILURES = {UnsupportedError: "unsupported", WorkerError: "crashed", RunTimeoutError: "too slow"}
 _FINAL_ROUNDS = 7
-_CARRIED_OVER = ("trim_padding", "streams", "max_batch")
+_CARRIED_OVER = ("trim_padding", "parallel_groups", "streams", "max_batch")
 
 
 class Result(enum.Enum):

@@ -11,6 +11,7 @@ import hal
 import published
 import workloads
 from hal.session.padding import grouping
+from hal.session.padding.parallel import run_in_parallel
 from hal.session.runner import Runner
 from production.serving import BACKENDS, load, on_each
 
@@ -159,6 +160,24 @@ def test_an_error_in_either_parallel_group_reaches_the_caller(row):
         with pytest.raises(hal.InputError, match="50"):
             session.run(BALANCED | {"ids": ids})
         assert_trimmed(session.run(BALANCED), model, BALANCED)
+
+
+def test_ctrl_c_does_not_wait_for_the_other_groups():
+    started, release = threading.Event(), threading.Event()
+
+    def interrupted(feeds):
+        started.wait(30)
+        raise KeyboardInterrupt
+
+    def stuck(feeds):
+        started.set()
+        release.wait(30)
+        started.clear()
+
+    with pytest.raises(KeyboardInterrupt):
+        run_in_parallel([interrupted, stuck], True, [{}, {}])
+    assert started.is_set()
+    release.set()
 
 
 def test_parallel_groups_never_exceed_the_threads(shapes):

@@ -9,14 +9,16 @@ from hal.session.padding.layout import Outputs, Run
 from hal.tensors import Feeds
 
 
-def run_in_parallel(networks: Sequence[Run], parts: Iterable[Feeds]) -> list[Outputs]:
+def run_in_parallel(
+    networks: Sequence[Run], isolated: bool, parts: Iterable[Feeds]
+) -> list[Outputs]:
     """Each network takes the next part when it is free. The first runs on the caller's thread.
 
     The threads last for one request, which is cheap beside it and leaves none to a fork or an exit.
     """
     waiting = collections.deque(enumerate(parts))
     results: list[Outputs] = [{}] * len(waiting)
-    errors: list[BaseException] = []
+    errors: list[Exception] = []
 
     def serve(run: Run) -> None:
         while not errors:
@@ -26,13 +28,14 @@ def run_in_parallel(networks: Sequence[Run], parts: Iterable[Feeds]) -> list[Out
                 return
             try:
                 results[position] = run(feeds)
-            except BaseException as error:
+            except Exception as error:
                 errors.append(error)
 
     threads = []
     try:
         for run in networks[1:]:
-            thread = threading.Thread(target=serve, args=(run,), name="hal-group")
+            # After Ctrl-C, Python's exit has to wait only for a runtime in its own process.
+            thread = threading.Thread(target=serve, args=(run,), name="hal-group", daemon=isolated)
             with contextlib.suppress(RuntimeError):  # Python is exiting, or is out of threads.
                 thread.start()
                 threads.append(thread)

@@ -161,7 +161,7 @@ class Trimmer:
         group = functools.partial(self._groups, starts, ends, length)
         run_all: RunAll
         if groups := grouping.balanced_groups(group, overhead, len(parallel)):
-            run_all = functools.partial(run_in_parallel, parallel)
+            run_all = functools.partial(run_in_parallel, parallel, self._request.isolated)
         else:
             groups, run_all = group(overhead), functools.partial(map, run)
         if len(groups) > 1 or groups[0].positions != slice(0, length):
