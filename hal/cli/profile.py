@@ -110,12 +110,17 @@ def profile(
         with progress_bar() as progress:
             for number in range(warm_up + runs):
                 progress("Running", number, warm_up + runs)
+                if number == warm_up + runs - 1:
+                    before_last = max((run.start for run in session.profile().runs), default=-1)
                 session.run(feeds, options=options)
         recorded = session.profile()
+    groups = sum(run.start > before_last for run in recorded.runs)
+    runs = min(runs, len(recorded.runs) // groups)
     # Counted from the end, since a session forgets its oldest runs when it has many.
-    measured = dataclasses.replace(recorded, runs=recorded.runs[-runs:])
+    measured = dataclasses.replace(recorded, runs=recorded.runs[-runs * groups :], groups=groups)
     how = session.report["profiling"].reason
-    say(f"The mean of {len(measured.runs)} runs{f' ({how})' if how else ''}")
+    summed = f", each the sum of {groups} groups of rows" if groups > 1 else ""
+    say(f"The mean of {runs} runs{summed}{f' ({how})' if how else ''}")
     if trace:
         measured.save_trace(trace)
         say(f"Wrote {trace}")

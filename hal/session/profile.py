@@ -87,13 +87,15 @@ class Profile:
 
     name: str
     runs: tuple[Run, ...]
+    groups: int = 1
+    """Where a trimmed request took several runs, the figures are sums over so many."""
 
     def after(self, warm_up: int) -> Self:
         """Without the first runs."""
         return dataclasses.replace(self, runs=self.runs[warm_up:])
 
     def _mean(self, of_run: Callable[[Run], float]) -> float:
-        return sum(map(of_run, self.runs)) / (len(self.runs) or 1)
+        return sum(map(of_run, self.runs)) * self.groups / (len(self.runs) or 1)
 
     @property
     def seconds(self) -> float:
@@ -117,7 +119,7 @@ class Profile:
         groups: defaultdict[tuple[Any, str, str, str, str], list[float]] = defaultdict(list)
         for kind, name, event in keyed:
             groups[kind, name, event.op_type, event.backend, event.device].append(event.duration)
-        count, whole = len(self.runs), sum(run.duration for run in self.runs) or 1
+        count, whole = len(self.runs) / self.groups, sum(run.duration for run in self.runs) or 1
         return [
             Total(*key, len(times) / count, sum(times) / count, sum(times) / whole)
             for key, times in groups.items()
@@ -149,7 +151,7 @@ class Profile:
     def to_json(self) -> dict[str, Any]:
         return {
             "name": self.name,
-            "runs": len(self.runs),
+            "runs": len(self.runs) // self.groups,
             "seconds": self.seconds,
             "outside_nodes": self.outside_nodes,
             "outside_pieces": self.outside_pieces,

@@ -39,6 +39,6 @@ def _shares(option: str, count: int, plan: Plan, request: Request) -> list[Plan]
         threads = len(range(index, request.threads, count)) or 1
         cores = request.cores and request.cores[index % len(request.cores) :: count]
         plans.append(plan.for_copy(threads=threads, cores=cores))
-    shares = ", ".join(str(share.context.threads) for share in plans)
-    request.emulated(option, f"each has its own copy of the network, with {shares} threads", count)
+    shares = " + ".join(str(share.context.threads) for share in plans)
+    request.emulated(option, f"{count} copies of the network have {shares} threads", count)
     return plans

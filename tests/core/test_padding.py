@@ -1,15 +1,18 @@
 import asyncio
+import json
 import threading
 import warnings
 
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
 
 import graphs
 import hal
 import published
 import workloads
+from hal.cli import main
 from hal.session.padding import grouping
 from hal.session.padding.parallel import run_in_parallel
 from hal.session.runner import Runner
@@ -160,6 +163,23 @@ def test_an_error_in_either_parallel_group_reaches_the_caller(row):
         with pytest.raises(hal.InputError, match="50"):
             session.run(BALANCED | {"ids": ids})
         assert_trimmed(session.run(BALANCED), model, BALANCED)
+
+
+@pytest.mark.parametrize("parallel", ["1", "2"])
+def test_the_profile_command_adds_up_a_requests_groups(tmp_path, parallel):
+    onnx.save(encoder(), tmp_path / "m.onnx")
+    np.savez(tmp_path / "x.npz", **BALANCED)
+    flags = ["--trim-padding", "--threads=2", f"--parallel-groups={parallel}", "--runs=3", "--json"]
+    files = [str(tmp_path / name) for name in ("m.onnx", "x.npz")]
+    found = json.loads(CliRunner().invoke(main, ["profile", *files, *flags]).stdout)
+    assert (found["runs"], [piece["calls"] for piece in found["pieces"]]) == (3, [2])
+
+
+def test_parallel_groups_are_withdrawn_with_trimming():
+    with hal.load(encoder(pooling="mean"), context=PARALLEL) as session:
+        with pytest.warns(hal.OptionWarning, match="trim_padding"):
+            session.run(BALANCED)
+        assert session.report["parallel_groups"].status == "unsupported"
 
 
 def test_ctrl_c_does_not_wait_for_the_other_groups():

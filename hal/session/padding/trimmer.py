@@ -287,6 +287,8 @@ class Trimmer:
         passed = [side for side in self._passed if side not in self._failed]
         if self._failed and not passed:
             self._request.unsupported(_OPTION, next(iter(self._failed.values())))
+            if self._request.context.parallel_groups > 1:
+                self._request.unsupported("parallel_groups", "padding isn't trimmed")
             return
         state = "was shown to have no effect" if passed else "is checked on the first real inputs"
         how = f"the padding that {self._mask.name!r} marks {state}"
