@@ -15,7 +15,7 @@ import graphs
 from production import tools
 
 ROOT = Path(__file__).parent.parent.parent
-IN_PROCESS = ["onnxruntime", "openvino"]
+IN_PROCESS = ["litert", "onnxruntime", "openvino"]
 X = graphs.random(8, 8)
 TUNE = "tune m.onnx --samples folder -o t.json -b onnxruntime --threads 1 --tuning-level rapid"
 TUNE += " --embeddable --time-limit 300"
