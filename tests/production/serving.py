@@ -79,7 +79,8 @@ def eventually(condition):
 
 def gone(process):
     try:
-        return process.status() == psutil.STATUS_ZOMBIE
+        # The main thread is a zombie before the others have ended and the pipes have closed.
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
     except psutil.NoSuchProcess:
         return True
 
