@@ -20,8 +20,9 @@ class RuntimeCache:
         self._intact: dict[str, str] = {}
 
     def _files(self) -> dict[str, Path]:
-        found = filter(Path.is_file, self._folder.rglob("*"))
-        return {path.relative_to(self._folder).as_posix(): path for path in found}
+        # Not rglob, which raises if the runtime in another process removes a folder meanwhile.
+        found = (Path(parent, name) for parent, _, names in os.walk(self._folder) for name in names)
+        return {x.relative_to(self._folder).as_posix(): x for x in found if x.is_file()}
 
     def checked_folder(self) -> Path | None:
         """Delete the files that have changed. None if the folder is of no use, or isn't safe."""

@@ -3,7 +3,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -13,6 +12,7 @@ from click.testing import CliRunner
 
 from hal.cli import main
 from hal_conformance.results import OUTCOMES, Result, Run
+from production.serving import eventually, names_below
 
 AWKWARD = '<img src=x>&"|\x1b[31m[bold]'
 
@@ -217,8 +217,7 @@ def test_ctrl_c_ends_a_hung_case_and_leaves_nothing(faulty, tmp_path, monkeypatc
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as process:
-        while process.poll() is None and not list(scratch.glob("*/*/cache")):
-            time.sleep(0.05)
+        eventually(lambda: process.poll() is not None or "cache" in names_below(scratch))
         children = process.children(recursive=True)
         process.send_signal(signal.SIGINT)
         _, errors = process.communicate(timeout=120)

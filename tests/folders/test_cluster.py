@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import dask.config
@@ -26,16 +25,9 @@ from hal.tools.folders import cluster as cluster_module
 from hal.tools.folders import dask_worker, job, run_folder, upload
 from hal.tuning import tuned_file
 from hal.tuning.entry import Hardware, TunedEntry
+from production.serving import eventually, names_below
 
 MEMBER = Path(__file__).with_name("cluster_member.py")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 180
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return value
 
 
 class Member:
@@ -57,7 +49,7 @@ class Member:
 
     @property
     def address(self):
-        return wait_until(lambda: self.noted("address"))[0]
+        return eventually(lambda: self.noted("address"))[0]
 
     def kill(self):
         self.process.kill()
@@ -132,7 +124,7 @@ def test_a_worker_is_killed_midway_and_another_joins(empty, fill, check, sized, 
             killer.start()
 
     def kill_when_busy():
-        wait_until(lambda: client.processing()[victim.address] or client.has_what()[victim.address])
+        eventually(lambda: client.processing()[victim.address] or client.has_what()[victim.address])
         victim.kill()
 
     def held_by_scheduler(dask_scheduler):
@@ -158,7 +150,7 @@ def test_a_worker_is_killed_midway_and_another_joins(empty, fill, check, sized, 
     for worker in workers:
         assert len(worker.noted("loaded")) == 1
         assert not any(path.startswith(os.getcwd()) for path in worker.noted("opened"))
-    wait_until(lambda: not list(survivor.folder.rglob("*.onnx")))
+    eventually(lambda: not any(name.endswith(".onnx") for name in names_below(survivor.folder)))
 
 
 def test_the_command_runs_there_and_shares_its_outputs_with_a_local_run(pair, fill, check):
@@ -238,8 +230,9 @@ def test_a_worker_forgets_a_silent_client_and_takes_the_model_again(pair, fill, 
 
     def stall(step, *_):
         if step == "Running" and not stalled:
+            assert "m.onnx" in names_below(pair.folder)
             stalled.append(client.run(set_patience, 0))
-            wait_until(lambda: not list(pair.folder.rglob("m.onnx")))
+            eventually(lambda: "m.onnx" not in names_below(pair.folder))
             client.run(set_patience, dask_worker.IDLE_SECONDS)
 
     with distributed.Client(pair.address, set_as_default=False) as client:

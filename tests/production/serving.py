@@ -26,7 +26,7 @@ SETUPS = {
     "split": ("armnn", {**_CPU_REF, "fallback": "onnxruntime", "force_unsupported": ["Add"]}),
     "streams": ("onnxruntime", {"streams": 2}),
 }
-PATIENCE = 120
+PATIENCE = 180
 """Far more than anything needs on a busy machine, and far less than an endless run takes."""
 
 
@@ -72,9 +72,15 @@ def log_loads(path):
 
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE
-    while not condition():
+    while not (value := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.02)
+    return value
+
+
+def names_below(folder):
+    """`Path.glob` raises if another process removes a folder meanwhile, and `os.walk` doesn't."""
+    return {name for _, folders, files in os.walk(folder) for name in folders + files}
 
 
 def gone(process):
