@@ -5,6 +5,7 @@ hard link to it, and so stays whole whichever others are evicted.
 """
 
 import contextlib
+import glob
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -27,7 +28,9 @@ def store_weights(folder: Path, contents: Sequence[bytes | memoryview]) -> list[
     missing = {digest: memoryview(item) for digest, item in zip(digests, contents, strict=True)}
     places: dict[str, _Place] = {}
     tried = set()
-    for index in folder.parent.glob("*.hal-entry/*.index"):
+    # Not Path.glob, which raises if an entry is evicted meanwhile.
+    for name in glob.glob("*.hal-entry/*.index", root_dir=folder.parent):
+        index = folder.parent / name
         # It may be damaged or just evicted, and some disks have no hard links.
         with contextlib.suppress(OSError, ValueError, TypeError):
             if missing and (inode := index.stat().st_ino) not in tried:

@@ -1,5 +1,6 @@
 """A service that meets many input shapes stays within bounds, on disk and in memory."""
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -123,6 +124,19 @@ def stored(cache, key, *contents):
 def test_damaged_weights_are_not_passed_on(tmp_path):
     stored(Cache(tmp_path), "a", W.tobytes()).write_bytes(V.tobytes())
     assert stored(Cache(tmp_path), "b", W.tobytes()).stat().st_nlink == 1
+
+
+def test_weights_are_stored_while_another_process_evicts_an_entry(tmp_path, monkeypatch):
+    evicted, scandir = stored(Cache(tmp_path), "a", W.tobytes()).parent, os.scandir
+
+    def evicting(path):
+        if str(path) == str(evicted):
+            shutil.rmtree(evicted)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", evicting)
+    assert stored(Cache(tmp_path), "b", V.tobytes()).exists()
+    assert not evicted.exists()
 
 
 def test_one_small_tensor_in_common_keeps_no_other_models_weights(tmp_path):
