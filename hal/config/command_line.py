@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from hal.config.context import Context
+from hal.config.fields import SCHEDULING_FIELDS
 
 NO_BEARING_ON_RESULTS = (
     *("verify", "strict", "verbose", "name", "dump_dir", "profiling", "cache", "cache_dir"),
-    *("record_dir", "streams", "max_batch", "trim_padding", "parallel_groups"),
+    *("record_dir", *SCHEDULING_FIELDS),
 )
 # A plan's context has what tuning chose, and a derived model is in no tuned file.
 TUNING = ("tuned_file", "tuning_mode", "tuning_level", "tuning_goal")

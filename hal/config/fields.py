@@ -26,6 +26,8 @@ from hal.errors import suggest
 from hal.system.cpu import BindMode
 
 PRECISION_FIELDS = ("cpu_fp16", "gpu_fp16", "fast_math")
+SCHEDULING_FIELDS = ("trim_padding", "parallel_groups", "streams", "max_batch")
+"""How a session shares out its requests. hal does that itself, around any backend."""
 MAX_THREADS = 1024
 MAX_STREAMS = 256
 MAX_BATCH = 4096

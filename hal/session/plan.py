@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from hal.config import registry
 from hal.config.backend import DEFAULT_BACKEND
 from hal.config.context import Context
+from hal.config.fields import SCHEDULING_FIELDS
 from hal.config.report import Outcome
 from hal.model import Model, ModelSource, read_model
 from hal.session.input_ranges import InputRange
@@ -127,9 +128,8 @@ class Plan:
 
     def for_copy(self, **changes: Any) -> Self:
         """For a further network of the same session, which leaves dumps and queues to that."""
-        alone: dict[str, Any] = {"streams": 1, "max_batch": 1, "run_options": {}}
-        context = self.context.without("dump_dir", "record_dir", "trim_padding", "parallel_groups")
-        context = context.replace(**alone | changes)
+        context = self.context.without("dump_dir", "record_dir", "run_options", *SCHEDULING_FIELDS)
+        context = context.replace(**changes)
         return self.replace(context=context, sources={}, outcomes={}, input_ranges={}, quiet=True)
 
     def for_fallback(self) -> Self:

@@ -20,6 +20,7 @@ from typing import Any, Self
 
 from hal.config import registry
 from hal.config.context import Context
+from hal.config.fields import SCHEDULING_FIELDS
 from hal.errors import ContextError, Error, InputError
 from hal.model import Model
 from hal.session.plan import Plan
@@ -43,8 +44,8 @@ _TIME_SHARE, _SECONDS_PER_REQUEST = 0.005, 5e-5  # Writing may take whichever is
 _KEPT_AT_ANY_RATE = 200
 _WRITES_PER_PRUNING = 16
 _FIELDS = (
-    *("threads", "bind_mode", "devices", "vendor", "allocator", "streams", "max_batch"),
-    *("trim_padding", "parallel_groups", "fallback", "force_unsupported", "tuning_goal"),
+    *("threads", "bind_mode", "devices", "vendor", "allocator", *SCHEDULING_FIELDS),
+    *("fallback", "force_unsupported", "tuning_goal"),
 )
 
 

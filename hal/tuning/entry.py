@@ -19,13 +19,13 @@ from pydantic import (
 )
 
 from hal.config.context import Context
+from hal.config.fields import SCHEDULING_FIELDS
 from hal.errors import ContextError
 from hal.plugin.tuning import EXTENSION
 from hal.system import cpu
 
 FORMAT = 2
 MAX_BYTES = 4 << 20
-_SCHEDULING = ("streams", "max_batch", "trim_padding", "parallel_groups")
 PRECISION = {
     "cpu": ("cpu_fp16", "fast_math"),
     "gpu": ("gpu_fp16", "fast_math"),
@@ -33,7 +33,7 @@ PRECISION = {
 }
 """The fields that lower precision on each kind of device."""
 TUNABLE = {
-    kind: (*(("threads", "bind_mode") if kind == "cpu" else ()), *names, *_SCHEDULING)
+    kind: (*(("threads", "bind_mode") if kind == "cpu" else ()), *names, *SCHEDULING_FIELDS)
     for kind, names in PRECISION.items()
 }
 

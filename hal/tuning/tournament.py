@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from hal.config.fields import SCHEDULING_FIELDS
 from hal.errors import Error, RunTimeoutError, UnsupportedError, WorkerError
 from hal.progress import Progress
 from hal.system import cpu
@@ -25,7 +26,6 @@ from hal.tuning.trial import OutOfTime
 OUT_OF_TIME = "the time ran out"
 _FAILURES = {UnsupportedError: "unsupported", WorkerError: "crashed", RunTimeoutError: "too slow"}
 _FINAL_ROUNDS = 7
-_CARRIED_OVER = ("trim_padding", "parallel_groups", "streams", "max_batch")
 
 
 class Result(enum.Enum):
@@ -153,7 +153,7 @@ class Tournament:
     def fresh(self, backend: str) -> Candidate:
         """A backend's defaults, with what hal does around any backend and has paid so far."""
         candidate = Candidate(backend)
-        for winner, knob in itertools.product(self._winners, _CARRIED_OVER):
+        for winner, knob in itertools.product(self._winners, SCHEDULING_FIELDS):
             if knob in winner.fields:
                 trait = winner.traits.get(knob, "")
                 candidate = candidate.changed(knob, trait, {knob: winner.fields[knob]})
