@@ -91,7 +91,7 @@ def bucketed_groups(starts: Array, ends: Array, length: int, overhead: float) ->
 def balanced_groups(
     group: Callable[[float], list[Group]], overhead: float, networks: int
 ) -> list[Group]:
-    """Groups that keep so many networks busy, the largest first. None if there aren't such.
+    """Groups that keep so many networks busy, the largest first. Empty if there aren't such.
 
     `group` gives the groups for an overhead. Smaller ones are easier to share out evenly.
     """

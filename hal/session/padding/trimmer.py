@@ -160,7 +160,8 @@ class Trimmer:
         overhead = self._overhead if self._can_split(feeds) else np.inf
         group = functools.partial(self._groups, starts, ends, length)
         run_all: RunAll
-        if groups := grouping.balanced_groups(group, overhead, len(parallel)):
+        networks = len(parallel) if overhead < np.inf else 0
+        if groups := grouping.balanced_groups(group, overhead, networks):
             run_all = functools.partial(run_in_parallel, parallel, self._request.isolated)
         else:
             groups, run_all = group(overhead), functools.partial(map, run)
