@@ -53,7 +53,7 @@ class Net:
                 setattr(operator.builtinOptions, name, value)
         self.model.operatorCodes.append(code)
         self.graph.operators.append(operator)
-        return operator.outputs[0]
+        return operator.outputs[0] if count else None
 
     def content(self):
         builder = flatbuffers.Builder()

@@ -48,7 +48,7 @@ class Description:
     quantised: bool = False
     """A .tflite model has quantised tensors."""
     stateful: bool = False
-    """A .tflite model's results depend on earlier runs, through variables or random numbers."""
+    """A .tflite model's results depend on earlier runs, so only one network may serve them."""
 
     @property
     def quantises(self) -> bool:

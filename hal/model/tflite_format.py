@@ -18,7 +18,7 @@ from hal.tensors import Array, TensorSpec
 
 _LEFT_OUT = -1  # Stands for an optional input.
 _MOST_AXES = 64
-_STATEFUL = {"ASSIGN_VARIABLE", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"}
+_RANDOM = {"MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"}
 
 
 def _enum_names(enumeration: type) -> dict[int, str]:
@@ -199,7 +199,8 @@ def describe(content: bytes, name: str) -> Description:
         outputs=tuple(map(main.spec, main.outputs)),
         stored_shapes=[main.tensors[index].shape for index in (*main.inputs, *main.outputs)],
         quantised=any(_is_quantised(x) for graph in (main, *others) for x in graph.tensors),
-        stateful=not _STATEFUL.isdisjoint(operators),
+        random=not _RANDOM.isdisjoint(operators),
+        stateful="ASSIGN_VARIABLE" in operators,
         nodes=[operator.node for operator in main.operators],
         operators=sorted(operators),
         metadata=_metadata(model),

@@ -198,8 +198,11 @@ class SingleNetwork:
         runtime_cache = RuntimeCache(entry) if entry else None
 
         def arguments() -> dict[str, Any]:
-            if next(openings) and entry:
+            reopening = next(openings)
+            if reopening and entry:
                 entry.check_unchanged()
+            if reopening and factory.model.description.stateful:
+                factory.request.warn("the worker was replaced, so the model's state starts afresh")
             return factory.plugin.hook.hal_open(  # type: ignore[no-any-return]
                 model=factory.model,
                 folder=entry.folder if entry else None,

@@ -38,7 +38,8 @@ class RunOptionsTranslator:
         self._factories = factories
         self._request = request = factories[0].request
         in_process = not all(each.request.isolated for each in factories)
-        self.can_isolate = in_process and request.context.isolate is None and os.name == "posix"
+        may_copy = request.context.isolate is None and not request.model.description.stateful
+        self.can_isolate = in_process and may_copy and os.name == "posix"
         """A run with a timeout goes to a second copy of the network, in a worker."""
         self._known: dict[RunOptions, tuple[Call, Mapping[str, Outcome]]] = {}
         self._warned: set[tuple[str, str]] = set()
@@ -73,7 +74,8 @@ class RunOptionsTranslator:
             sources=sources | dict.fromkeys(own, "caller"),
         )
         if request.timeout:
-            request.unsupported("timeout", "it needs a worker, and this session has none")
+            hint = ": load it with isolate=True" if os.name == "posix" else ""
+            request.unsupported("timeout", f"it needs a worker, and this session has none{hint}")
         settings = factory.plugin.hook.hal_configure_run(request=request)
         request.report_unmentioned()
         return request, settings

@@ -5,17 +5,17 @@ from hal.session.plan import Plan
 
 
 def stream_plans(plan: Plan, request: Request) -> list[Plan]:
-    """None for just one stream."""
+    """Empty for just one stream."""
     if plan.context.streams == 1:
         return []
-    if "ASSIGN_VARIABLE" in plan.model.description.operators:
+    if plan.model.description.stateful:
         request.unsupported("streams", "each would have its own state, and see only some requests")
         return []
     return _shares("streams", plan.context.streams, plan, request)
 
 
 def group_plans(plan: Plan, request: Request, trims: bool) -> list[Plan]:
-    """None if the groups run in turn."""
+    """Empty if the groups run in turn."""
     context, name = plan.context, "parallel_groups"
     if context.parallel_groups == 1:
         return []

@@ -28,7 +28,9 @@ class UpdatingSession(Session):
         self._pending = True
 
     def run(self, inputs: Any, **settings: Any) -> Outputs:
-        if self._pending:
+        if self._pending and self.description.stateful:
+            self._tune_once(inputs)  # The tuned network must see every request.
+        elif self._pending:
             with self._lock:
                 # Untuned first, so that bad inputs raise as usual and nothing is tuned on them.
                 results = super().run(inputs, **settings)

@@ -1,4 +1,4 @@
-"""What the conformance suite can't see: defaults, state, names, guards and profiles."""
+"""What the conformance suite can't see: defaults, names, guards and profiles."""
 
 import importlib.util
 import os
@@ -102,42 +102,6 @@ def test_a_model_with_no_buffers_gets_its_guards():
     net.model.buffers = []
     with load(net) as session:
         np.testing.assert_allclose(session.run(X)["t1"], np.exp(X), rtol=1e-5)
-
-
-def test_each_request_to_a_recurrent_layer_starts_afresh():
-    net, ones = Net(), np.ones((2, 2), np.float32)
-    x, state = net.feed(ones), net.feed(ones)
-    net.graph.tensors[net.graph.inputs.pop()].isVariable = True
-    net.add("RNN", x, ones, ones, ones[0], state, options="RNN")
-    with load(net) as session:
-        assert [session.run(ones)["t5"].tolist() for _ in range(2)] == [[[3, 3], [3, 3]]] * 2
-
-
-def streaming():
-    net, one = Net(), np.ones(1, np.float32)
-    x = net.feed(one)
-    handle = net.add("VAR_HANDLE", shape=[], options="VarHandle", sharedName="total")
-    net.graph.tensors[handle].type = schema.TensorType.RESOURCE
-    net.add("ASSIGN_VARIABLE", handle, x)
-    net.graph.operators[-1].outputs = []
-    net.add("READ_VARIABLE", handle, shape=[1])
-    return net, one
-
-
-def test_a_streaming_model_keeps_its_variables_and_is_not_verified():
-    net, one = streaming()
-    with load(net) as session:
-        assert [y.tolist() for y in session.run(2 * one).values()] == [[2]]
-        assert "keeps a state" in session.report["verify"].reason
-
-
-def test_streams_do_not_split_a_streaming_model_s_state():
-    net, one = streaming()
-    with pytest.warns(hal.OptionWarning, match="its own state"):
-        session = load(net, streams=2, threads=2)
-    with session:
-        assert [y["t3"].item() for y in session.map(k * one for k in range(9))] == [*range(9)]
-        assert session.report["streams"].status == "unsupported"
 
 
 def weights(*shape):

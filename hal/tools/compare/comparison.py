@@ -76,7 +76,7 @@ def compare(
             raise expected.error
         allowed = _tolerance(tolerance, inputs, expected, actual)
         comparison = _judged(source, inputs, expected, actual, allowed)
-        random = source.description.random
+        random = _has_random_nodes(source)
         if search or (search is None and (random or not comparison.matches)):
             comparison = _located(comparison, inputs, (expected, actual), allowed, folder)
         elif not (comparison.outputs or comparison.failure):
@@ -90,6 +90,11 @@ def compare(
         why = "there is no mismatch" if comparison.matches else "it takes a cut that fails"
         comparison = _noted(comparison, f"No model was saved: {why}.")
     return comparison
+
+
+def _has_random_nodes(model: Model) -> bool:
+    """Only in an ONNX model can their results be followed to the outputs."""
+    return model.format == "onnx" and model.description.random
 
 
 def _with_stored(
@@ -189,7 +194,7 @@ def _judged(
     model: Model, feeds: Feeds, expected: SideRun, actual: SideRun, tolerance: TensorTolerance
 ) -> Comparison:
     outputs, notes, failure = actual.differences(expected, tolerance.measure), [], ""
-    if model.description.random:
+    if _has_random_nodes(model):
         from hal.tools.compare.flow import Flow
 
         if random := tuple(filter(Flow(model, feeds).left_to_chance.__contains__, outputs)):

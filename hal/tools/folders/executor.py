@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from hal.config.report import Outcome, Placement
 from hal.config.run_options import RunOptions
-from hal.errors import Error, InputError
+from hal.errors import Error, InputError, UnsupportedError
 from hal.session.inputs import select_inputs
 from hal.session.session import Session, runner_of
 from hal.storage import files, npz
@@ -65,6 +65,11 @@ class Executor(Protocol):
 
 class SessionExecutor:
     def __init__(self, session: Session, options: RunOptions | None) -> None:
+        if session.description.stateful:
+            raise UnsupportedError(
+                "the model keeps a state from one run to the next, and a folder's files run in no "
+                "set order: give a session the sequence yourself"
+            )
         self._session, self._options = session, options
         self._told_of_extras = False
         self._known: tuple[object, str] = (None, "")
