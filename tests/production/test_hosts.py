@@ -91,14 +91,14 @@ from gevent import monkey
 if sys.argv[3] == "first":
     monkey.patch_all()
 import gevent, graphs
-from production.serving import check, expect, load
+from production.serving import check, eventually, expect, gone, load
 session = load(sys.argv[1], sys.argv[2])
 if sys.argv[3] == "late":
     check(session)
     monkey.patch_all(ssl=False)
     import psutil
-    psutil.Process().children()[0].kill()
-    gevent.sleep(0.2)
+    (worker := psutil.Process().children()[0]).kill()
+    eventually(lambda: gone(worker))
 
 def client(number):
     for turn in range(10):

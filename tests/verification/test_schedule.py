@@ -113,7 +113,7 @@ def test_no_request_waits_for_a_later_check_and_a_failure_raises_afterwards(load
 @pytest.fixture
 def slow_later_checks(load_fake, monkeypatch):
     session, check = past_the_first_three(load_fake("miscompute")), Checker.check
-    monkeypatch.setattr(Checker, "check", lambda *all: time.sleep(0.3) or check(*all))
+    monkeypatch.setattr(Checker, "check", lambda *all: time.sleep(1.5) or check(*all))
     session.run([13, 1, 2])
     return session
 
