@@ -173,6 +173,7 @@ class SingleNetwork:
         self.entry = entry
         self._factory = factory
         self._timed: TimedNetwork | None = None
+        self._told_of_loss = False
         self.network: Network = _NoNetwork()
         record = entry.record if entry else {"prepared": {}}
         try:
@@ -202,7 +203,7 @@ class SingleNetwork:
             if reopening and entry:
                 entry.check_unchanged()
             if reopening and factory.model.description.stateful:
-                factory.request.warn("the worker was replaced, so the model's state starts afresh")
+                self._tell_of_lost_state(reopening)
             return factory.plugin.hook.hal_open(  # type: ignore[no-any-return]
                 model=factory.model,
                 folder=entry.folder if entry else None,
@@ -217,6 +218,16 @@ class SingleNetwork:
         factory.plugin.hook.hal_opened(
             request=factory.request, prepared=prepared, info=self.network.info
         )
+
+    def _tell_of_lost_state(self, reopening: int) -> None:
+        """Python shows each text once, hence the count. If a filter raises, the retry goes on."""
+        if not self._told_of_loss:
+            self._told_of_loss = True
+            self._factory.request.warn(
+                "the model's state starts afresh, as its worker ended or this process is a fork "
+                f"(restart {reopening})"
+            )
+        self._told_of_loss = False
 
     def _guarded(self, run: Compute, record: Mapping[str, Any]) -> Compute:
         """From the model's inputs to its outputs, with the guards enforced."""

@@ -13,7 +13,15 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 from hal.config.context import Context
 from hal.config.report import Placement, Report
-from hal.errors import ContextError, Error, InputError, ModelError, RunError, suggest
+from hal.errors import (
+    ContextError,
+    Error,
+    InputError,
+    ModelError,
+    RunError,
+    UnsupportedError,
+    suggest,
+)
 from hal.model import Description
 from hal.runtime.base import Call, Compute, closed_error
 from hal.session import reporting
@@ -182,6 +190,7 @@ class Session:
             raise ContextError("tuning results are a list of mappings, as get_tuning_results gives")
         with self._lock:
             self._require_open()
+            self._refuse_if_stateful("reopening")
             plan = self._runner.plan
             sources = {**plan.sources, f"{plan.backend}.tuning_results": "caller"}
             self._open(plan.replace(tuning_results=listed, sources=sources))
@@ -200,6 +209,7 @@ class Session:
 
     def __reduce__(self) -> tuple[Callable[..., Session], tuple[int, bytes, bytes]]:
         assert self._reload, "only hal.load makes sessions for callers"
+        self._refuse_if_stateful("a copy or a pickle")
         return _unpickle, (os.getpid(), self._id, pickle.dumps(self._reload))
 
     def __repr__(self) -> str:
@@ -208,6 +218,13 @@ class Session:
             for specs in (self.inputs, self.outputs)
         )
         return f"<hal.Session on {self.backend}: {inputs} -> {outputs}>"
+
+    def _refuse_if_stateful(self, action: str) -> None:
+        if self.description.stateful:
+            raise UnsupportedError(
+                f"the model keeps a state from one run to the next, which {action} would lose: "
+                "load another session"
+            )
 
     # Opening
 

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +70,17 @@ def _spool(paths: list[str]) -> Spool:
 
 def outputs(paths: list[str], together: bool) -> list[dict[str, Any]]:
     session, samples = _sessions[0], _spool(paths)
-    results = session.map(samples) if together else map(session.run, samples)
+    if session.description.stateful:
+        results: Iterable[Any] = map(_run_afresh, samples)
+    else:
+        results = session.map(samples) if together else map(session.run, samples)
     return [dict(npz.flattened(result)) for result in results]
+
+
+def _run_afresh(feeds: Feeds) -> dict[str, Any]:
+    """Timing leaves each contender in a state of its own."""
+    with Session(runner_of(_sessions[0]).plan) as session:
+        return session.run(feeds)
 
 
 def seconds(first: int, count: int, warm_up: int, together: bool, new_shapes: float) -> float:

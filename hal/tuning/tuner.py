@@ -111,6 +111,11 @@ class Tuner:
                     f"tuning compares with fp32, so {name} can't be set: under a budget, "
                     "the search tries it by itself"
                 )
+        if self.budget.limits and self.model.description.stateful:
+            raise ContextError(
+                "the model keeps a state, in which errors add up, so single samples can't show "
+                "that a budget holds: tune it without one"
+            )
         self.progress("Asking the backends")
         lineup = Lineup(self.model, self.backend, self.context, self.embeddable)
         try:

@@ -59,6 +59,7 @@ class Network:
         self._inputs, self._outputs = wiring["inputs"], wiring["outputs"]
         self._lock, self._errors = threading.Lock(), ""
         self._interpreter: Any = None
+        self._stateful = wiring["stateful"]
         try:
             self._allocate({name: tuple(shape) for name, shape in wiring["shapes"].items()})
         except _FAILURES as error:
@@ -67,7 +68,7 @@ class Network:
                 raise verdict from None
 
     def _allocate(self, shapes: dict[str, Any]) -> None:
-        """An interpreter is unusable after a failure, so each further attempt has a new one."""
+        """After a failure it takes a new interpreter, unless the old one holds a state."""
 
         def resize(interpreter: Any) -> None:
             for name, shape in shapes.items():
@@ -75,11 +76,11 @@ class Network:
             interpreter.allocate_tensors()
             self._interpreter, self._shapes = interpreter, list(shapes.items())
 
-        old, self._interpreter = self._interpreter, None
         self._shapes = [(name, None) for name in shapes]
-        if old:
-            with contextlib.suppress(*_FAILURES):
-                return resize(old)
+        if self._interpreter:
+            with contextlib.suppress(*() if self._stateful else _FAILURES):
+                return resize(self._interpreter)
+        self._interpreter = None
         if self._xnnpack:  # If it fails, the built-in kernels can do it, or say why not.
             with contextlib.suppress(*_FAILURES):
                 return resize(self._new(True))

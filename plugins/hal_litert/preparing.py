@@ -122,4 +122,5 @@ def prepare(job: Preparation) -> dict[str, Any]:
             content, wiring["steps"] = graph.serialised_by_operator(metadata)
             (job.folder / "apart.tflite").write_bytes(content)
     wiring["inputs"] = {x.name: index for x, index in zip(inputs, graph.inputs, strict=True)}
-    return wiring | {"shapes": {x.name: x.shape for x in inputs}, "outputs": graph.outputs}
+    wiring["shapes"] = {x.name: x.shape for x in inputs}
+    return wiring | {"outputs": graph.outputs, "stateful": description.stateful}

@@ -1,12 +1,18 @@
 """Models whose results depend on earlier runs, or on chance."""
 
+import copy
+import pickle
+import warnings
+
 import numpy as np
 import psutil
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import hal
+from graphs import random
 from hal.tools.folders import run_folder
+from hal.tuning.arena import Arena
 from production.serving import eventually, gone
 from tflite_graphs import Net
 
@@ -82,14 +88,55 @@ def test_tuning_on_the_first_request_does_not_lose_it(tmp_path):
     assert update["tuned_file"].exists()
 
 
-def test_a_state_that_is_lost_with_its_worker_is_told_of():
+def test_tuning_compares_candidates_in_the_same_state(tmp_path, monkeypatch):
+    race = Arena.race
+    monkeypatch.setattr(Arena, "race", lambda *all: race(*all) and (2, True))
+    model, samples = running_total(np.float32([1, 2])).content(), list(random(6, 2))
+    settings = {"context": hal.Context(tuning_level="rapid"), "output": tmp_path / "t.json"}
+    tuning = hal.tune(model, samples, backend="litert", **settings)
+    assert "threads=1" in tuning.entry.candidate
+    with pytest.raises(hal.ContextError, match="errors add up"):
+        hal.tune(model, samples, min_cosine=0.99, **settings)
+
+
+@pytest.mark.parametrize("xnnpack", [True, False])
+def test_a_refused_shape_leaves_the_state(xnnpack):
+    net = running_total(x := np.float32([1, 2]))
+    net.graph.tensors[net.graph.inputs[0]].shapeSignature = [-1]
+    with load(net, options={"litert": {"xnnpack": xnnpack}}) as session:
+        session.run(x)
+        with pytest.raises(hal.InputError):
+            session.run(np.ones(3, np.float32))
+        assert [y.tolist() for y in session.run(x).values()] == [[2, 4]]
+
+
+def test_what_would_lose_the_state_is_refused():
+    with load(running_total()) as session:
+        session.run(ONE)
+        for action in (copy.copy, pickle.dumps, lambda each: each.set_tuning_results([])):
+            with pytest.raises(hal.UnsupportedError, match="would lose"):
+                action(session)
+        assert total(session.run(ONE)) == 2
+
+
+def test_each_state_that_is_lost_with_its_worker_is_told_of():
     others = set(psutil.Process().children())
-    with load(running_total(), isolate=True) as session:
-        assert [total(session.run(ONE)) for _ in range(2)] == [1, 2]
+
+    def lose_the_worker():
         (worker,) = set(psutil.Process().children()) - others
         worker.kill()
         eventually(lambda: gone(worker))
-        with pytest.warns(hal.BackendWarning, match="state starts afresh"):
+
+    with load(running_total(), isolate=True) as session:
+        with warnings.catch_warnings(record=True, action="default") as told:
+            for _ in range(2):
+                lose_the_worker()
+                assert [total(session.run(ONE)) for _ in range(2)] == [1, 2]
+        assert ["state starts afresh" in str(each.message) for each in told] == [True] * 2
+        lose_the_worker()
+        with warnings.catch_warnings(action="error"):
+            with pytest.raises(hal.BackendWarning):
+                session.run(ONE)
             assert total(session.run(ONE)) == 1
 
 

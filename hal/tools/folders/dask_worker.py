@@ -1,5 +1,6 @@
 """What a job does on a Dask worker: it takes in the model, loads it once and runs chunks."""
 
+import contextlib
 import io
 import shutil
 import tempfile
@@ -71,8 +72,11 @@ class _JobState:
                 if spec.tuned_file:
                     context = context.replace(tuned_file=self.folder / spec.tuned_file)
                 options = RunOptions.from_json(spec.options) if spec.options else None
-                session = load(self.folder / spec.model, spec.backend, context)
-                self._loaded = session, SessionExecutor(session, options)
+                with contextlib.ExitStack() as stack:
+                    model = self.folder / spec.model
+                    session = stack.enter_context(load(model, spec.backend, context))
+                    self._loaded = session, SessionExecutor(session, options)
+                    stack.pop_all()
             return self._loaded
 
     def _close_when_idle(self, job: str) -> None:
