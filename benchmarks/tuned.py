@@ -136,8 +136,8 @@ def first_output(outputs):
     return next(iter(outputs.values()))
 
 
-def latency_rivals(work, seen, stem):
-    """Those that can run the model."""
+def latency_rivals(work, seen, unseen, stem):
+    """Those that can run every sample, each with its results."""
     calibration = seen[:: max(1, len(seen) // VENDOR_CALIBRATION)][:VENDOR_CALIBRATION]
     recipe = (work.path, calibration, work.transformer)
     makers = {
@@ -147,11 +147,11 @@ def latency_rivals(work, seen, stem):
     }
     for name, make in makers.items():
         try:
-            (run := make())(seen[0])
+            results = list(map(make(), seen[:WARM_UP] + unseen))[-len(unseen) :]
         except Exception as error:
             print(f"{name} fails: {str(error)[:300]}")
         else:
-            yield name, run
+            yield name, make(), results  # A new one, which has no kernels for these shapes yet.
 
 
 def tune(work, context, time_limit):
@@ -178,13 +178,15 @@ def measure(work, context, stem):
         expected = [runs[RAW](feeds) for feeds in unseen]
         count = math.ceil(SLICE_SECONDS * len(unseen) / (time.monotonic() - began))
         if work.goal == "latency":
-            runs |= latency_rivals(work, seen, stem)
+            outputs = {}
+            for name, run, results in latency_rivals(work, seen, unseen, stem):
+                runs[name], outputs[name] = run, results
             runs[TUNED] = lambda feeds: first_output(session.run(feeds))
             # Past the runs that hal verifies. For all alike, as some keep kernels for each shape.
             for run, feeds in itertools.product(runs.values(), seen[:WARM_UP]):
                 run(feeds)
             contenders = {n: timer_in_order(run, seen[0], unseen, count) for n, run in runs.items()}
-            outputs = {name: map(run, unseen) for name, run in runs.items() if name != RAW}
+            outputs[TUNED] = map(runs[TUNED], unseen)
         else:
             whole = timer(lambda requests: list(session.map(requests)), [unseen])
             contenders = {RAW: timer(runs[RAW], unseen), TUNED: lambda: whole() / len(unseen)}
