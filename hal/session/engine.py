@@ -173,7 +173,6 @@ class SingleNetwork:
         self.entry = entry
         self._factory = factory
         self._timed: TimedNetwork | None = None
-        self._told_of_loss = False
         self.network: Network = _NoNetwork()
         record = entry.record if entry else {"prepared": {}}
         try:
@@ -196,14 +195,20 @@ class SingleNetwork:
 
     def _open(self, prepared: dict[str, Any]) -> None:
         factory, entry, openings = self._factory, self.entry, itertools.count()
-        runtime_cache = RuntimeCache(entry) if entry else None
+        runtime_cache, told = RuntimeCache(entry) if entry else None, False
 
-        def arguments() -> dict[str, Any]:
+        def arguments() -> dict[str, Any]:  # The network keeps this, so it mustn't hold `self`.
+            nonlocal told
             reopening = next(openings)
             if reopening and entry:
                 entry.check_unchanged()
-            if reopening and factory.model.description.stateful:
-                self._tell_of_lost_state(reopening)
+            if reopening and factory.model.description.stateful and not told:
+                told = True  # If a filter makes the warning raise, the retry goes on.
+                factory.request.warn(  # Python shows each text once, hence the count.
+                    "the model's state starts afresh, as its worker ended or this process is a "
+                    f"fork (restart {reopening})"
+                )
+            told = False
             return factory.plugin.hook.hal_open(  # type: ignore[no-any-return]
                 model=factory.model,
                 folder=entry.folder if entry else None,
@@ -218,16 +223,6 @@ class SingleNetwork:
         factory.plugin.hook.hal_opened(
             request=factory.request, prepared=prepared, info=self.network.info
         )
-
-    def _tell_of_lost_state(self, reopening: int) -> None:
-        """Python shows each text once, hence the count. If a filter raises, the retry goes on."""
-        if not self._told_of_loss:
-            self._told_of_loss = True
-            self._factory.request.warn(
-                "the model's state starts afresh, as its worker ended or this process is a fork "
-                f"(restart {reopening})"
-            )
-        self._told_of_loss = False
 
     def _guarded(self, run: Compute, record: Mapping[str, Any]) -> Compute:
         """From the model's inputs to its outputs, with the guards enforced."""
