@@ -59,7 +59,7 @@ def _expect_kept_on(session: "hal.Session", cores: set[int]) -> None:
 
 
 def _bound(test: OptionTest, **options: object) -> None:
-    sample, before = plain.busy(), cpu.allowed_cores()
+    sample, before = plain.long_running(test.target), cpu.allowed_cores()
     # An unbound session comes first: a pool of threads that it leaves must not serve the next.
     with test.target.load(sample.model, threads=2) as unbound:
         expect_right(unbound, sample)
